@@ -1,0 +1,1 @@
+"""Stages: pytrees, reducers, microbatches, random keys and the split vjp."""

@@ -1,0 +1,122 @@
+"""Pytrees: optree's containers, plus dataclasses and mappings, with dotted paths for leaves."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import optree
+from torch import Tensor
+
+Tree = Any
+
+
+class Elsewhere(NamedTuple):
+    """Stands for a leaf that lives on another rank. It has no children, so tree functions pass over it."""
+
+
+class Extent(NamedTuple):
+    """Elements `start` to `stop` of a tensor of `shape`, counted in row-major order."""
+
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+class Shard(NamedTuple):
+    """One replica's flat part of a leaf.
+
+    The extent is a dictionary key because keys are static in every pytree library: each sees a single tensor here,
+    with no type to register.
+    """
+
+    part: dict[Extent, Tensor]
+
+    @property
+    def extent(self) -> Extent:
+        return next(iter(self.part))
+
+    @property
+    def data(self) -> Tensor:
+        return next(iter(self.part.values()))
+
+
+def data_of(leaf: Any) -> Any:
+    """The tensor inside a shard; any other leaf as it is."""
+    return leaf.data if isinstance(leaf, Shard) else leaf
+
+
+def with_data(leaf: Any, data: Tensor) -> Any:
+    """`data`, as a shard if `leaf` is one."""
+    return Shard({leaf.extent: data}) if isinstance(leaf, Shard) else data
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. `records` has the dataclasses and mappings, which optree takes for leaves."""
+
+    spec: optree.PyTreeSpec
+    records: tuple[tuple[int, type, "Structure"], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.spec.num_leaves + sum(inner.size - 1 for _, _, inner in self.records)
+
+    def unflatten(self, leaves: Sequence[Any]) -> Tree:
+        if self.records:
+            leaves = list(leaves)
+            for at, cls, inner in self.records:
+                leaves[at : at + inner.size] = [_record(cls, inner.unflatten(leaves[at : at + inner.size]))]
+        return self.spec.unflatten(leaves)
+
+    def keys(self) -> list[tuple[Any, ...]]:
+        """For each leaf, the keys, field names and indices that lead to it."""
+        keys = [tuple(getattr(step, "field", step.entry) for step in steps) for steps in self.spec.accessors()]
+        for at, _, inner in reversed(self.records):
+            keys[at : at + 1] = [keys[at] + rest for rest in inner.keys()]  # noqa: SIM118
+        return keys
+
+    def paths(self) -> list[str]:
+        """The dotted path of each leaf."""
+        return [".".join(map(str, keys)) for keys in self.keys()]
+
+
+def flatten(tree: Tree, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves and structure of a tree. None, `Elsewhere`, a `Shard` and whatever `stop` accepts are leaves."""
+
+    def is_leaf(node: Any) -> bool:
+        return type(node) in (Elsewhere, Shard) or (stop is not None and stop(node))
+
+    outer, spec = optree.tree_flatten(tree, is_leaf, none_is_leaf=True)
+    leaves, records = [], []
+    for at, leaf in enumerate(outer):
+        if isinstance(leaf, Tensor) or (fields := fields_of(leaf)) is None or is_leaf(leaf):
+            leaves.append(leaf)
+        else:
+            inner, structure = flatten(fields, stop)
+            leaves += inner
+            records.append((at, type(leaf), structure))
+    return leaves, Structure(spec, tuple(records))
+
+
+def tree_map(fn: Callable[[Any], Any], tree: Tree) -> Tree:
+    leaves, structure = flatten(tree)
+    return structure.unflatten([fn(leaf) for leaf in leaves])
+
+
+def fields_of(node: Any) -> dict[Any, Any] | None:
+    """The named children of a mapping or a dataclass; None for anything else."""
+    if isinstance(node, Mapping):
+        return dict(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)} | getattr(
+            node, "__dict__", {}
+        )
+    return None
+
+
+def _record(cls: Any, fields: dict[Any, Any]) -> Any:
+    if issubclass(cls, Mapping):
+        return cls(**fields) if dataclasses.is_dataclass(cls) else cls(fields)
+    record = object.__new__(cls)  # __post_init__ has had its turn
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
