@@ -1,0 +1,135 @@
+"""Lowering: from a schedule to the rows that the interpreter runs, with every effect explicit.
+
+Each action gets a key in one global order, by simulated time, and both ends of a transfer get the same key. A row is
+that order's projection on a rank. So the earliest unfinished event can always run, even if all of them block.
+"""
+
+import heapq
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from operator import itemgetter
+
+from fpipe.programs.actions import COMPUTES, WAITS, Action, B, F, Kind, Rows, ScheduleError, W
+from fpipe.programs.graph import Graph
+from fpipe.programs.passes import forward_ticks, without
+from fpipe.programs.schedule import Schedule
+from fpipe.programs.simulate import Costs, durations, fit, run
+
+# What comes first among events at the same time.
+_TRANSFER, _COLLECTIVE, _WAIT, _COMPUTE = range(4)
+
+# Time, one of the above, a number that breaks ties alike on all ranks, and the action.
+Event = tuple[float, int, int, Action]
+
+# A program with the start and end of each action.
+Timing = tuple[Graph, list[float], list[float]]
+
+_FORWARD = Kind.SEND_F, Kind.RECV_F, Kind.WAIT_F
+_BACKWARD = Kind.SEND_B, Kind.RECV_B, Kind.WAIT_B
+
+
+def lower(
+    schedule: Schedule,
+    *,
+    costs: Costs | None = None,
+    scale: Sequence[float] | None = None,
+    forward_only: bool = False,
+    replicated: bool = False,
+    sharded: bool = False,
+    max_whole: int = 3,
+) -> Rows:
+    """One flat row of actions per rank.
+
+    A SEND and its RECV post a transfer, right after its producer or where the schedule has the SEND. A WAIT retires
+    the send, about one compute after its consumer begins. With `replicated`, REDUCE_GRAD follows a stage's last W or
+    B. With `sharded`, UNSHARD and RESHARD also keep at most `max_whole` stages of a rank whole or in flight.
+    """
+    if max_whole < 1:
+        raise ScheduleError(f"max_whole must be at least 1, not {max_whole}.")
+    if schedule.graph.forward_only and not forward_only:
+        raise ScheduleError("This schedule has only forwards, so it cannot give gradients.")
+    timing = _time_forwards(schedule) if forward_only else _time(schedule, costs, scale)
+    graph, _, ends = timing
+    events = _computes_and_transfers(timing)
+    if replicated or sharded:
+        for row, bounds in zip(events, pairwise(graph.offsets), strict=True):
+            computes = [(graph.actions[n], ends[n]) for n in range(*bounds) if graph.actions[n].kind in COMPUTES]
+            collectives = [*_reductions(computes), *(_gathers(computes, max_whole) if sharded else ())]
+            row += ((time, _COLLECTIVE, n, action) for n, (time, action) in enumerate(collectives))
+    return tuple(tuple(map(itemgetter(3), sorted(row))) for row in events)
+
+
+def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None) -> Timing:
+    graph = schedule.graph
+    if any(action.kind in WAITS for action in graph.actions):
+        graph = without(schedule, WAITS).graph
+    costs, scale = fit(graph, costs, scale)
+    lengths = durations(graph, costs, scale)
+    # Every compute takes some time, so that time alone orders it before whatever needs it.
+    least = (max(lengths) + costs.latency or 1) * 1e-6
+    lengths = [least if t < least and a.kind in COMPUTES else t for a, t in zip(graph.actions, lengths, strict=True)]
+    return graph, *run(graph, lengths, costs.latency)
+
+
+def _time_forwards(schedule: Schedule) -> Timing:
+    rows = forward_ticks(schedule)
+    starts: list[float] = [tick for row in rows for tick, _ in row]
+    return Schedule([action for _, action in row] for row in rows).graph, starts, [start + 1 for start in starts]
+
+
+def _computes_and_transfers(timing: Timing) -> list[list[Event]]:
+    graph, starts, ends = timing
+    computes = [(n, action) for n, action in enumerate(graph.actions) if action.kind in COMPUTES]
+    slack = (sum(ends) - sum(starts)) / len(computes)
+    events: list[list[Event]] = [[] for _ in graph.offsets[1:]]
+    for n, action in computes:
+        own = events[graph.rank[n]]
+        own.append((starts[n], _COMPUTE, n, action))
+        if (source := graph.source[n]) is None:
+            continue
+        stage, kind, microbatch = action
+        send, receive, wait = _FORWARD if kind is F else _BACKWARD
+        origin, sender = graph.actions[source].stage, graph.rank[source]
+        own.append((ends[source], _TRANSFER, source, Action(stage, receive, microbatch)))
+        events[sender].append((ends[source], _TRANSFER, source, Action(origin, send, microbatch)))
+        # The wait stands right before a compute, where a stall holds up no transfer.
+        stop = graph.offsets[sender + 1]
+        later = bisect_left(starts, starts[n] + slack, source + 1, stop)
+        events[sender].append((starts[later] if later < stop else math.inf, _WAIT, n, Action(origin, wait, microbatch)))
+    return events
+
+
+def _reductions(computes: list[tuple[Action, float]]) -> Iterator[tuple[float, Action]]:
+    last = {action.stage: end for action, end in computes if action.kind in (B, W)}
+    return ((end, Action(stage, Kind.REDUCE_GRAD)) for stage, end in last.items())
+
+
+def _gathers(computes: list[tuple[Action, float]], max_whole: int) -> Iterator[tuple[float, Action]]:
+    """When to gather and free a rank's stages. Evicting the one needed latest gives the fewest gathers."""
+    next_use: list[float] = []
+    upcoming: dict[int, int] = {}
+    for n, (action, _) in reversed(list(enumerate(computes))):
+        next_use.append(upcoming.get(action.stage, math.inf))
+        upcoming[action.stage] = n
+    stays: list[tuple[int, float]] = []  # For each gather, in order of need: its stage and the end of its last use.
+    whole: dict[int, tuple[float, int]] = {}  # For each whole stage: its next use and its stay.
+    for ((stage, _, _), end), needed in zip(computes, reversed(next_use), strict=True):
+        if stage in whole:
+            stay = whole[stage][1]
+            stays[stay] = stage, end
+        else:
+            if len(whole) == max_whole:
+                del whole[max(whole, key=whole.__getitem__)]
+            stay = len(stays)
+            stays.append((stage, end))
+        whole[stage] = needed, stay
+    # Each gather starts as soon as there is room for it and its stage has been freed.
+    yield from ((end, Action(stage, Kind.RESHARD)) for stage, end in stays)
+    free_at, time = [0.0] * min(max_whole, len(stays)), 0.0
+    freed: dict[int, float] = {}
+    for stage, end in stays:
+        time = max(time, heapq.heapreplace(free_at, end), freed.get(stage, 0.0))
+        freed[stage] = end
+        yield time, Action(stage, Kind.UNSHARD)

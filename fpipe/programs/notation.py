@@ -1,0 +1,79 @@
+"""PyTorch's notation for programs: a CSV row per rank, with cells such as `2F0`."""
+
+import csv
+import io
+import re
+import reprlib
+from collections.abc import Iterable, Iterator
+
+from fpipe.programs.actions import COLLECTIVES, MAX_SIZE, Action, Cell, Kind, Overlap, ScheduleError
+
+MAX_TEXT = 2**27
+"""The most characters in a CSV, which is twice what the largest schedule's computes take."""
+
+_ACTION = re.compile(rf"([0-9]+)\s*({'|'.join(Kind)})\s*([0-9]*)")
+_PAIR = re.compile(r"\(([^;()]*);([^;()]*)\)\s*OVERLAP_F_B")
+_LABEL = re.compile(r"(?:rank[ _]*)?([0-9]{1,9}):?", re.IGNORECASE)
+_LIKE_AN_ACTION = re.compile(r"\(?[0-9]+[A-Za-z_]+[0-9]*(?:$|\W)")
+
+
+def parse(text: str) -> Cell:
+    """The action or pair that `text` names."""
+    if pair := _PAIR.fullmatch(text.strip().upper()):
+        return Overlap(_parse_action(pair[1]), _parse_action(pair[2]))
+    return _parse_action(text)
+
+
+def _parse_action(text: str) -> Action:
+    match = _ACTION.fullmatch(text.strip().upper())
+    if not match or bool(match[3]) == (match[2] in COLLECTIVES):
+        raise ScheduleError(
+            f"{reprlib.repr(text)} is not an action. Write stage, kind and microbatch, as in 2F0, 2B0, 2I0, 2W0, "
+            "2SEND_F0 or (0F1;3B0)OVERLAP_F_B; a collective, such as 2UNSHARD, has no microbatch."
+        )
+    stage, kind, microbatch = match.groups()
+    if max(len(stage), len(microbatch)) > len(str(MAX_SIZE)):
+        raise ScheduleError(f"{reprlib.repr(text)} is past the limit of {MAX_SIZE:,} stages times microbatches.")
+    return Action(int(stage), Kind(kind), int(microbatch) if microbatch else None)
+
+
+def write_csv(rows: Iterable[Iterable[Cell]]) -> str:
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def read_csv(text: str) -> list[list[Cell]]:
+    """The cells of each rank. Empty cells and rows, `#` comments, headings and rank labels are passed over."""
+    if not isinstance(text, str):
+        raise ScheduleError(f"Expected the text of a CSV, not a {type(text).__name__}. Use path.read_text().")
+    if len(text) > MAX_TEXT:
+        raise ScheduleError(f"The CSV is past the limit of {MAX_TEXT:,} characters.")
+    rows: list[list[Cell]] = []
+    for line, fields in _records(text.removeprefix("\ufeff")):
+        if not rows and not any(_LIKE_AN_ACTION.match(field) for _, field in fields):
+            continue  # A title or a heading above the first rank.
+        if label := _LABEL.fullmatch(fields[0][1]):
+            if int(label[1]) != len(rows):
+                raise ScheduleError(f"Row {line} is labelled {label[0]!r}, but stands where rank {len(rows)} belongs.")
+            del fields[0]
+        rows.append([])
+        for column, field in fields:
+            try:
+                rows[-1].append(parse(field))
+            except ScheduleError as error:
+                raise ScheduleError(f"Row {line}, column {column}: {error}") from None
+    if not rows:
+        raise ScheduleError(f"No actions in {reprlib.repr(text)}. Expected a row per rank, such as 0F0,0F1,0B0,0B1.")
+    return rows
+
+
+def _records(text: str) -> Iterator[tuple[int, list[tuple[int, str]]]]:
+    """Each row that holds something, with rows and columns numbered from 1 as a spreadsheet does."""
+    text = re.sub(r'(?m)^[ \t"]*#[^\r\n]*', "", text)
+    delimiter = max(",;\t", key=_PAIR.sub("", text).count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for record in reader:
+            if fields := [(column, field.strip()) for column, field in enumerate(record, 1) if field.strip()]:
+                yield reader.line_num, fields
+    except csv.Error as error:
+        raise ScheduleError(f"Row {reader.line_num} is not CSV: {error}.") from None

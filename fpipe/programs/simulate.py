@@ -1,0 +1,159 @@
+"""The simulator. It is also the checker: a program is free of deadlock if its simulation ends."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self
+
+from fpipe.programs.actions import WAITS, B, F, I, ScheduleError, W
+from fpipe.programs.graph import Graph, refuse
+from fpipe.programs.timeline import Span, Timeline
+
+if TYPE_CHECKING:
+    from fpipe.programs.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The time and memory of one microbatch, with an entry per stage, in any units.
+
+    A microbatch holds `held_after_forward` from its F, `held_after_input_grad` from the end of its I, and nothing
+    after its W. B takes as long as I and W. A value arrives on another rank `latency` after it leaves.
+    """
+
+    forward: Sequence[float]
+    input_grad: Sequence[float]
+    weight_grad: Sequence[float]
+    held_after_forward: Sequence[float]
+    held_after_input_grad: Sequence[float]
+    latency: float = 0
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)[:-1]):
+            values = _amounts(name, getattr(self, name))
+            object.__setattr__(self, name, values)
+            if len(values) != self.stages:
+                raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {name}.")
+        object.__setattr__(self, "latency", *_amounts("latency", [self.latency]))
+
+    @classmethod
+    def uniform(
+        cls,
+        stages: int,
+        forward: float = 1,
+        input_grad: float = 1,
+        weight_grad: float = 1,
+        held_after_forward: float = 1,
+        held_after_input_grad: float = 1,
+        latency: float = 0,
+    ) -> Self:
+        """The same costs for every stage."""
+        f, i, w, after_f, after_i = (
+            [cost] * stages for cost in (forward, input_grad, weight_grad, held_after_forward, held_after_input_grad)
+        )
+        return cls(f, i, w, after_f, after_i, latency)
+
+    @property
+    def stages(self) -> int:
+        return len(self.forward)
+
+
+def _amounts(name: str, values: Any) -> tuple[float, ...]:
+    try:
+        amounts = tuple(values)
+    except TypeError:
+        raise ScheduleError(f"{name} must be a list of numbers, not {values!r}.") from None
+    for value in amounts:
+        if not (hasattr(value, "__float__") and 0 <= value < math.inf):
+            raise ScheduleError(f"{name} takes finite numbers from 0 up, not {value!r}.")
+    return tuple(value if isinstance(value, int) else float(value) for value in amounts)
+
+
+def simulate(schedule: "Schedule", costs: Costs | None = None, *, scale: Sequence[float] | None = None) -> Timeline:
+    """The timeline in which each rank runs its actions in order, each as early as it can.
+
+    Every cost is 1 by default. `scale[microbatch]` multiplies that microbatch's times and memory. Transfers and
+    collectives take none of a rank's time.
+    """
+    graph = schedule.graph
+    costs, scale = fit(graph, costs, scale)
+    starts, ends = run(graph, durations(graph, costs, scale), costs.latency)
+    spans = list(map(Span, graph.actions, starts, ends))
+    rows = [spans[first:stop] for first, stop in pairwise(graph.offsets)]
+    return Timeline(rows, [list(_held(row, costs, scale, graph.forward_only)) for row in rows])
+
+
+def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tuple[Costs, Sequence[float]]:
+    """The costs and scale, or their defaults, checked against the program's size."""
+    costs = Costs.uniform(graph.stages) if costs is None else costs
+    scale = [1] * graph.microbatches if scale is None else _amounts("scale", scale)
+    if costs.stages != graph.stages:
+        raise ScheduleError(f"The schedule has {graph.stages} stages, but the costs are for {costs.stages}.")
+    if len(scale) != graph.microbatches:
+        raise ScheduleError(f"The schedule has {graph.microbatches} microbatches, but scale has {len(scale)} entries.")
+    return costs, scale
+
+
+def durations(graph: Graph, costs: Costs, scale: Sequence[float]) -> list[float]:
+    whole = [i + w for i, w in zip(costs.input_grad, costs.weight_grad, strict=True)]
+    times = {F: costs.forward, I: costs.input_grad, W: costs.weight_grad, B: whole}
+    return [times[kind][stage] * scale[m or 0] if kind in times else 0 for stage, kind, m in graph.actions]
+
+
+def run(graph: Graph, lengths: Sequence[float], latency: float = 0) -> tuple[list[float], list[float]]:
+    """The start and end of each action. Raises, with the cycle, if ranks wait for each other."""
+    starts: list[float] = [0] * len(lengths)
+    ends: list[float] = [-1] * len(lengths)
+    cursors, stops = graph.offsets[:-1], graph.offsets[1:]
+    runnable = list(range(len(cursors)))
+    waiting: dict[int, list[int]] = {}
+    while runnable:
+        rank = runnable.pop()
+        n = cursors[rank]
+        now = ends[n - 1] if n > graph.offsets[rank] else 0
+        while n < stops[rank]:
+            if (source := graph.source[n]) is not None:
+                if ends[source] < 0:
+                    waiting.setdefault(source, []).append(rank)
+                    break
+                now = max(now, starts[source] if graph.actions[n].kind in WAITS else ends[source] + latency)
+            starts[n] = now
+            ends[n] = now = now + lengths[n]
+            if n in waiting:
+                runnable += waiting.pop(n)
+            n += 1
+        cursors[rank] = n
+    refuse(_cycles(graph, {rank: (cursors[rank], source) for source, ranks in waiting.items() for rank in ranks}))
+    return starts, ends
+
+
+def _cycles(graph: Graph, blocked: dict[int, tuple[int, int]]) -> Iterator[str]:
+    """Describe each cycle, given each blocked rank's next action and the action that it waits for."""
+    while blocked:
+        rank, path = min(blocked), {}
+        while rank in blocked:
+            path[rank] = blocked.pop(rank)
+            rank = graph.rank[path[rank][1]]
+        if rank in path:
+            yield "Deadlock. These wait for each other in a cycle:" + "".join(
+                f"\n    {graph.describe(n)} waits for {graph.describe(source)}"
+                for n, source in list(path.values())[list(path).index(rank) :]
+            )
+
+
+def _held(row: Sequence[Span], costs: Costs, scale: Sequence[float], forward_only: bool) -> Iterator[float]:
+    """The memory that a rank holds during each of its spans."""
+    held: float = 0
+    for (stage, kind, microbatch), _, _ in row:
+        size = scale[microbatch or 0]
+        after_f, after_i = costs.held_after_forward[stage] * size, costs.held_after_input_grad[stage] * size
+        if kind is F:
+            held += after_f
+        yield held
+        if kind is I:
+            held += after_i - after_f
+        elif kind is W:
+            held -= after_i
+        elif kind is B or (kind is F and forward_only):
+            held -= after_f

@@ -1,0 +1,68 @@
+"""When each action ran, whether simulated or measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from fpipe.programs.actions import COMPUTES, Action
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, repr=False)
+class Timeline:
+    """The spans of each rank and, if known, the memory held during each. The figures count computes only."""
+
+    rows: Sequence[Sequence[Span]]
+    memory: Sequence[Sequence[float]] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", tuple(map(tuple, self.rows)))
+        if self.memory is not None:
+            object.__setattr__(self, "memory", tuple(map(tuple, self.memory)))
+
+    @cached_property
+    def _computes(self) -> list[list[Span]]:
+        return [[span for span in row if span.action.kind in COMPUTES] for row in self.rows]
+
+    @cached_property
+    def busy(self) -> tuple[float, ...]:
+        """The time that each rank computes for."""
+        return tuple(sum(end - start for _, start, end in row) for row in self._computes)
+
+    @cached_property
+    def makespan(self) -> float:
+        """From the first compute on any rank to the end of the last."""
+        rows = [row for row in self._computes if row]
+        return max((row[-1].end for row in rows), default=0) - min((row[0].start for row in rows), default=0)
+
+    @cached_property
+    def span(self) -> float:
+        """The longest time that one rank takes from its own first compute to the end of its last."""
+        return max((row[-1].end - row[0].start for row in self._computes if row), default=0)
+
+    @property
+    def bubble(self) -> float:
+        """The share of the makespan for which the average rank is idle."""
+        return self._idle(self.makespan)
+
+    @property
+    def span_bubble(self) -> float:
+        """The Zero Bubble paper's rate: the idle share of `span`, as if consecutive steps overlapped."""
+        return self._idle(self.span)
+
+    @cached_property
+    def peak_memory(self) -> tuple[float, ...] | None:
+        """The most that each rank holds at once."""
+        return None if self.memory is None else tuple(max(row, default=0) for row in self.memory)
+
+    def _idle(self, length: float) -> float:
+        return max(0.0, 1 - sum(self.busy) / (len(self.rows) * length)) if length else 0.0
+
+    def __repr__(self) -> str:
+        return f"<Timeline of {len(self.rows)} ranks: makespan {self.makespan:g}, bubble {self.bubble:.1%}>"
