@@ -1,33 +1,180 @@
 """How values combine over microbatches and replicas."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages.trees import Tree, flatten
+from fpipe.stages import dtensors
+from fpipe.stages.sums import wide
+from fpipe.stages.trees import Structure, Tree, flatten, tree_map
 
 
-@dataclass(frozen=True)
-class Mean:
+class Mean(NamedTuple):
     """The sum of all totals over the sum of all counts."""
 
     total: Any
-    count: Any
+    count: Any  # type: ignore[assignment]
 
 
-@dataclass(frozen=True)
-class Sum:
+class Sum(NamedTuple):
     """The sum of all totals."""
 
     total: Any
 
 
-@dataclass(frozen=True)
-class Concat:
+class Concat(NamedTuple):
     """The values joined along dimension 0, in the batch's order. `x` may be a pytree."""
 
     x: Any
+
+
+_FORMS = (
+    "Return fp.Mean(total, count), with the summed loss and the number of terms in it, or fp.Sum(total). "
+    "A mean of the microbatches' means is not the batch's mean."
+)
+
+
+def loss_of(value: Tree) -> Mean | Sum:
+    """The loss in what a last stage returns for training."""
+    loss = value[0] if type(value) is tuple and len(value) == 2 else value
+    if not isinstance(loss, Mean | Sum):
+        found = "a bare tensor" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise Error(f"The last stage must return a loss or (loss, metrics), and its loss is {found}. {_FORMS}")
+    return loss
+
+
+def only_loss_differentiable(value: Tree) -> Tree:
+    """The last stage's result, checked, with no graph behind anything but the loss's total."""
+    loss = loss_of(value)
+    if not isinstance(loss.total, Tensor) or loss.total.ndim or not loss.total.is_floating_point():
+        raise Error(f"The loss's total must be a real scalar tensor, not {_describe(loss.total)}. Sum it.")
+    if isinstance(loss, Mean) and isinstance(loss.count, Tensor):
+        if loss.count.requires_grad:
+            raise Error("The loss's count depends on the parameters. Detach it: it is not differentiated.")
+        if loss.count.ndim:
+            raise Error(f"The loss's count must be a scalar, not {_describe(loss.count)}. Sum it.")
+    if type(loss.total) is not Tensor:
+        whole = loss._replace(total=dtensors.whole(loss.total))
+        value = whole if value is loss else (whole, value[1])
+    if isinstance(value, Mean | Sum):
+        return value
+    return value[0], tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value[1])
+
+
+class Tally(NamedTuple):
+    """A tree of reducers, part-way combined. A `Concat` holds a dictionary from positions in the batch to values."""
+
+    parts: tuple[Any, ...]
+    structure: Structure
+
+    @staticmethod
+    def of(value: Tree, position: tuple[int, int]) -> "Tally":
+        """What one microbatch contributes. Its position is (replica, microbatch)."""
+        leaves, structure = flatten(value, lambda node: type(node) in (Mean, Sum, Concat))
+        parts: list[Any] = []
+        for at, leaf in enumerate(leaves):
+            if type(leaf) is Concat:
+                parts.append(Concat({position: tree_map(_own, leaf.x)}))
+            elif type(leaf) in (Mean, Sum):
+                parts.append(type(leaf)(*map(_number, leaf)))
+            elif leaf is None:
+                parts.append(None)
+            else:
+                path = structure.paths()[at]
+                raise Error(
+                    f"The last stage returned {_describe(leaf)}{f' at {path!r}' if path else ''}. Say how it combines "
+                    "over microbatches: fp.Mean(total, count), fp.Sum(total) or fp.Concat(x)."
+                )
+        return Tally(tuple(parts), structure)
+
+    def merge(self, other: "Tally") -> "Tally":
+        if self.structure != other.structure or list(map(type, self.parts)) != list(map(type, other.parts)):
+            raise Error(
+                f"The last stage returned {self._outline()} for one microbatch and {other._outline()} for another."
+            )
+        return Tally(tuple(map(self._add, range(len(self.parts)), self.parts, other.parts)), self.structure)
+
+    def result(self) -> Tree:
+        return self.structure.unflatten([self._finish(at, part) for at, part in enumerate(self.parts)])
+
+    def _outline(self) -> Tree:
+        return self.structure.unflatten([type(part).__name__ for part in self.parts])
+
+    def _add(self, at: int, ours: Any, theirs: Any) -> Any:
+        if ours is None:
+            return None
+        if type(ours) is Concat:
+            return Concat(ours.x | theirs.x)
+        for a, b in zip(ours, theirs, strict=True):
+            if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape != b.shape:
+                raise Error(
+                    f"Cannot add shapes {tuple(a.shape)} and {tuple(b.shape)} of the last stage's result "
+                    f"{self.structure.paths()[at]!r}. Use fp.Concat for a value per example."
+                )
+        return type(ours)(*(a + b for a, b in zip(ours, theirs, strict=True)))
+
+    def _finish(self, at: int, part: Any) -> Any:
+        if type(part) is Concat:
+            try:
+                return _join([part.x[position] for position in sorted(part.x)])
+            except (RuntimeError, TypeError, ValueError) as error:
+                path = self.structure.paths()[at]
+                raise Error(f"The microbatches' values for fp.Concat at {path!r} do not join: {error}") from error
+        if part is None:
+            return None
+        return torch.as_tensor(part.total) / part.count if type(part) is Mean else torch.as_tensor(part.total)
+
+
+def gradient_scale(tally: Tally) -> float:
+    """What turns gradients of the loss's total into gradients of the loss. A mean over nothing has zero gradient."""
+    loss = tally.parts[0]
+    if type(loss) is Sum:
+        return 1.0
+    return 1 / count if (count := float(loss.count)) else 0.0
+
+
+def _number(x: Any) -> Any:
+    """A total or count in a type that can be added many times without rounding or overflow."""
+    if not isinstance(x, Tensor):
+        if not isinstance(x, int | float | complex) and not hasattr(x, "__array__"):
+            raise Error(f"fp.Mean and fp.Sum take tensors and numbers, not {_describe(x)}.")
+        return x
+    x = dtensors.whole(x)
+    return x.to(wide(x.dtype) if x.is_floating_point() or x.is_complex() else torch.int64)
+
+
+def _own(leaf: Any) -> Any:
+    """A slice would keep all that it was cut from alive until the end of the step."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    leaf = dtensors.whole(leaf)
+    return leaf.clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
+
+
+def is_column(node: Any) -> bool:
+    """Whether this is a list with a plain value per example, such as a string."""
+    return type(node) is list and all(isinstance(item, str | bytes | int | float | None) for item in node)
+
+
+def _join(values: Iterable[Tree]) -> Tree:
+    flat = [flatten(value, is_column) for value in values]
+    if any(structure != flat[0][1] for _, structure in flat):
+        raise ValueError("their structures differ")
+    joined: list[Any] = []
+    for column in zip(*(leaves for leaves, _ in flat), strict=True):
+        if isinstance(column[0], Tensor):
+            joined.append(torch.cat(torch.atleast_1d(column)))
+        elif all(item is None for item in column):
+            joined.append(None)
+        else:
+            joined.append([item for part in column for item in (part if type(part) is list else [part])])
+    return flat[0][1].unflatten(joined)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -1,6 +1,6 @@
 """A stage: a pure function, and the paths of the leaves that it reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ class Stage:
     `params` is a dotted path into the parameter tree, a pytree of paths, or None; `fn` gets the subtrees in that shape.
     `state` names parts of the state tree in the same way, and makes the call
     `fn(params, activation, microbatch, state) -> (activation, state)`.
+    `frozen` lists paths that get no gradient, in addition to the pipeline's.
     `remat` keeps only the stage's input and runs the forward again for the backward.
     `jit` overrides the pipeline's setting for this stage.
     """
@@ -23,6 +24,7 @@ class Stage:
     params: Any = None
     _: KW_ONLY
     state: Any = None
+    frozen: Sequence[str] = ()
     remat: bool = False
     jit: bool | str | None = None
 

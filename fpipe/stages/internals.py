@@ -1,0 +1,41 @@
+"""The private torch names that the eager stages use, apart from the saved operands that `products` reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+
+def grad(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[Any], retain: bool) -> tuple[Any, ...]:
+    """`torch.autograd.grad(..., allow_unused=True)` without its Python checks, which cost more than a small layer."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(cotangents), retain, False, tuple(targets), True, accumulate_grad=False
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """A number that every in-place change raises. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks_registered() -> int:
+    """A number that rises whenever a hook is put on a tensor, a node or a module."""
+    return RemovableHandle.next_id
+
+
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+
+
+def add_each(totals: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(totals, terms)
+
+
+def scale_each(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def norm_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype)

@@ -1,0 +1,196 @@
+"""Finds, in an autograd graph, the weight gradients that can wait for W, and computes them.
+
+A product can wait if its weight operand is made from parameters alone and the input pass needs none of those
+parameters. The engine then skips that operand, so each use of a parameter counts once: in I or in W.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from fpipe.stages.sums import Sums
+
+Node = Any
+
+# For each linear map: the operands that may be the weight, likeliest first, and the saved tensor that each one meets.
+_OPERANDS: Mapping[str, tuple[tuple[int, str], ...]] = {
+    "AddmmBackward0": ((2, "mat1"), (1, "mat2")),
+    "MmBackward0": ((1, "self"), (0, "mat2")),
+    "BmmBackward0": ((1, "self"), (0, "mat2")),
+    "ConvolutionBackward0": ((1, "input"),),
+    "EmbeddingBackward0": ((0, "indices"),),
+}
+_REENTRANT = "CheckpointFunctionBackward"
+_LONGEST_TRANSFORM = 48  # nodes between a weight operand and its parameters
+
+
+class Site(NamedTuple):
+    """A linear map whose weight gradient can wait."""
+
+    node: Node
+    operand: int
+    saved: str
+    leaves: tuple[Tensor, ...]
+    transposed: bool | None  # None unless the operand is a leaf, or its cast or transpose
+
+
+class Survey(NamedTuple):
+    sites: list[Site]
+    early: list[Tensor]  # leaves whose gradients are taken during I
+    reaches_input: bool
+    reentrant: bool
+
+
+def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor], smallest: int) -> Survey:
+    """Walk the graph once. `entry` is the inputs' node; weights with fewer than `smallest` elements do not wait."""
+    seen = {None, *roots}
+    stack = [node for node in seen if node is not None]
+    sites, early, reentrant = [], {}, False
+    while stack:
+        node = stack.pop()
+        name = type(node).__name__
+        if name == "AccumulateGrad":
+            if (key := id(node.variable)) in leaves:
+                early[key] = leaves[key]
+            continue
+        edges = node.next_functions
+        if name in _OPERANDS:
+            if site := _site(node, name, edges, entry, leaves, smallest):
+                sites.append(site)
+                edges = edges[: site.operand] + edges[site.operand + 1 :]
+        elif name == _REENTRANT:
+            reentrant = True
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return Survey(*settle(sites, early), entry is not None and entry in seen, reentrant)
+
+
+def settle(sites: list[Site], early: dict[int, Tensor]) -> tuple[list[Site], list[Tensor]]:
+    """Give up the sites that share a leaf with the input pass, since the engine will compute those anyway."""
+    while clashes := [site for site in sites for leaf in site.leaves if id(leaf) in early]:
+        early |= {id(leaf): leaf for site in clashes for leaf in site.leaves}
+        nodes = {site.node for site in clashes}
+        sites = [site for site in sites if site.node not in nodes]
+    return sites, list(early.values())
+
+
+def _site(node: Node, name: str, edges: Any, entry: Node, leaves: Mapping[int, Tensor], smallest: int) -> Site | None:
+    for operand, saved in _OPERANDS[name]:
+        top = edges[operand][0]
+        # Nothing would keep a Python function's node alive until W.
+        if top is None or isinstance(top, BackwardCFunction):
+            continue
+        found, transposed = _sources(top, entry, leaves)
+        if not found or (smallest and sum(leaf.numel() for leaf in found) < smallest):
+            continue
+        # Reading a tensor that a checkpoint saved would run its region again.
+        if getattr(node, "_raw_saved_" + saved).unpack_hook is not None:
+            return None
+        if saved == "indices" and (transposed is not False or node._saved_scale_grad_by_freq):
+            return None
+        if saved in ("indices", "input") and type(found[0]) is not Tensor:
+            return None
+        return Site(node, operand, saved, found, transposed)
+    return None
+
+
+def _sources(node: Node, entry: Node, leaves: Mapping[int, Tensor]) -> tuple[tuple[Tensor, ...], bool | None]:
+    """The leaves that an operand is made from, or none if it is an activation."""
+    transposed = False
+    while (name := type(node).__name__) in ("TBackward0", "ToCopyBackward0"):
+        transposed ^= name == "TBackward0"
+        node = node.next_functions[0][0]
+    if name == "AccumulateGrad":
+        leaf = node.variable
+        return ((leaf,) if id(leaf) in leaves else ()), transposed
+    order = [node]
+    found = []
+    for node in order:
+        name = type(node).__name__
+        if node is entry or name in _OPERANDS or name == _REENTRANT or len(order) > _LONGEST_TRANSFORM:
+            return (), None
+        if name == "AccumulateGrad" and id(node.variable) in leaves:
+            found.append(node.variable)
+        for child, _ in node.next_functions:
+            if child is not None and child not in order:
+                order.append(child)
+    return tuple(found), None
+
+
+class Product(NamedTuple):
+    """What W needs of a site. It refers to no node that leads to an activation."""
+
+    other: Tensor
+    # Takes the other operand and the cotangent. It adds to a sum, or returns the weight operand's cotangent.
+    compute: Callable[[Tensor, Tensor, Sums], Tensor | None]
+    edge: GradientEdge | None
+    leaves: tuple[Tensor, ...]
+
+
+def product(site: Site, hooked: bool) -> Product:
+    """Read a site's saved values, before the input pass frees them. With `hooked`, gradients go through the engine."""
+    node, leaf = site.node, site.leaves[0]
+    other = getattr(node, "_saved_" + site.saved).detach()
+    direct = site.transposed is not None and not hooked and not other.is_complex() and other.device == leaf.device
+    if site.saved == "indices":
+        compute = _embedding(leaf, node._saved_padding_idx, direct)
+    elif site.saved == "input":
+        direct = direct and not site.transposed
+        compute = _convolution(node, leaf if direct else None)
+    else:
+        direct = direct and other.ndim == 2
+        alpha = node._saved_alpha if type(node).__name__ == "AddmmBackward0" else 1
+        compute = _matrix(leaf if direct else None, site.saved == "mat2", bool(site.transposed), alpha)
+    return Product(other, compute, None if direct else GradientEdge(*node.next_functions[site.operand]), site.leaves)
+
+
+def _matrix(leaf: Tensor | None, on_left: bool, transposed: bool, alpha: complex) -> Callable[..., Tensor | None]:
+    def compute(other: Tensor, cotangent: Tensor, sums: Sums) -> Tensor | None:
+        if alpha != 1:
+            cotangent = cotangent * alpha.conjugate()
+        if leaf is None:
+            return cotangent @ other.mH if on_left else other.mH @ cotangent
+        first, second = (other, cotangent) if on_left == transposed else (cotangent, other)
+        if on_left:
+            sums.add_product(leaf, first, second.t())
+        else:
+            sums.add_product(leaf, first.t(), second)
+        return None
+
+    return compute
+
+
+def _convolution(node: Node, leaf: Tensor | None) -> Callable[..., Tensor | None]:
+    weight = node._saved_weight.detach()
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    options = [getattr(node, "_saved_" + name) for name in names]
+
+    def compute(x: Tensor, cotangent: Tensor, sums: Sums) -> Tensor | None:
+        grad: Tensor = torch.ops.aten.convolution_backward(cotangent, x, weight, None, *options, (False, True, False))[
+            1
+        ]
+        if leaf is None:
+            return grad
+        sums.add((leaf,), (grad,), owned=True)
+        return None
+
+    return compute
+
+
+def _embedding(leaf: Tensor, padding: int, direct: bool) -> Callable[..., Tensor | None]:
+    def compute(indices: Tensor, cotangent: Tensor, sums: Sums) -> Tensor | None:
+        indices, rows = indices.reshape(-1), cotangent.reshape(-1, leaf.shape[1])
+        if 0 <= padding < leaf.shape[0]:
+            rows = rows.masked_fill((indices == padding)[:, None], 0)
+        if not direct:
+            return rows.new_zeros(leaf.shape).index_add_(0, indices, rows)
+        sums.add_rows(leaf, indices, rows)
+        return None
+
+    return compute

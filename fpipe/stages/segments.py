@@ -1,0 +1,157 @@
+"""Runs neighbouring stages as one function with a split backward, whatever engine each of them asks for."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.stages import tape
+from fpipe.stages.keys import derive
+from fpipe.stages.packets import Packet
+from fpipe.stages.reducers import only_loss_differentiable
+from fpipe.stages.stage import Stage
+from fpipe.stages.sums import Sums
+from fpipe.stages.tape import Cotangents, InputPass, WeightPass
+from fpipe.stages.trees import Tree, flatten
+
+
+class Backward(enum.Enum):
+    """What will follow a forward."""
+
+    NONE = enum.auto()
+    WHOLE = enum.auto()  # B: the weight pass comes straight after the input pass
+    SPLIT = enum.auto()  # I, and later W
+
+
+class Bound(NamedTuple):
+    """A stage with one step's parameters. The leaves in `trained` are the tensors in `params` that require grad."""
+
+    number: int  # its place in the user's list
+    stage: Stage
+    params: Tree
+    trained: tuple[Tensor, ...]
+    gives_loss: bool
+
+
+class Turn(NamedTuple):
+    """One microbatch's turn."""
+
+    batch: Tree
+    backward: Backward
+    generators: tuple[torch.Generator, ...]
+    stream: tuple[int, int, int]  # key, replica, microbatch
+
+    def seed(self, number: int) -> None:
+        """Start the random numbers of the user's stage `number`."""
+        seed = derive(*self.stream, number)
+        for generator in self.generators:
+            generator.manual_seed(seed)
+
+
+# The state of stateful stages, by number. A segment replaces its own entries, and never changes their tensors.
+States = dict[int, Tree]
+# Takes and returns detached packets. The input pass is None if no backward follows.
+Segment = Callable[[Packet, Turn, States], tuple[Packet, InputPass | None]]
+# Makes a segment of neighbours that share a `jit` setting.
+Compiler = Callable[[Sequence[Bound], bool | str], Segment]
+
+
+def compose(stages: Sequence[Bound], compiler: Compiler) -> Segment:
+    """One segment for all of `stages`. A rematerialised stage stands alone; other neighbours run together."""
+    segments = []
+    for (jit, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
+        segment = compiler(list(run), jit) if jit else eager(list(run))
+        segments.append(segment if alone is None else partial(_rematerialised, segment))
+    return segments[0] if len(segments) == 1 else partial(_chained, segments)
+
+
+def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
+    """Call one stage's function, with a copy of its state if it has any."""
+    try:
+        if bound.stage.state is None:
+            y = bound.stage.fn(bound.params, x, batch)
+        else:
+            y, states[bound.number] = _with_state(bound, x, batch, states[bound.number])
+        return only_loss_differentiable(y) if bound.gives_loss else y
+    except Exception as error:
+        error.add_note(f"fpipe: raised in stage {bound.number} ({bound.stage.name}).")
+        raise
+
+
+def _with_state(bound: Bound, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:
+    before, structure = flatten(state)
+    copy = structure.unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in before])
+    result = bound.stage.fn(bound.params, x, batch, copy)
+    if type(result) is not tuple or len(result) != 2:
+        raise Error("A stage with state must return (activation, state).")
+    after, found = flatten(result[1])
+    if found != structure:
+        raise Error(f"A stage was given the state {structure.paths()} and returned {found.paths()}.")
+    # A copy again: the state may be a view of the activation, which the next stage is free to change.
+    return result[0], found.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in after])
+
+
+def eager(stages: Sequence[Bound]) -> Segment:
+    leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
+
+    def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+        def run(activation: Tree) -> Tree:
+            for bound in stages:
+                turn.seed(bound.number)
+                activation = invoke(bound, activation, turn.batch, states)
+            return activation
+
+        if turn.backward is Backward.NONE:
+            return tape.call(run, x).detached(), None
+        with torch.enable_grad():
+            y, recorded = tape.record(run, leaves, x)
+        return y, partial(recorded.pull, split=turn.backward is Backward.SPLIT)
+
+    return segment
+
+
+def _rematerialised(inner: Segment, x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+    if turn.backward is Backward.NONE:
+        return inner(x, turn, states)
+    before = dict(states)
+    # The first run records a graph only to drop it. That way both runs choose the same kernels.
+    y, _ = inner(x._replace(tensors=tuple(tensor.clone() for tensor in x.tensors)), turn, states)
+
+    def input_pass(dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:
+        if all(cotangent is None for cotangent in dy):
+            return (None,) * len(x.wanted), tape.nothing_left
+        pull = inner(x, turn, before)[1]
+        assert pull is not None
+        return pull(dy, sums)
+
+    return y, input_pass
+
+
+def _chained(segments: Sequence[Segment], x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+    pulls = []
+    for segment in segments:
+        x, pull = segment(x, turn, states)
+        if pull is not None:
+            pulls.append(pull)
+
+    def input_pass(dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:
+        waiting = []
+        while pulls:
+            dy, weight_pass = pulls.pop()(dy, sums)
+            if turn.backward is Backward.SPLIT:
+                waiting.append(weight_pass)
+            else:
+                weight_pass(sums)
+
+        def weight_passes(sums: Sums) -> None:
+            while waiting:
+                waiting.pop()(sums)
+
+        return dy, weight_passes
+
+    return x, input_pass if pulls else None

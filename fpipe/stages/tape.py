@@ -1,0 +1,163 @@
+"""The eager engine: one forward under autograd, and its backward in two halves."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from fpipe.errors import Error
+from fpipe.stages import internals
+from fpipe.stages.packets import Packet, pack
+from fpipe.stages.products import Node, Product, Site, product, settle, survey
+from fpipe.stages.sums import Sums
+from fpipe.stages.trees import Tree
+
+Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; None is zero
+WeightPass = Callable[[Sums], None]
+InputPass = Callable[[Cotangents, Sums], tuple[Cotangents, WeightPass]]
+
+# In an unsplit backward, adding a product straight into its sum pays only for weights of at least this many elements.
+_WORTH_FUSING = 1 << 15
+
+
+class _Enter(torch.autograd.Function):
+    """Makes inputs differentiable without making them leaves: they may change in place, and no node holds them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple([tensor.detach() for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, None]:
+        ctx.cotangents = cotangents
+        return None, None
+
+
+class Tape(NamedTuple):
+    """A recorded forward. It holds the graph, and neither the inputs nor the outputs."""
+
+    roots: tuple[GradientEdge, ...]
+    entry: Node
+    inputs: int
+    leaves: Mapping[int, Tensor]
+    hooked: bool
+
+    def pull(self, dy: Cotangents, sums: Sums, *, split: bool, retain: bool = False) -> tuple[Cotangents, WeightPass]:
+        """The input pass. Cheap and opaque weight gradients go into `sums` now; the products wait for the result."""
+        roots = [root for root, cotangent in zip(self.roots, dy, strict=True) if cotangent is not None]
+        cotangents = [cotangent for cotangent in dy if cotangent is not None]
+        sites, early, reaches_input, reentrant = survey(
+            [root.node for root in roots], self.entry, self.leaves, 0 if split else _WORTH_FUSING
+        )
+        with without_autocast():
+            if reentrant:
+                return self._pull_whole(roots, cotangents, sums, retain), nothing_left
+            if self.hooked:
+                sites, early = settle(sites, {id(x): x for x in early + _behind_node_hooks(sites)})
+            products = [product(site, self.hooked) for site in sites]
+            inputs = [GradientEdge(self.entry, at) for at in range(self.inputs)] if reaches_input else []
+            targets = [*early, *inputs, *[GradientEdge(site.node, 0) for site in sites]]
+            with _observed(sites) if self.hooked else nullcontext({}) as hooked:
+                grads = internals.grad(roots, cotangents, targets, retain) if targets else ()
+            sums.add(early, grads[: len(early)])
+        first = len(early) + len(inputs)
+        jobs = [
+            (job, cotangent, internals.version(job.other) + internals.version(cotangent))
+            for at, job in enumerate(products)
+            if (cotangent := hooked.get(at, grads[first + at])) is not None
+        ]
+        dx = grads[len(early) : first] if reaches_input else (None,) * self.inputs
+        return dx, partial(_weight_pass, jobs, retain)
+
+    def _pull_whole(self, roots: list[GradientEdge], dy: list[Tensor], sums: Sums, retain: bool) -> Cotangents:
+        """A reentrant checkpoint hides its parameters from the graph, and works only under `backward`."""
+        torch.autograd.backward(roots, dy, retain_graph=retain)
+        sums.add(self.leaves.values(), [leaf.grad for leaf in self.leaves.values()])
+        for leaf in self.leaves.values():
+            leaf.grad = None
+        dx: Cotangents = vars(self.entry).pop("cotangents", (None,) * self.inputs) if self.inputs else ()
+        return dx
+
+
+def record(fn: Callable[[Tree], Tree], leaves: Mapping[int, Tensor], x: Packet) -> tuple[Packet, Tape]:
+    """Run `fn(x)`. `leaves` has, by id, the private leaf tensors that `fn` reads and that get gradients."""
+    entry = None
+    if x.wanted:
+        tensors = list(x.tensors)
+        entered = _Enter.apply(torch.empty(0, requires_grad=True), [tensors[at] for at in x.wanted])  # type: ignore[no-untyped-call]
+        for at, tensor in zip(x.wanted, entered, strict=True):
+            tensors[at] = tensor
+        x, entry = x._replace(tensors=tuple(tensors)), entered[0].grad_fn
+    hooks = internals.hooks_registered()
+    y = call(fn, x)
+    roots = tuple([get_gradient_edge(y.tensors[at]) for at in y.wanted])
+    return y.detached(), Tape(roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks)
+
+
+def call(fn: Callable[[Tree], Tree], x: Packet) -> Packet:
+    """Run `fn(x)`, and refuse a change to one input that should have shown in another."""
+    versions = [internals.version(x.tensors[at]) for at in x.aliased]
+    y = fn(x.tree())
+    for at, version in zip(x.aliased, versions, strict=True):
+        if internals.version(x.tensors[at]) != version:
+            raise Error(
+                f"A stage changed its input {x.path(at)!r} in place, and another entry of the activation is a view of "
+                "the same memory. Views do not stay linked between stages: clone the entry first."
+            )
+    return pack(y, x)
+
+
+def nothing_left(sums: Sums, retain: bool = False) -> None:
+    """The weight pass of a backward that has no products waiting."""
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    """Backward passes run outside autocast, also when it surrounds the whole step."""
+    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+        return nullcontext()
+    stack = ExitStack()
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
+def _weight_pass(jobs: list[tuple[Product, Tensor, int]], shared: bool, sums: Sums, retain: bool = False) -> None:
+    """`shared` says that the graph was retained, so another input pass may need the weights' part of it."""
+    jobs = list(jobs) if retain else jobs
+    roots, cotangents, leaves = [], [], {}
+    with without_autocast():
+        while jobs:
+            job, cotangent, version = jobs.pop()
+            if internals.version(job.other) + internals.version(cotangent) != version:
+                raise Error("A tensor that the weight gradient needs was changed in place after the input gradient.")
+            if (grad := job.compute(job.other, cotangent, sums)) is not None:
+                roots.append(job.edge)
+                cotangents.append(grad)
+                leaves |= {id(leaf): leaf for leaf in job.leaves}
+        if roots:
+            sums.add(leaves.values(), internals.grad(roots, cotangents, list(leaves.values()), shared or retain))
+
+
+@contextmanager
+def _observed(sites: list[Site]) -> Iterator[dict[int, Tensor | None]]:
+    """The engine reports a cotangent as it was before the tensor's hooks ran, so look again after them."""
+    seen: dict[int, Tensor | None] = {}
+    with ExitStack() as stack:
+        for at, site in enumerate(sites):
+            stack.enter_context(site.node.register_prehook(lambda grads, at=at: seen.update({at: grads[0]})))
+        yield seen
+
+
+def _behind_node_hooks(sites: list[Site]) -> list[Tensor]:
+    """A hook on a product's own node may change the weight's gradient, which the node must then compute itself."""
+    leaves: list[Tensor] = []
+    for site in sites:
+        with site.node.register_hook(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                leaves += site.leaves
+    return leaves
