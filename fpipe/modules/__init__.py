@@ -1,0 +1,10 @@
+"""Stages from an unmodified `nn.Module` and its ordinary loss code.
+
+Each stage runs the user's code from the start, on a throwaway copy of the module (`copies`). What earlier stages
+computed is read from a tape, and the run ends at the next cut (`tape`). An example batch shows where things belong
+(`survey`, `layout`), and that the stages together compute what the whole does (`split`).
+"""
+
+from fpipe.modules.split import Split, from_module, meta_parameters
+
+__all__ = ["Split", "from_module", "meta_parameters"]

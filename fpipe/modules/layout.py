@@ -1,0 +1,115 @@
+"""From the example's calls and the cuts: the stage of each call, and the leaves of each stage."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from fpipe.errors import Error, nearest
+from fpipe.modules.copies import Blueprint
+from fpipe.modules.survey import Call
+from fpipe.modules.tape import Route
+
+
+def resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:
+    """The modules that the cuts name. A wildcard does not match a dot."""
+    if cuts is None and not isinstance(blueprint.root, nn.Sequential):
+        raise Error('from_module needs cuts: the names of the submodules that each begin a stage, as in ["layers.*"].')
+    modules = {name: part for name, part in blueprint.root.named_modules(remove_duplicate=False) if name}
+    found = set()
+    for cut in ["*"] if cuts is None else [cuts] if isinstance(cuts, str) else cuts:
+        if not isinstance(cut, str):
+            raise Error(f"A cut is the name of a submodule, as in named_modules(), not {type(cut).__name__}.")
+        matches = [name for name in modules if name.count(".") == cut.count(".") and fnmatchcase(name, cut)]
+        if not matches:
+            raise Error(f"The cut {cut!r} names no submodule.{nearest(cut, modules)}")
+        found |= {blueprint.names[id(modules[name])] for name in matches}
+    return found
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+class Layout:
+    """Puts every module on the example's time line, also those that it did not call, and cuts that line.
+
+    A position is a tick and, to order modules that share one, a rank in `named_modules()`.
+    """
+
+    def __init__(self, blueprint: Blueprint, calls: Sequence[Call], reads: Mapping[str, set[int]], cuts: set[str]):
+        self.nodes, self.calls, self.reads = blueprint.nodes, calls, reads
+        self.rank = {name: rank for rank, name in enumerate(self.nodes)}
+        self.spans = self._spans()
+        for call in calls:
+            if call.name in cuts and call.in_function:
+                raise Error(
+                    f"The cut {call.name!r} lies within an autograd.Function. "
+                    "If that is gradient checkpointing, pass use_reentrant=False to it."
+                )
+        starts = sorted((start, self.rank[name], name) for name in cuts for start, _ in self.spans[name])
+        if starts and not any(tick < starts[0][0] for ticks in reads.values() for tick in ticks):
+            starts.pop(0)  # nothing to hold before the first cut, so it begins stage 0
+        self.names = ["start", *(name for *_, name in starts)]
+        self.bounds = [(tick, rank) for tick, rank, _ in starts]
+
+    def _spans(self) -> dict[str, list[tuple[int, int]]]:
+        """A module's calls; else the first calls of its descendants, as one; else the moment after its elder siblings."""
+        spans = defaultdict(list)
+        for call in self.calls:
+            spans[call.name].append((call.start, call.end))
+        firsts: dict[str, list[int]] = defaultdict(list)
+        for name, (first, *_) in spans.items():
+            while name:
+                name = _parent(name)
+                firsts[name] += first
+        latest: dict[str, int] = {}
+        for name in self.nodes:
+            if not spans[name]:
+                ticks = firsts[name] or [latest.get(_parent(name), 0)]
+                spans[name] = [(min(ticks), max(ticks))]
+            latest[name] = spans[name][0][0]
+            if name:
+                latest[_parent(name)] = max(latest[_parent(name)], spans[name][0][1])
+        return dict(spans)
+
+    def _stages(self, name: str) -> list[tuple[int, int]]:
+        """The stages in which each of a module's calls begins and ends."""
+        rank, last = self.rank[name], max(self.rank[inner] for inner in self.nodes[name].within)
+        return [
+            (bisect_right(self.bounds, (start, rank)), bisect_right(self.bounds, (end, last if start == end else -1)))
+            for start, end in self.spans[name]
+        ]
+
+    def leaves(self) -> list[set[str]]:
+        """For each stage, the leaves that it read, and those of its modules, which another batch may read."""
+        held: list[set[str]] = [set() for _ in self.names]
+        called = {call.name for call in self.calls}
+        for leaf, ticks in self.reads.items():
+            for tick in ticks:
+                held[bisect_right(self.bounds, (tick, len(self.rank)))].add(leaf)
+        for name, node in self.nodes.items():
+            for first, last in self._stages(name):
+                if first == last and name in called:
+                    held[first].update(leaf for inner in node.within for leaf in self.nodes[inner].leaves)
+                else:  # An uncalled module is held where it would run, so that another loss_fn finds the same layout.
+                    held[first].update(leaf for leaf in node.leaves if name not in called or not self.reads[leaf])
+        return held
+
+    def route(self, may_skip: Callable[[str], bool]) -> Route:
+        """The route whose units are the largest modules that lie within one stage and that `may_skip` accepts."""
+        unfit = {call.name for call in self.calls if not call.skippable}
+        stages = {name: self._stages(name) for name in self.nodes}
+        units = {name for name in self.nodes if all(a == b for a, b in stages[name]) and may_skip(name)} - unfit
+        units -= {name for name in self.nodes if type(self.nodes[name].module).forward is nn.Module.forward}
+        seen, hidden_until = defaultdict(list), 0
+        for call in self.calls:
+            if call.start > hidden_until:
+                seen[call.name].append(bisect_right(self.bounds, (call.start, self.rank[call.name])))
+                hidden_until = call.end if call.name in units else hidden_until
+        openers = {name for name in seen if {start for start, _ in self.spans[name]} & {t for t, _ in self.bounds}}
+        hidden = {inner for name in units for inner in self.nodes[name].within[1:]}
+        others = {name: [first for first, _ in stages[name]] for name in self.nodes if name not in hidden}
+        return Route(len(self.names), {name: tuple(s) for name, s in (others | seen).items()}, openers, units)

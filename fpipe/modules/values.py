@@ -1,0 +1,93 @@
+"""The values that a user's code passes around: finding them, describing them, and standing in for them."""
+
+import contextlib
+import linecache
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from enum import Enum
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+
+PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, Enum)
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__)
+
+
+def users_frame() -> FrameType:
+    """The innermost running frame outside torch and fpipe."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
+
+
+def place() -> str:
+    frame = users_frame()
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}:{line} (`{linecache.getline(file, line).strip()}`)"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors among a call's arguments."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """An object that all aliases of a tensor share."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+
+
+def describe(value: Any, label: Callable[[Tensor], Any]) -> Any:
+    """What of a call's arguments must be equal when it runs again, also on another device."""
+    if isinstance(value, Tensor):
+        return label(value)
+    if isinstance(value, (int, float, np.generic)):
+        return value
+    if isinstance(value, (tuple, list, dict)):
+        return [describe(item, label) for item in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, slice):
+        return describe((value.start, value.stop, value.step), label)
+    return zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else None
+
+
+class ReadAhead(Error):
+    """A stage read a parameter that only later stages hold."""
+
+
+class Absent(Tensor):
+    """A tensor that this stage does not have. It has a shape, a dtype and a device; to read it raises `error`."""
+
+    why: str
+    error: type[Error] = Error
+
+    @staticmethod
+    def __new__(cls, why: str, shape: Any, dtype: torch.dtype, device: torch.device | str) -> "Absent":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.why = why
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Absent({tuple(self.shape)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        absent = next(tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, Absent))
+        raise absent.error(f"{place()} reads {absent.why}")
+
+
+class Opaque:
+    """Stands for an object that a call returned in an earlier stage, and that cannot travel."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Error(f"{place()} uses an object from an earlier stage that is not a tensor or plain data.")
