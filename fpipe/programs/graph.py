@@ -168,7 +168,7 @@ class Graph:
                 if own != met:
                     yield (
                         f"{self.describe(send)} would meet {self.describe(met)}, not {self.describe(own)}: "
-                        "sends and receives between two ranks match in order."
+                        "sends and receives between two ranks match in order. Reorder them, or leave all transfers out."
                     )
                     break
 

@@ -7,15 +7,18 @@ that order's projection on a rank. So the earliest unfinished event can always r
 import heapq
 import math
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from operator import itemgetter
 
-from fpipe.programs.actions import COMPUTES, WAITS, Action, B, F, Kind, Rows, ScheduleError, W
+from fpipe.programs.actions import COMPUTES, WAITS, Action, B, F, Kind, Rows, ScheduleError, W, flatten
 from fpipe.programs.graph import Graph
-from fpipe.programs.passes import forward_ticks, without
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, durations, fit, run
+
+# How many unread outputs a stage may have when there are only forwards.
+_RUN_AHEAD = 2
 
 # What comes first among events at the same time.
 _TRANSFER, _COLLECTIVE, _WAIT, _COMPUTE = range(4)
@@ -64,7 +67,7 @@ def lower(
 def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None) -> Timing:
     graph = schedule.graph
     if any(action.kind in WAITS for action in graph.actions):
-        graph = without(schedule, WAITS).graph
+        graph = Graph(tuple(tuple(a for a in flatten(row) if a.kind not in WAITS) for row in schedule.rows))
     costs, scale = fit(graph, costs, scale)
     lengths = durations(graph, costs, scale)
     # Every compute takes some time, so that time alone orders it before whatever needs it.
@@ -74,9 +77,34 @@ def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None
 
 
 def _time_forwards(schedule: Schedule) -> Timing:
-    rows = forward_ticks(schedule)
+    """The forwards alone, a tick each, in an order whose memory does not grow with the number of microbatches.
+
+    A rank runs its deepest stage that is ready, and a stage pauses while its outputs pile up unread.
+    """
+    queues: list[deque[Action]] = [deque() for _ in range(schedule.stages)]
+    for action in schedule.graph.actions:
+        if action.kind is F:
+            queues[action.stage].append(action)
+    unread: list[set[int | None]] = [set() for _ in queues]
+    rows: list[list[tuple[int, Action]]] = [[] for _ in range(schedule.ranks)]
+    tick, last = 0, schedule.stages - 1
+    while queues[last]:
+        busy = set()
+        for stage in range(last, -1, -1):  # Downstream first, so that a stage sees only what earlier ticks made.
+            queue, rank = queues[stage], schedule.placement[stage]
+            if rank in busy or not queue or (stage and queue[0].microbatch not in unread[stage - 1]):
+                continue
+            if stage < last and len(unread[stage]) >= _RUN_AHEAD and queues[stage + 1][0].microbatch in unread[stage]:
+                continue
+            action = queue.popleft()
+            rows[rank].append((tick, action))
+            busy.add(rank)
+            unread[stage].add(action.microbatch)
+            if stage:
+                unread[stage - 1].remove(action.microbatch)
+        tick += 1
     starts: list[float] = [tick for row in rows for tick, _ in row]
-    return Schedule([action for _, action in row] for row in rows).graph, starts, [start + 1 for start in starts]
+    return Graph(tuple(tuple(action for _, action in row) for row in rows)), starts, [start + 1 for start in starts]
 
 
 def _computes_and_transfers(timing: Timing) -> list[list[Event]]:

@@ -1,48 +1,68 @@
 """Pure functions from schedules to schedules."""
 
-from collections import deque
-from collections.abc import Set
+from collections.abc import Iterable, Iterator, Set
 
-from fpipe.programs.actions import Action, F, Kind, Overlap
+from fpipe.programs.actions import COMPUTES, WAITS, Action, B, Cell, I, Kind, Overlap, W, flatten
+from fpipe.programs.lower import lower
 from fpipe.programs.schedule import Schedule
+from fpipe.programs.simulate import Costs
 
-_RUN_AHEAD = 2
+
+def split_backward(schedule: Schedule) -> Schedule:
+    """Each B as an I and then a W, so that its gradient can leave before the W."""
+
+    def split(row: tuple[Cell, ...]) -> Iterator[Cell]:
+        owed: list[Action] = []
+        for cell in row:
+            if not (owed and cell == owed[0]._replace(kind=Kind.SEND_B)):
+                yield from owed
+                owed = []
+            if (last := flatten([cell])[-1]).kind is B:
+                cell, owed = _with_last_kind(cell, I), [last._replace(kind=W)]
+            yield cell
+        yield from owed
+
+    return Schedule(map(split, schedule.rows))
 
 
-def without(schedule: Schedule, kinds: Set[Kind]) -> Schedule:
-    return Schedule([c for c in row if isinstance(c, Overlap) or c.kind not in kinds] for row in schedule.rows)
+def fuse_backward(schedule: Schedule) -> Schedule:
+    """Each I that its own W follows at once as one B, wherever that delays no send."""
+
+    def fuse(row: tuple[Cell, ...]) -> list[Cell]:
+        fused = list(row[:1])
+        for cell in row[1:]:
+            last = flatten(fused[-1:])[-1]
+            # Only a send that lowering places can leave between neighbours in the row.
+            sends = not schedule.graph.has_transfers and schedule.graph.crosses(last.stage, last.stage - 1)
+            if last.kind is I and cell == last._replace(kind=W) and not sends:
+                fused[-1] = _with_last_kind(fused[-1], B)
+            else:
+                fused.append(cell)
+        return fused
+
+    return Schedule(map(fuse, schedule.rows))
 
 
 def forward_only(schedule: Schedule) -> Schedule:
     """The forwards alone, in an order whose memory does not grow with the number of microbatches."""
-    return Schedule([action for _, action in row] for row in forward_ticks(schedule))
+    return _keep(lower(schedule, forward_only=True), COMPUTES)
 
 
-def forward_ticks(schedule: Schedule) -> list[list[tuple[int, Action]]]:
-    """Each rank's forwards with the tick at which they run. Each stage keeps its own order of microbatches.
+def add_transfers(schedule: Schedule, costs: Costs | None = None) -> Schedule:
+    """The schedule with its sends and receives written out, where lowering puts them."""
+    return _keep(lower(schedule, costs=costs, forward_only=schedule.graph.forward_only), set(Kind) - WAITS)
 
-    A rank runs its deepest stage that is ready, and a stage pauses while its outputs pile up unread.
-    """
-    queues: list[deque[Action]] = [deque() for _ in range(schedule.stages)]
-    for action in schedule.graph.actions:
-        if action.kind is F:
-            queues[action.stage].append(action)
-    unread: list[set[int | None]] = [set() for _ in queues]
-    rows: list[list[tuple[int, Action]]] = [[] for _ in range(schedule.ranks)]
-    tick, last = 0, schedule.stages - 1
-    while queues[last]:
-        busy = set()
-        for stage in range(last, -1, -1):  # Downstream first, so that a stage sees only what earlier ticks made.
-            queue, rank = queues[stage], schedule.placement[stage]
-            if rank in busy or not queue or (stage and queue[0].microbatch not in unread[stage - 1]):
-                continue
-            if stage < last and len(unread[stage]) >= _RUN_AHEAD and queues[stage + 1][0].microbatch in unread[stage]:
-                continue
-            action = queue.popleft()
-            rows[rank].append((tick, action))
-            busy.add(rank)
-            unread[stage].add(action.microbatch)
-            if stage:
-                unread[stage - 1].remove(action.microbatch)
-        tick += 1
-    return rows
+
+def compute_only(schedule: Schedule) -> Schedule:
+    """The schedule without transfers and collectives, which is the form that PyTorch loads by default."""
+    return _keep(schedule.rows, COMPUTES)
+
+
+def _keep(rows: Iterable[Iterable[Cell]], kinds: Set[Kind]) -> Schedule:
+    return Schedule([cell for cell in row if isinstance(cell, Overlap) or cell.kind in kinds] for row in rows)
+
+
+def _with_last_kind(cell: Cell, kind: Kind) -> Cell:
+    if isinstance(cell, Overlap):
+        return Overlap(cell.forward, cell.backward._replace(kind=kind))
+    return cell._replace(kind=kind)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from fpipe.programs.actions import COLLECTIVES, Action, B, Cell, F, I, Kind, Overlap, ScheduleError, flatten
 from fpipe.programs.graph import Graph, refuse
 from fpipe.programs.notation import parse, read_csv, write_csv
-from fpipe.programs.simulate import run
+from fpipe.programs.simulate import run, simulate
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -72,6 +72,9 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"<Schedule of {self.ranks} ranks, {self.stages} stages, {self.microbatches} microbatches>"
+
+    def _repr_svg_(self) -> str | None:
+        return simulate(self)._repr_svg_()
 
 
 def _read_row(rank: int, row: str | Iterable[Cell | str | None], faults: list[str]) -> tuple[Cell, ...]:

@@ -31,11 +31,11 @@ class Costs:
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)[:-1]):
-            values = _amounts(name, getattr(self, name))
+            values = amounts(name, getattr(self, name))
             object.__setattr__(self, name, values)
             if len(values) != self.stages:
                 raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {name}.")
-        object.__setattr__(self, "latency", *_amounts("latency", [self.latency]))
+        object.__setattr__(self, "latency", *amounts("latency", [self.latency]))
 
     @classmethod
     def uniform(
@@ -59,15 +59,15 @@ class Costs:
         return len(self.forward)
 
 
-def _amounts(name: str, values: Any) -> tuple[float, ...]:
+def amounts(name: str, values: Any) -> tuple[float, ...]:
     try:
-        amounts = tuple(values)
+        numbers = tuple(values)
     except TypeError:
         raise ScheduleError(f"{name} must be a list of numbers, not {values!r}.") from None
-    for value in amounts:
+    for value in numbers:
         if not (hasattr(value, "__float__") and 0 <= value < math.inf):
             raise ScheduleError(f"{name} takes finite numbers from 0 up, not {value!r}.")
-    return tuple(value if isinstance(value, int) else float(value) for value in amounts)
+    return tuple(value if isinstance(value, int) else float(value) for value in numbers)
 
 
 def simulate(schedule: "Schedule", costs: Costs | None = None, *, scale: Sequence[float] | None = None) -> Timeline:
@@ -87,7 +87,7 @@ def simulate(schedule: "Schedule", costs: Costs | None = None, *, scale: Sequenc
 def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tuple[Costs, Sequence[float]]:
     """The costs and scale, or their defaults, checked against the program's size."""
     costs = Costs.uniform(graph.stages) if costs is None else costs
-    scale = [1] * graph.microbatches if scale is None else _amounts("scale", scale)
+    scale = [1] * graph.microbatches if scale is None else amounts("scale", scale)
     if costs.stages != graph.stages:
         raise ScheduleError(f"The schedule has {graph.stages} stages, but the costs are for {costs.stages}.")
     if len(scale) != graph.microbatches:

@@ -66,3 +66,9 @@ class Timeline:
 
     def __repr__(self) -> str:
         return f"<Timeline of {len(self.rows)} ranks: makespan {self.makespan:g}, bubble {self.bubble:.1%}>"
+
+    def _repr_svg_(self) -> str | None:
+        """The picture that a notebook shows, unless it is so large that it would stall the page."""
+        from fpipe.programs.pictures import svg
+
+        return svg(self) if sum(map(len, self.rows)) <= 20_000 else None
