@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fpipe.errors import Error
-from fpipe.modules.values import Absent, tensors_in
+from fpipe.modules.values import Absent, items_of, tensors_in
 
-INTERNAL = frozenset(vars(nn.Module())) - {"_buffers"}
+INTERNAL = frozenset(vars(nn.Module()))
 _CONTAINERS = (list, dict, set, OrderedDict)
 Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -55,15 +55,15 @@ class Blueprint:
         self.nodes = {name: self._node(name, part) for name, part in self.root.named_modules()}
 
     def _node(self, name: str, module: nn.Module) -> Node:
-        own = {key: value for key, value in vars(module).items() if key != "_modules"}
-        empty = {key: type(value) for key, value in vars(module).items() if type(value) in _CONTAINERS and not value}
+        own = {key: value for key, value in vars(module).items() if not (key in INTERNAL and "state_dict" in key)}
+        empty = {key: type(value) for key, value in own.items() if type(value) in _CONTAINERS and not value}
         return Node(
             module,
             name,
             tuple(self.names[id(part)] for part in module.modules()),
             tuple(self.names[id(leaf)] for leaf in tensors_in([module._parameters, module._buffers])),
             tuple(empty.items()),
-            tuple(key for key, value in own.items() if _is_mutable(value) and key not in empty),
+            tuple(key for key, value in own.items() if _is_mutable(value) and key not in (*empty, "_modules")),
             tuple(key for key, value in own.items() if type(value) in _CONTAINERS and key not in INTERNAL),
         )
 
@@ -74,18 +74,14 @@ def _is_mutable(value: Any) -> bool:
     return type(value) in _CONTAINERS or isinstance(value, (nn.Module, Absent, MethodType, partial))
 
 
-def items_of(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container or ())
-
-
-def same(these: list[Any], those: list[Any]) -> bool:
+def _same(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
 class Copy:
     """One copy of a blueprint, built as far as it is used.
 
-    `leaves` has a tensor for each name. A `watched` module calls `handler(name, forward, args, kwargs)` for its forward.
+    `leaves` has a tensor for each name. A `watched` module's forward is `handler(name, forward, args, kwargs)`.
     """
 
     def __init__(self, blueprint: Blueprint, leaves: Mapping[str, Tensor], watched: Container[str], handler: Handler):
@@ -101,7 +97,7 @@ class Copy:
                 return self.leaves[name]
             return self.built[name] if name in self.built else self._build(self.blueprint.nodes[name])
         if kind in (dict, OrderedDict):
-            return kind({key: self.of(item) for key, item in value.items()})
+            return kind(zip(value, map(self.of, value.values()), strict=True))
         if kind in (list, tuple, set):
             return kind(map(self.of, value))
         if kind is MethodType:
@@ -112,8 +108,8 @@ class Copy:
 
     def _build(self, node: Node) -> nn.Module:
         module = self.built[node.name] = object.__new__(type(node.module))
-        attributes, source = vars(module), vars(node.module)
-        attributes.update(source)
+        source = vars(node.module)
+        object.__setattr__(module, "__dict__", attributes := source.copy())
         for key, kind in node.empty:
             attributes[key] = kind()
         for key in node.mutable:
@@ -136,7 +132,7 @@ class Copy:
         attributes = vars(self.built[name])
         contents = list(attributes.values())
         for key in self.blueprint.nodes[name].containers:
-            if type(attributes.get(key)) in _CONTAINERS:
+            if type(attributes.get(key)) in _CONTAINERS and attributes[key]:
                 contents += items_of(attributes[key])
         return contents
 
@@ -147,8 +143,8 @@ class Copy:
         given = [(arg, items_of(arg)) for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))]
         return lambda: (
             not (
-                all(same(items_of(arg), items) for arg, items in given)
-                and all(same(self._contents(n), before.get(n) or self._as_built[n]) for n in within if n in self.built)
+                all(_same(items_of(arg), items) for arg, items in given)
+                and all(_same(self._contents(n), before.get(n) or self._as_built[n]) for n in within if n in self.built)
             )
         )
 

@@ -56,7 +56,7 @@ class Layout:
         self.bounds = [(tick, rank) for tick, rank, _ in starts]
 
     def _spans(self) -> dict[str, list[tuple[int, int]]]:
-        """A module's calls; else the first calls of its descendants, as one; else the moment after its elder siblings."""
+        """A module's calls; else its descendants' first calls, as one; else the moment after its elder siblings."""
         spans = defaultdict(list)
         for call in self.calls:
             spans[call.name].append((call.start, call.end))

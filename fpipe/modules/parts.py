@@ -1,7 +1,7 @@
 """The stage functions."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.tape import ANOTHER_EXAMPLE, Route, Run
 from fpipe.modules.values import Absent, ReadAhead, tensors_in
+from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten
 
 LossFn = Callable[[Any, Any], Any]
@@ -30,28 +31,48 @@ class Model:
 
 @dataclass(eq=False)
 class Part:
-    """Stages `first` to `last` of a model, as one stage function. Parameters and state are dicts, keyed by name."""
+    """Neighbouring stages of a model, as one stage function. Parameters and state are dicts, keyed by name."""
 
     model: Model
-    first: int
-    last: int
+    stages: range
     __name__: str
-    _by_device: dict[torch.device, Any] = field(default_factory=dict)
+    _cache: dict[tuple[range, torch.device], Any] = field(default_factory=dict, repr=False)
 
     def __call__(self, params: Tree, x: Tree, batch: Tree, state: Tree = None) -> Any:
         y, new_state, _ = self.run(params, x, batch, state or {})
         return y if state is None else (y, new_state)
 
-    def run(self, params: Tree, x: Tree, batch: Tree, state: Tree) -> tuple[Any, Tree, Run]:
+    def join(self, stages: Sequence[Stage]) -> Callable[..., Any] | None:
+        """`fn(params of each, x, batch, begin)` for `stages`, of which this is the first, with one replay for all.
+
+        It calls `begin(i)` as `stages[i]` begins. None if they are not consecutive, stateless stages of this model.
+        """
+        first = self.stages[0]
+        for at, stage in enumerate(stages, first):
+            fn = stage.fn
+            if not isinstance(fn, Part) or fn.model is not self.model or fn.stages[0] != at or stage.state is not None:
+                return None
+        part = replace(self, stages=range(first, first + len(stages)))
+
+        def joined(params: Sequence[Tree], x: Tree, batch: Tree, begin: Callable[[int], None]) -> Any:
+            begin(0)
+            merged = {name: leaf for each in params for name, leaf in each.items()}
+            return part.run(merged, x, batch, {}, lambda stage: begin(stage - first))[0]
+
+        return joined
+
+    def run(
+        self, params: Tree, x: Tree, batch: Tree, state: Tree, begin: Callable[[int], None] = lambda _: None
+    ) -> tuple[Any, Tree, Run]:
         model = self.model
         near = next(tensors_in((params, state, x and x["values"])), None)
         device = next(tensors_in(flatten(batch)[0]), torch.empty(0)).device if near is None else near.device
-        if device not in self._by_device:
-            self._by_device[device] = self._fixed(device)
-        absent, constants, trainable = self._by_device[device]
+        if (self.stages, device) not in self._cache:
+            self._cache[self.stages, device] = self._fixed(device)
+        absent, constants, trainable = self._cache[self.stages, device]
         versions = [constant._version for constant in constants.values()]
         trainable = trainable | {id(leaf) for name, leaf in params.items() if name in model.trainable}
-        run = Run(model.route, self.first, self.last, x, device, trainable)
+        run = Run(model.route, self.stages, x, device, trainable, begin)
         copy = Copy(model.blueprint, absent | constants | params | state, model.route.stages, run.call)
         try:
             y = run(model.loss_fn, copy, batch)
@@ -65,9 +86,10 @@ class Part:
     def _fixed(self, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Tensor], set[int]]:
         """Stand-ins for all leaves, this part's constant buffers, and the ids of the stand-ins that are trained."""
         model, absent = self.model, {}
-        own, later = set().union(*model.held[self.first : self.last + 1]), set().union(*model.held[self.last + 1 :])
+        first, stop = self.stages.start, self.stages.stop
+        own, later = set().union(*model.held[first:stop]), set().union(*model.held[stop:])
         for name, leaf in model.blueprint.leaves.items():
-            why = f"{name!r}, which stage {self.first} did not need for the example. {ANOTHER_EXAMPLE}"
+            why = f"{name!r}, which stage {first} did not need for the example. {ANOTHER_EXAMPLE}"
             absent[name] = Absent(why, leaf.shape, leaf.dtype, device)
             absent[name].error = ReadAhead if name in later else Error
         constants = {name: constant.to(device) for name, constant in model.constants.items() if name in own}

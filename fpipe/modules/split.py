@@ -17,13 +17,15 @@ from fpipe.modules.parts import LossFn, Model, Part
 from fpipe.modules.survey import Call, Observer, Survey
 from fpipe.modules.tape import Route, Run, Site
 from fpipe.modules.values import tensors_in
+from fpipe.stages import keys
+from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
 
 
 @dataclass(frozen=True)
 class Split:
-    """A module as stages. `params` is keyed as `named_parameters()`; `state` has the buffers that the forward changes."""
+    """A module as stages. `params` is keyed as `named_parameters()`; `state` has the buffers that change."""
 
     stages: tuple[Stage, ...]
     params: dict[str, Tensor]
@@ -71,7 +73,7 @@ def from_module(
     model = example.fit(Model(example.blueprint, loss_fn, Route(), held, example.trainable, constants), layout, whole)
     stages = [
         Stage(
-            Part(model, index, index, layout.names[index]),
+            Part(model, range(index, index + 1), layout.names[index]),
             (params := {name: name for name in example.params if name in leaves}),
             state={name: name for name in buffers if name in leaves and name in state} or None,
             frozen=tuple(name for name in params if name not in example.trainable),
@@ -87,9 +89,11 @@ def from_module(
 
 def meta_parameters() -> AbstractContextManager[Any]:
     """Modules built within have their parameters on the meta device, and keep the values of their buffers."""
-    return nn.modules.module.register_module_parameter_registration_hook(
-        lambda _module, _name, param: param if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
-    )
+
+    def to_meta(_module: nn.Module, _name: str, param: nn.Parameter) -> Any:
+        return param if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
+
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
 @contextmanager
@@ -156,8 +160,9 @@ class _Example:
         batch = {name: leaf for name, leaf in batch.items() if isinstance(leaf, Tensor)}
         readonly = dict.fromkeys(self.params.values(), "a parameter") | dict.fromkeys(batch.values(), "the batch")
         observer = Observer(self.params | buffers | batch, readonly, self.module)
-        devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices), _python_seed(0), torch.enable_grad(), observer:
+        with keys.borrowed(self.device) as generators, _python_seed(0), torch.enable_grad(), observer:
+            for generator in generators:
+                generator.manual_seed(0)
             yield observer
 
     def survey(self, loss_fn: LossFn) -> _Whole:
@@ -167,7 +172,7 @@ class _Example:
             survey = Survey(observer)
             survey.copy = copy = Copy(self.blueprint, self.params | buffers, self.blueprint.nodes, survey.call)
             fresh, generators = observer.attributes(copy), repr((random.getstate(), np.random.get_state()))
-            outcome = observer.outcome(Run(Route(), 0, 0, None, self.device, trainable)(loss_fn, copy, self.batch))
+            outcome = observer.outcome(Run(Route(), range(1), None, self.device, trainable)(loss_fn, copy, self.batch))
             draws = generators != repr((random.getstate(), np.random.get_state()))
             reads = {name: set(observer.reads.get(leaf, ())) for name, leaf in copy.leaves.items()}
             calls, once = list(survey.calls), observer.attributes(copy)
@@ -186,7 +191,7 @@ class _Example:
         if once != fresh:  # a cache stays as it is on a second run, and may be dropped; a counter does not
             with self._observed(buffers) as again:
                 again.labels.update({t: label for t, label in observer.labels.items() if t not in again.labels})
-                Run(Route(), 0, 0, None, self.device, trainable)(loss_fn, copy, self.batch)
+                Run(Route(), range(1), None, self.device, trainable)(loss_fn, copy, self.batch)
                 for name in (name for name, label in again.attributes(copy).items() if label != once.get(name)):
                     raise Error(
                         f"The attribute {name!r} changes with every call, but a stage is a pure function. "
@@ -218,27 +223,31 @@ class _Example:
         """Run the stages, and find the last one that needs each value."""
         state = {name: buffer.clone() for name, buffer in self.buffers.items() if name not in model.constants}
         x: Any = None
-        sites: list[list[Site]] = []
+        sites: dict[Site, int] = {}
+        bases: set[int] = set()
         received = []
         with self._observed(state | dict(model.constants)) as observer:
             for stage, leaves in enumerate(model.held):
                 observer.now = stage
                 params, own = ({n: t for n, t in tree.items() if n in leaves} for tree in (self.params, state))
-                x, _, run = Part(model, stage, stage, "").run(params, x, self.batch, own)
+                x, _, run = Part(model, range(stage, stage + 1), "").run(params, x, self.batch, own)
                 if run.recording:
-                    observer.now, sites = 0, run.sites
+                    observer.now, sites = 0, sites | run.sites
+                    views = x["values"].values()
+                    bases |= {n for n, value in x["values"].items() if any(view._base is value for view in views)}
                     x["values"] = {number: value.detach() for number, value in x["values"].items()}
                     received += [(stage + 1, number, value) for number, value in x["values"].items()]
             if observer.outcome(x) != whole.outcome:
                 strays = (place for label, place in observer.places.items() if label not in whole.operations)
                 raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
-        # Masks and indices travel for as long as the code holds them: they are small, and other batches may read them.
+        # Masks and indices that the code holds travel to the end: they are small, and other batches may read them.
         until = {
             number: stage
             for stage, number, value in received
-            if stage in observer.reads.get(value, ()) or not (value.is_floating_point() or value.is_complex())
+            if stage in observer.reads.get(value, ())
+            or (value.ndim and number not in bases and not differentiable(value))
         }
-        return {site: until.get(number, 0) for number, places in enumerate(sites) for site in places}
+        return {site: until.get(number, 0) for site, number in sites.items()}
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -12,8 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Copy
-from fpipe.modules.values import PLAIN, describe, place, storage_of, tensors_in
+from fpipe.modules.values import describe, place, tensors_in
+from fpipe.stages.packets import PLAIN
 from fpipe.stages.trees import flatten
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 def _function_inputs() -> list[Any]:
@@ -36,19 +41,19 @@ class Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, leaves: Mapping[str, Tensor], readonly: Mapping[Tensor, str], module: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.now = 0
         self.reads = WeakIdKeyDictionary()
         self.labels = WeakIdKeyDictionary({leaf: name for name, leaf in leaves.items()})
         self.writes = WeakIdKeyDictionary()
-        self.readonly = WeakIdKeyDictionary({storage_of(tensor): name for tensor, name in readonly.items()})
+        self.readonly = WeakIdKeyDictionary({_storage(tensor): name for tensor, name in readonly.items()})
         self.places: dict[int, str] = {}  # of each operation, by label
         self.originals = {id(leaf): name for name, leaf in module.named_parameters()}
 
     def label(self, tensor: Tensor) -> Any:
         if tensor not in self.labels:  # made outside torch, say from an array
             self.labels[tensor] = hash(repr((tensor.shape, tensor.is_meta or tensor.detach().sum().item())))
-        return self.labels[tensor], self.writes.get(storage_of(tensor))
+        return self.labels[tensor], self.writes.get(_storage(tensor))
 
     def read(self, value: Any) -> None:
         for tensor in tensors_in(value):
@@ -69,9 +74,9 @@ class Observer(TorchDispatchMode):
         schema = func._schema.arguments if hasattr(func, "_schema") else []
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         for tensor in tensors_in([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]):
-            if name := self.readonly.get(storage_of(tensor)):
+            if name := self.readonly.get(_storage(tensor)):
                 raise Error(f"{place()} changes {name} in place, which a stage may not do. Change a clone.")
-            self.writes[storage_of(tensor)] = label
+            self.writes[_storage(tensor)] = label
         result = func(*args, **kwargs)
         for at, tensor in enumerate(tensors_in(result)):
             self.labels.setdefault(
@@ -87,15 +92,15 @@ class Observer(TorchDispatchMode):
 
     def attributes(self, copy: Copy) -> dict[str, str]:
         """The label of each attribute that the run has left on the modules."""
-        found = {}
+        found: dict[str, str] = {}
         for name, node in copy.blueprint.nodes.items():
             module = copy.of(node.module)
             caches = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
-            own = {key: value for key, value in vars(module).items() if key not in INTERNAL and key != "_buffers"}
+            own = {key: value for key, value in vars(module).items() if key not in INTERNAL}
             own |= {
                 key: value for key, value in caches.items() if value is not copy.leaves.get(f"{name}.{key}".lstrip("."))
             }
-            found |= {f"{name}.{key}".lstrip("."): repr(describe(value, self.label)) for key, value in own.items()}
+            found |= {f"{name}.{key}".lstrip("."): repr(describe([value], self.label)) for key, value in own.items()}
         return found
 
 

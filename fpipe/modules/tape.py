@@ -14,14 +14,14 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
-from fpipe.modules.values import PLAIN, Absent, Opaque, ReadAhead, describe, place, storage_of, tensors_in, users_frame
+from fpipe.modules.values import Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
+from fpipe.stages.packets import PLAIN
 from fpipe.stages.trees import flatten, tree_map
 
 Site = tuple[Any, ...]  # where a value is made, in terms that hold from one batch to the next
@@ -46,29 +46,39 @@ class Route:
 
 
 class _Leave(BaseException):
-    """Unwinds the user's code at a cut, past any `except Exception`."""
+    """Unwinds the user's code at a cut, past any `except Exception`, and carries the activation."""
 
 
 class Run(TorchFunctionMode):
-    """Stages `first` to `last`, once. `trainable` has the ids of the leaves that the user's module trains."""
+    """One call of the `stages`, which are neighbours. `begin(stage)` is called as each one after the first begins.
+
+    `trainable` has the ids of the leaves that the user's module trains.
+    """
 
     copy: Copy
 
-    def __init__(self, route: Route, first: int, last: int, x: Any, device: torch.device, trainable: Container[int]):
-        self.route, self.first, self.last, self.device, self.trainable = route, first, last, device, trainable
-        self.recording = last < route.count - 1
-        self.entries, self.aliased = json.loads(x["tape"]) if x else ([], [])
+    def __init__(
+        self,
+        route: Route,
+        stages: range,
+        x: Any,
+        device: torch.device,
+        trainable: Container[int],
+        begin: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self.route, self.device, self.trainable, self.begin = route, device, trainable, begin
+        self.stage, self.last, self.recording = stages[0], stages[-1], stages.stop < route.count
+        self.entries, self.until = json.loads(x["tape"] if x else "[[], []]")  # `until` is a stage for each value
         self.trees: list[Any] = list(x["trees"]) if x else []
         self.received: dict[int, Tensor] = x["values"] if x else {}
         self.histories = [(value, value.grad_fn) for value in self.received.values()]
-        self.versions = [(self.received[number], self.received[number]._version) for number in self.aliased]
-        self.position, self.live, self.idle = 0, not x, False
-        self.values: list[Callable[[], Tensor | None]] = []  # weak, so that only the user's code keeps a value alive
-        self.numbers: dict[int, int] = {}
-        self.sites: list[list[Site]] = []
-        self.counts: Counter[Any] = Counter()
         self.blanks: list[tuple[Tensor, Tensor]] = []
-        self.activation: Any = None
+        self.position, self.idle = 0, False
+        self.values: dict[int, Callable[[], Tensor | None]] = {}  # weak: only the user's code keeps a value alive
+        self.numbers: dict[int, int] = {}
+        self.sites: dict[Site, int] = {}
+        self.counts: Counter[Any] = Counter()
+        self.latest: Site = ()
 
     def __call__(self, loss_fn: Callable[[Any, Any], Any], copy: Copy, batch: Any) -> Any:
         """The activation for the next stage, or in the last stage what `loss_fn` returns."""
@@ -76,21 +86,14 @@ class Run(TorchFunctionMode):
         try:
             with self:
                 result = loss_fn(copy.of(copy.blueprint.root), tree_map(lambda leaf: leaf, batch))  # it may pop keys
-            if self.position < len(self.entries):
+            if self._replaying():
                 raise self._diverged("a return")
-            self._go_live()
-            if self.recording:  # this batch skipped the remaining stages
-                self._leave(flatten(result)[0])
-        except _Leave:
-            result = self.activation
+            return self._activation(flatten(result)[0]) if self.recording else result  # a batch may skip stages
+        except _Leave as leave:
+            return leave.args[0]
         finally:
-            self.idle = True  # from here on, only a checkpoint's recomputation calls this copy
-            del self.copy
-            self.activation, self.received, self.histories = None, {}, []
-        versions, self.versions = self.versions, []
-        if any(value._version != version for value, version in versions):
-            raise Error(f"Stage {self.first} changed a tensor in place, and a view of it also crosses the cut.")
-        return result
+            self.idle = True  # from here on, only a checkpoint's recomputation calls the copy
+            del self.copy, self.received
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -99,11 +102,12 @@ class Run(TorchFunctionMode):
         if func == _REQUIRES_GRAD and id(args[0]) in self.trainable:
             return True
         name = func.__name__
-        if self.position < len(self.entries):
-            if name != self.entries[self.position][0] and not any(True for _ in tensors_in((args, kwargs))):
-                return func(*args, **kwargs)  # a switch, such as a profiler's; a tensor made here has no number
-            return self._replay(name, None, args, kwargs)
-        self._go_live()
+        if self._replaying():
+            if name == self.entries[self.position][0] or _has_tensor((args, kwargs)):
+                return self._replay(name, args, kwargs)
+            if _has_tensor(result := func(*args, **kwargs)):  # else it is a switch, such as a profiler's
+                raise self._diverged(repr(name))
+            return result
         if not self.recording:
             return func(*args, **kwargs)
         mark = self._mark(args, kwargs)
@@ -112,41 +116,45 @@ class Run(TorchFunctionMode):
         except ReadAhead:
             if not torch.is_grad_enabled():  # perhaps within an autograd.Function, which cannot be cut
                 raise
-            self._leave((args, kwargs))
-        if isinstance(result, Tensor) or any(True for _ in tensors_in((args, kwargs, result))):
-            self._record(name, None, mark, args, result)
+            raise _Leave(self._activation((args, kwargs))) from None
+        if _has_tensor((result, args, kwargs)):
+            frame = users_frame()
+            line = self.latest, frame.f_code.co_filename, frame.f_lineno, name
+            self.counts[line] += 1
+            self._record(name, (line, self.counts[line]), mark, args, result)
         return result
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for the forward of each module in the route."""
         if self.idle:
             return forward(*args, **kwargs)
-        site = name, self.counts[name]
+        self.latest = site = name, self.counts[name]
         self.counts[name] += 1
-        on_top = _get_current_function_mode() is self
-        if on_top:  # the code within a unit runs at full speed
+        if on_top := _get_current_function_mode() is self:  # the code within a unit runs at full speed
             self.__exit__(None, None, None)
         self.idle = True
         try:
-            if self.position == len(self.entries):
-                self._go_live()
-                if self._belongs_later(*site):
-                    self._leave((args, kwargs))
+            replaying = self._replaying()
+            while not replaying and self._belongs_later(*site):
+                if self.stage == self.last:
+                    raise _Leave(self._activation((args, kwargs)))
+                self.stage += 1
+                self.begin(self.stage)
             if name in self.route.units:
-                if self.position < len(self.entries):
-                    return self._replay(name, site, args, kwargs)
+                if replaying:
+                    return self._replay(name, args, kwargs)
                 return self._run_unit(site, forward, args, kwargs) if self.recording else forward(*args, **kwargs)
         finally:
-            self.idle = self.activation is not None
+            self.idle = False
             if on_top:
-                self.__enter__()
+                self.__enter__()  # type: ignore[no-untyped-call]
         return forward(*args, **kwargs)
 
     def _belongs_later(self, name: str, occurrence: int) -> bool:
         stages = self.route.stages[name]
         if name in self.route.openers:
-            return stages[min(occurrence, len(stages) - 1)] > self.last
-        return stages[-1] > self.last and not any(self.first <= stage <= self.last for stage in stages)
+            return stages[min(occurrence, len(stages) - 1)] > self.stage
+        return stages[-1] > self.stage and self.stage not in stages  # the module that opens its stage was skipped
 
     def _run_unit(self, site: Site, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, mark, changed = site[0], self._mark(args, kwargs), self.copy.watch(site[0], args, kwargs)
@@ -157,109 +165,87 @@ class Run(TorchFunctionMode):
         return result
 
     def _mark(self, args: Any, kwargs: Any) -> int:
-        return zlib.crc32(repr(describe((args, kwargs), self._number)).encode())
+        return zlib.crc32(repr(describe((*args, *kwargs.values()), self._number)).encode())
 
     def _number(self, tensor: Tensor) -> int | None:
         number = self.numbers.get(id(tensor))
         return number if number is not None and self.values[number]() is tensor else None
 
-    def _site(self, name: str) -> Site:
-        frame = users_frame()
-        line = frame.f_code.co_filename, frame.f_lineno, name
-        self.counts[line] += 1
-        return line, self.counts[line]
-
-    def _remember(self, tensor: Tensor, number: int, site: Site) -> None:
-        if number == len(self.values):
-            self.values.append(weakref.ref(tensor))
-            self.sites.append([])
-        self.values[number], self.numbers[id(tensor)] = weakref.ref(tensor), number
-        self.sites[number].append(site)
-
-    def _record(self, name: str, site: Site | None, mark: int, args: Any, result: Any) -> None:
+    def _record(self, name: str, site: Site, mark: int, args: Any, result: Any) -> None:
         """Append `[name, mark, tree, slots]`. A slot describes a leaf of the result that is not plain data."""
-        site = site or self._site(name)
-        leaves, structure = ([result], None) if isinstance(result, (Tensor, *PLAIN)) else flatten(result)
+        leaves, structure = ([result], None) if isinstance(result, Tensor) else flatten(result)
         slots: list[Any] = []
         for at, leaf in enumerate(leaves):
-            if isinstance(leaf, PLAIN):
-                continue
-            leaves[at] = 0
             if not isinstance(leaf, Tensor):
-                slots.append(
-                    [at, "array", leaf.tolist(), leaf.dtype.str] if type(leaf) is np.ndarray else [at, "opaque"]
-                )
+                slots += [] if isinstance(leaf, PLAIN) else [[at, "opaque"]]
             elif (number := self._number(leaf)) is None and args and leaf is args[0]:
                 slots.append([at, "self"])  # a parameter or a part of the batch, which every stage has by itself
             else:
-                number = len(self.values) if number is None else number
-                self._remember(leaf, number, (site, at))
+                if number is None:
+                    number = self.numbers[id(leaf)] = len(self.until)
+                    self.values[number] = weakref.ref(leaf)
+                    self.until.append(0)
+                self.sites[site, at] = number
+                self.until[number] = max(self.until[number], self.route.needed_until.get((site, at), self.route.count))
                 slots.append([at, "tensor", number, leaf.shape, str(leaf.dtype).removeprefix("torch."), leaf.is_cpu])
-        tree = None
-        if structure or not (slots or result is None):
-            tree = len(self.trees)
-            self.trees.append(structure.unflatten(leaves) if structure else result)
-        self.entries.append([name, mark, tree, slots])
+        self.entries.append([name, mark, len(self.trees) if structure else None, slots])
         self.position += 1
+        if structure:
+            self.trees.append(structure.unflatten([leaf if isinstance(leaf, PLAIN) else 0 for leaf in leaves]))
 
-    def _replay(self, name: str, site: Site | None, args: Any, kwargs: Any) -> Any:
+    def _replay(self, name: str, args: Any, kwargs: Any) -> Any:
         recorded, mark, tree, slots = self.entries[self.position]
         if recorded != name or mark != self._mark(args, kwargs):
             raise self._diverged(f"{name!r} with other arguments" if recorded == name else repr(name))
         self.position += 1
-        site = site or (self._site(name) if self.recording else ())
         leaves, structure = ([None], None) if tree is None else flatten(self.trees[tree])
         for at, kind, *details in slots:
-            if kind == "tensor":
-                leaves[at] = self._tensor(name, *details)
-                self._remember(leaves[at], details[0], (site, at))
-            else:
-                leaves[at] = args[0] if kind == "self" else np.array(*details) if kind == "array" else Opaque()
+            leaves[at] = self._tensor(name, *details) if kind == "tensor" else args[0] if kind == "self" else Opaque()
         return structure.unflatten(leaves) if structure else leaves[0]
 
     def _tensor(self, name: str, number: int, shape: list[int], dtype: str, on_cpu: bool) -> Tensor:
-        if number < len(self.values) and (known := self.values[number]()) is not None:
+        if number in self.values and (known := self.values[number]()) is not None:
             return known
         if (value := self.received.get(number)) is None:
             why = f"a result of {name!r} from an earlier stage, which the example did not need. {ANOTHER_EXAMPLE}"
-            return Absent(why, shape, getattr(torch, dtype), "cpu" if on_cpu else self.device)
+            value = Absent(why, shape, getattr(torch, dtype), "cpu" if on_cpu else self.device)
+        elif on_cpu and not value.is_cpu:
+            value = value.cpu()
         if value.requires_grad and not torch.is_grad_enabled():
             # This may be the forward of an autograd.Function, which would put its backward on the value a second time.
             self.blanks.append((torch.empty_like(value), value))
-            return self.blanks[-1][0]
-        return value.cpu() if on_cpu else value
+            value = self.blanks[-1][0]
+        self.values[number], self.numbers[id(value)] = weakref.ref(value), number
+        return value
 
-    def _go_live(self) -> None:
-        if self.live:
-            return
-        self.live = True
-        if any(value.grad_fn is not history for value, history in self.histories):
-            raise Error(f"An autograd.Function changes a tensor in place before {place()}. Move it into a submodule.")
+    def _replaying(self) -> bool:
+        """Whether the tape has more entries. At its end, the received values are made ready for use."""
+        if self.position < len(self.entries):
+            return True
+        while self.histories:
+            value, history = self.histories.pop()
+            if value.grad_fn is not history:
+                raise Error(f"An autograd.Function works in place before {place()}. Move it into a submodule.")
         while self.blanks:
             blank, value = self.blanks.pop()
             with torch.enable_grad():
                 blank.detach_().copy_(value)
+        return False
 
-    def _leave(self, arguments: Any) -> None:
-        """Send on each value that the user's code still holds, unless the example showed that it is not read again."""
+    def _activation(self, arguments: Any) -> dict[str, Any]:
+        """The tape, and each value that the user's code still holds, unless the example did not read it again."""
         wanted = {self._number(tensor) for tensor in tensors_in(arguments)}
-        until, values = self.route.needed_until, {}
-        for number, (reference, sites) in enumerate(zip(self.values, self.sites, strict=True)):
-            value = reference()
-            if value is None or type(value) is Absent:
-                continue
-            if number in wanted or any(until.get(site, self.route.count) > self.last for site in sites):
-                values[number] = value
-        storages = {number: storage_of(value) for number, value in values.items()}
-        sharers = Counter(map(id, storages.values()))
-        aliased = [number for number in values if sharers[id(storages[number])] > 1 or number in self.aliased]
-        self.activation = {"tape": json.dumps([self.entries, aliased]), "trees": self.trees, "values": values}
-        self.idle = True
-        raise _Leave
+        held = {n: value() for n, value in self.values.items() if n in wanted or self.until[n] > self.last}
+        values = {number: value for number, value in held.items() if not isinstance(value, Absent | None)}
+        return {"tape": json.dumps([self.entries, self.until]), "trees": self.trees, "values": values}
 
     def _diverged(self, found: str) -> Error:
         return Error(
-            f"{place()} does not repeat itself: stage {self.first} met {found} where an earlier stage met "
+            f"{place()} does not repeat itself: stage {self.stage} met {found} where an earlier stage met "
             f"{self.entries[self.position][0]!r}. The code between the submodules runs in every stage, so it must not "
             "depend on a counter, a clock or a random generator of its own. Pass such values in the batch."
         )
+
+
+def _has_tensor(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None

@@ -2,10 +2,10 @@
 
 import contextlib
 import linecache
+import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from enum import Enum
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpipe import errors
 from fpipe.errors import Error
 
-PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, Enum)
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", contextlib.__file__)
+_LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 
 
 def users_frame() -> FrameType:
@@ -34,31 +34,34 @@ def place() -> str:
     return f"{file}:{line} (`{linecache.getline(file, line).strip()}`)"
 
 
+def items_of(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among a call's arguments."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in items_of(value):
             yield from tensors_in(item)
 
 
-def storage_of(tensor: Tensor) -> Any:
-    """An object that all aliases of a tensor share."""
-    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
-
-
-def describe(value: Any, label: Callable[[Tensor], Any]) -> Any:
+def describe(values: Iterable[Any], label: Callable[[Tensor], Any]) -> list[Any]:
     """What of a call's arguments must be equal when it runs again, also on another device."""
-    if isinstance(value, Tensor):
-        return label(value)
-    if isinstance(value, (int, float, np.generic)):
-        return value
-    if isinstance(value, (tuple, list, dict)):
-        return [describe(item, label) for item in (value.values() if isinstance(value, dict) else value)]
-    if isinstance(value, slice):
-        return describe((value.start, value.stop, value.step), label)
-    return zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else None
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(label(value))
+        elif isinstance(value, (int, float, np.generic)):
+            found.append(value)
+        elif isinstance(value, (tuple, list, dict)):
+            found.append(describe(items_of(value), label))
+        elif isinstance(value, slice):
+            found.append(describe((value.start, value.stop, value.step), label))
+        elif isinstance(value, np.ndarray):
+            found.append(zlib.crc32(value.tobytes()))
+    return found
 
 
 class ReadAhead(Error):
@@ -73,7 +76,7 @@ class Absent(Tensor):
 
     @staticmethod
     def __new__(cls, why: str, shape: Any, dtype: torch.dtype, device: torch.device | str) -> "Absent":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         self.why = why
         return self
 
