@@ -69,7 +69,10 @@ def read_csv(text: str) -> list[list[Cell]]:
 def _records(text: str) -> Iterator[tuple[int, list[tuple[int, str]]]]:
     """Each row that holds something, with rows and columns numbered from 1 as a spreadsheet does."""
     text = re.sub(r'(?m)^[ \t"]*#[^\r\n]*', "", text)
-    delimiter = max(",;\t", key=_PAIR.sub("", text).count)
+    bare = _PAIR.sub("", text)
+    delimiter = max((mark for mark in ",;\t" if mark in bare), key=bare.count, default=" ")
+    if delimiter == ";":  # Spreadsheets quote a pair, for the semicolon in it. People do not.
+        text = re.sub(rf'"?({_PAIR.pattern})"?', r'"\1"', text)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for record in reader:

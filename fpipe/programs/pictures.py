@@ -82,14 +82,15 @@ def svg(drawn: Drawable, *, width: int = 960) -> str:
 
 def perfetto(drawn: Drawable, *, unit: float = 1.0) -> str:
     """A trace for ui.perfetto.dev, with a process per timeline and a thread per rank. `unit` is in seconds."""
-    events, micros = [], unit * 1e6
+    events, nanos = [], unit * 1e9
     for pid, (title, timeline) in enumerate(_timelines(drawn).items(), 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title or "schedule"}})
         for rank, row in enumerate(timeline.rows):
             thread = {"pid": pid, "tid": len(events)}
             events.append({"ph": "M", "name": "thread_name", **thread, "args": {"name": f"rank {rank}"}})
             for action, start, end in row:
-                times = {"ts": start * micros, "dur": (end - start) * micros}
+                first, last = round(start * nanos), round(end * nanos)  # Rounded alike, so neighbours never overlap.
+                times = {"ts": first / 1000, "dur": (last - first) / 1000}
                 events.append({"ph": "X", "name": str(action), "cat": action.kind, **thread, **times})
     return json.dumps({"traceEvents": events})
 
