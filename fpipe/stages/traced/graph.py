@@ -1,0 +1,202 @@
+"""Records the ATen operations that code runs on fake tensors, which have shapes and no data.
+
+A value is known by its place in memory, not by its tensor object. So detaches, double transposes and views that lead
+back to a known value leave no operation behind, and every value knows which others an in-place change reaches.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch._functorch.config
+from optree import tree_leaves, tree_map
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fpipe.stages import keys
+
+aten = torch.ops.aten
+# These update their running statistics, and their schemas do not say so.
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+
+
+class Layout(NamedTuple):
+    """All that a trace may know of a tensor."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
+
+
+class Value:
+    """A tensor in a trace. `root` is the value that owns its memory; a root counts the changes made to it in place."""
+
+    def __init__(self, like: Any, root: "Value | None" = None) -> None:
+        self.like, self.root, self.writes = like, root or self, 0
+        self.op: Op | None = None
+
+
+@dataclass(eq=False)
+class Op:
+    """A call. Its target is an ATen operation, a Python function, or the name of a method of `Sums`."""
+
+    target: Any
+    args: Sequence[Any]
+    outs: Any = None  # a value, a list of values and Nones, or None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    effect: bool = False  # it runs exactly once, in its place, whether or not its result is read
+
+    def __post_init__(self) -> None:
+        self.reads, self.makes = _values([self.args, self.kwargs]), _values(self.outs)
+        self.writes_seen = [value.root.writes for value in self.reads]
+        for value in self.makes:
+            value.op = self
+
+
+def _values(tree: Any) -> list[Value]:
+    return [leaf for leaf in tree_leaves(tree) if type(leaf) is Value]
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tuple([stride if size != 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    layout = tensor.shape, strides, tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.untyped_storage(), layout
+
+
+def generator_states(device: torch.device) -> list[Tensor]:
+    return [generator.get_state() for generator in keys.generators(device)]
+
+
+def rewind(device: torch.device, states: list[Tensor]) -> None:
+    for generator, state in zip(keys.generators(device), states, strict=True):
+        generator.set_state(state)
+
+
+class Recorder(TorchDispatchMode):
+    """Appends to `ops` while it is `recording`."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.device, self.random = device, False
+        self.ops: list[Op] = []
+        self.known: dict[Any, Value] = {}  # values by place, and roots by storage
+        self.captured: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor, and the fake that stands for it
+        self._streams: list[Value] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # The autocast cache would mix real casts of captured weights with fake ones.
+        torch.clear_autocast_cache()
+        try:
+            with keys.borrowed(torch.device("cpu")), torch.compiler.set_stance("force_eager"), self.fakes, self:
+                self._mark_stream()
+                yield
+        finally:
+            torch.clear_autocast_cache()
+
+    def take(self) -> list[Op]:
+        ops, self.ops = self.ops, []
+        return ops
+
+    def forget(self, ops: list[Op]) -> None:
+        """Let no later operation read what these made."""
+        made = {value for op in ops for value in op.makes}
+        self.known = {place: value for place, value in self.known.items() if value not in made}
+
+    def blank(self, like: Layout) -> Tensor:
+        """A fake input with memory of its own."""
+        with _disable_current_modes():
+            data = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
+            fake = FakeTensor(self.fakes, data.conj() if like.conjugated else data, like.device)
+        self._new(fake)
+        return fake
+
+    def value(self, tensor: Tensor) -> Value:
+        return self.known[_place(self._fake(tensor))]
+
+    def values(self, tree: Any) -> Any:
+        return tree_map(lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if "c10d" in func.namespace:
+            raise NotImplementedError("it communicates with other processes")
+        if func is aten.lift_fresh.default:  # torch.tensor(...): each run gets its own copy
+            result = func(*args)
+            self.ops.append(Op(Tensor.clone, args, self._new(result)))
+            return result
+        args, kwargs = tree_map(self._fake, (args, kwargs))
+        operands, options = self.values((args, kwargs))
+        schema = func._schema.arguments
+        named = dict(zip([argument.name for argument in schema], operands, strict=False)) | options
+        result = func(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:  # the tensor moves to another place, and its memory stays as it is
+            if func.__name__.startswith(("resize", "set_")):
+                raise NotImplementedError(f"{func} replaces a tensor's memory")
+            func = getattr(getattr(aten, func.overloadpacket.__name__[:-1]), func._overloadname)
+            written = []
+        else:
+            written = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+        if func in _BATCH_NORMS and named["training"]:
+            written = [named["running_mean"], named["running_var"]]
+        if func is aten.as_strided.default and "storage_offset" in named and operands[0].root.op is None:
+            raise NotImplementedError("as_strided is given an offset into an input's storage")
+        random = torch.Tag.nondeterministic_seeded in func.tags and self._draws(schema, named)
+        outs = tree_map(lambda leaf: self._new(leaf) if isinstance(leaf, Tensor) else None, result)
+        op = Op(func, operands, outs, options, random or result is None or bool(_values(written)))
+        if op.effect or op.makes:
+            self.ops.append(op)
+        for value in _values(written):
+            value.root.writes += 1
+        if random:
+            self._mark_stream()
+        return result
+
+    def _fake(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or (isinstance(leaf, FakeTensor) and leaf.fake_mode is self.fakes):
+            return leaf
+        if isinstance(leaf, FakeTensor):
+            raise NotImplementedError("it reads a tensor that it stored during an earlier trace, as a cache does")
+        if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout is not torch.strided:
+            raise NotImplementedError(f"it captures a {type(leaf).__name__} that is not a plain dense tensor")
+        if id(leaf) not in self.captured:
+            self.captured[id(leaf)] = leaf, self.blank(Layout.of(leaf))
+        return self.captured[id(leaf)][1]
+
+    def _new(self, tensor: Tensor) -> Value | None:
+        """A value for a result, unless its place has one."""
+        if (place := _place(tensor)) in self.known:
+            return None
+        value = self.known[place] = Value(Layout.of(tensor), self.known.get(place[0]))
+        self.known.setdefault(place[0], value)
+        return value
+
+    def _mark_stream(self) -> None:
+        """Fake operations draw no numbers. The real generator's seed counts them, which shows if code rewinds it."""
+        self._streams.append(Value(None))
+        self.ops.append(Op(generator_states, (self.device,), self._streams[-1]))
+        torch.default_generator.manual_seed(id(self) + len(self._streams) - 1)
+
+    def _draws(self, schema: Any, named: dict[str, Any]) -> bool:
+        if any(argument.name == "dropout_p" for argument in schema) and not named.get("dropout_p"):
+            return False
+        at = torch.default_generator.initial_seed() - id(self)
+        if named.get("generator") is not None or not 0 <= at < len(self._streams):
+            raise NotImplementedError("it seeds or brings its own random generator")
+        if at != len(self._streams) - 1:  # as a checkpoint does before it runs its region again
+            self.ops.append(Op(rewind, (self.device, self._streams[at]), effect=True))
+        self.random = True
+        return True

@@ -1,0 +1,184 @@
+"""One stage at one signature: the eager engine, recorded once, as plain functions for F, I and W."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.stages import internals, tape
+from fpipe.stages.packets import Packet, pack
+from fpipe.stages.segments import Bound, invoke
+from fpipe.stages.sums import Sums
+from fpipe.stages.traced import cuts, modes
+from fpipe.stages.traced.code import Part
+from fpipe.stages.traced.graph import Layout, Op, Recorder, Value
+from fpipe.stages.traced.signatures import describe
+from fpipe.stages.trees import Tree, tree_map
+
+Strides = tuple[tuple[int, ...] | None, ...]  # of each cotangent; None for a missing one
+
+
+class Passes(NamedTuple):
+    input_part: Part  # what is held, and the cotangents -> the input's cotangents, and what W needs
+    weight_part: Part
+    exposed: list[int]  # the places, in what W needs, of tensors that other stages can reach
+
+
+class _Noted(Sums):
+    """Records the terms that it is given."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        for name in ("add_product", "add_rows"):
+            setattr(self, name, partial(self._note, name))
+        self.recorder = recorder
+
+    def add(self, leaves: Iterable[Tensor], grads: Iterable[Tensor | None], *, owned: bool = False) -> None:
+        if terms := [term for term in zip(leaves, grads, strict=True) if term[1] is not None]:
+            self._note("add", *zip(*terms, strict=True))
+
+    def _note(self, name: str, *args: Any) -> None:
+        self.recorder.ops.append(Op(name, self.recorder.values(args), effect=True))
+
+
+class Trace:
+    """It holds no parameter or activation, so all stages with the same function and signature share it."""
+
+    def __init__(self, bound: Bound, x: Packet, batch: Tree, state: Tree, training: bool, mode: bool | str) -> None:
+        groups = [x.tensors, *(describe(tree)[1] for tree in (batch, state, bound.params))]
+        devices = [tensor.device for group in groups for tensor in group if not tensor.is_cpu]
+        self._recorder = recorder = Recorder(devices[0] if devices else torch.device("cpu"))
+        self._mode, self._wanted = mode, len(x.wanted)
+        fakes = [[recorder.blank(Layout.of(t)).requires_grad_(t.requires_grad) for t in group] for group in groups]
+        inputs = recorder.values(fakes)
+
+        def faked(tree: Tree, group: int) -> Tree:
+            by_id = dict(zip(map(id, groups[group]), fakes[group], strict=True))
+            return tree_map(lambda leaf: by_id.get(id(leaf), leaf), tree)
+
+        states = {bound.number: faked(state, 2)}
+        run = partial(invoke, bound._replace(params=faked(bound.params, 3)), batch=faked(batch, 1), states=states)
+        leaves = {id(leaf): leaf for leaf in faked(bound.trained, 3)}
+        with recorder.recording(), torch.set_grad_enabled(training):
+            y, self._tape = tape.record(run, leaves, x._replace(tensors=tuple(fakes[0]), wanted=x.wanted * training))
+        after = pack(states[bound.number])
+        outputs: list[Value] = recorder.values([*y.tensors, *after.tensors])
+        forward, self.random = recorder.take(), recorder.random
+        self._outputs = [outputs[at].like for at in y.wanted]
+
+        # The forward holds what the backward needs when every output has a cotangent. Other backwards need no more.
+        usual = tuple([torch.empty(like.shape, device="meta").stride() for like in self._outputs])
+        backward = self._record_backward(usual) if training else ([], [], [], [])
+        self._captured = [real for real, _ in recorder.captured.values()]
+        fixed = inputs[1] + inputs[3] + recorder.values(self._captured)
+        if any(value.writes for value in fixed):
+            raise NotImplementedError("it changes a parameter, the batch or a captured tensor in place")
+        if any(inputs[0][at].writes for at in x.aliased):
+            raise NotImplementedError("it changes in place an entry of its input that shares memory with another")
+        cotangents, input_ops, dx, weight_ops = backward
+        needed = [value for value in cuts.prune(input_ops + weight_ops, dx)[1] if value not in cotangents]
+        roots = cuts.hold(forward, needed, fixed)
+        views = [value for value in needed if value.root in roots] if mode is True else []
+        shared = [*inputs[0], *inputs[1], *fixed[len(inputs[1]) + len(inputs[3]) :], *outputs]
+        self._held = list(dict.fromkeys(roots + views + [value for value in shared if value.root in roots]))
+        self._shared = set(shared)
+        self._exposed = [at for at, value in enumerate(self._held) if value in self._shared]
+        self._passes = {usual: self._cut(*backward)} if training else {}
+
+        homes = [value.root for value in outputs[: len(y.tensors)]]
+        linked = [inputs[0][at] for at in x.aliased]
+        aliased = tuple([at for at, root in enumerate(homes) if homes.count(root) > 1 or root in linked])
+        lone = y.form is not None and y.form.structure.spec.is_leaf() and not y.form.structure.records and y.tensors
+        self._y = Packet((), None if lone else y.form, y.wanted, aliased)
+        self._after = after._replace(tensors=()) if bound.stage.state is not None else None
+        self._sizes = len(y.tensors), len(outputs)
+        # A view would hide from the input's owner that a later stage changes it, and parameters may be freed.
+        for at, value in enumerate(outputs):
+            if value.root.op is None and not value.root.writes and value not in inputs[0] + inputs[1]:
+                outputs[at] = Value(value.like)
+                forward.append(Op(Tensor.clone, (value,), outputs[at]))
+        given = [value for group in inputs for value in group] + recorder.values(self._captured)
+        self._forward = self._part(forward, given, outputs + self._held, given)
+
+    def fits(self) -> bool:
+        """Whether the captured tensors are laid out as they were."""
+        return all(Layout.of(real) == Layout.of(fake) for real, fake in self._recorder.captured.values())
+
+    def __call__(self, inputs: list[Tensor]) -> tuple[Packet, Tree, tape.InputPass]:
+        """Run the forward on the tensors of the input, batch, state and parameters. Gives the new state second."""
+        held = self._forward(inputs + self._captured, None)
+        y, after, (middle, end) = self._y, self._after, self._sizes
+        y = Packet(tuple(held[:middle]), y.form, y.wanted, y.aliased)
+        state = after and after._replace(tensors=tuple(held[middle:end])).tree()
+        del held[:end]
+        return y, state, partial(self._input_pass, held, _stamp(held, self._exposed))
+
+    def _input_pass(
+        self, held: list[Any], stamp: int, dy: tape.Cotangents, sums: Sums
+    ) -> tuple[tape.Cotangents, tape.WeightPass]:
+        _check(held, self._exposed, stamp)
+        strides = tuple([None if cotangent is None else cotangent.stride() for cotangent in dy])
+        if (passes := self._passes.get(strides)) is None:
+            passes = self._passes[strides] = self._cut(*self._record_backward(strides))
+        held += [cotangent.resolve_conj() for cotangent in dy if cotangent is not None]
+        rest = passes.input_part(held, sums)
+        dx = rest[: self._wanted]
+        del rest[: self._wanted]
+        return dx, partial(_weight_pass, passes, rest, _stamp(rest, passes.exposed))
+
+    def _record_backward(self, strides: Strides) -> tuple[list[Value], list[Op], list[Any], list[Op]]:
+        recorder = self._recorder
+        dy = [
+            None if found is None else recorder.blank(like._replace(strides=found, conjugated=False))
+            for like, found in zip(self._outputs, strides, strict=True)
+        ]
+        cotangents = recorder.values([cotangent for cotangent in dy if cotangent is not None])
+        with recorder.recording(), torch.no_grad():
+            dx, weight_pass = self._tape.pull(dy, sums := _Noted(recorder), split=True, retain=True)
+            input_ops, results = recorder.take(), recorder.values(list(dx))
+            weight_pass(sums)
+        weight_ops = recorder.take()
+        recorder.forget(input_ops + weight_ops)
+        return cotangents, input_ops, results, weight_ops
+
+    def _cut(self, cotangents: list[Value], input_ops: list[Op], dx: list[Any], weight_ops: list[Op]) -> Passes:
+        weight_ops, carried = cuts.prune(weight_ops, ())
+        roots, shared = {value.root for value in carried}, [*self._held, *cotangents, *filter(None, dx)]
+        reachable = [x for x in shared if x.root in roots and (x in self._shared or x not in self._held)]
+        carried = list(dict.fromkeys(carried + reachable))
+        given = self._held + cotangents
+        input_ops = cuts.with_recomputation(cuts.prune(input_ops, dx + carried)[0], dx + carried, given)
+        return Passes(
+            self._part(input_ops, given, dx + carried, cotangents),
+            self._part(weight_ops, carried, [], []),
+            [at for at, value in enumerate(carried) if value in reachable],
+        )
+
+    def _part(self, ops: list[Op], given: list[Value], results: Sequence[Any], borrowed: list[Value]) -> Part:
+        """`borrowed` inputs belong to the caller, so those that the stage changes in place are copied first."""
+        given, ops = list(given), list(ops)
+        for value in borrowed:
+            if value.writes:
+                given[given.index(value)] = original = Value(value.like)
+                ops.insert(0, Op(_copy, (original,), value))
+        return modes.build(self._mode, cuts.prune(ops, results)[0], given, results)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+def _weight_pass(passes: Passes, carried: list[Any], stamp: int, sums: Sums) -> None:
+    _check(carried, passes.exposed, stamp)
+    passes.weight_part(carried, sums)
+
+
+def _stamp(tensors: list[Tensor], places: list[int]) -> int:
+    return sum([internals.version(tensors[at]) for at in places])
+
+
+def _check(tensors: list[Tensor], places: list[int], stamp: int) -> None:
+    if _stamp(tensors, places) != stamp:
+        raise Error("A tensor that a traced stage needs for its gradients was changed in place by another stage.")
