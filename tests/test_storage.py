@@ -1,0 +1,310 @@
+"""Checkpoints move between layouts, survive faults, and name what is wrong with them."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from fpipe import optim
+from fpipe.errors import Error
+from fpipe.stages.trees import Elsewhere, Extent, Shard, flatten, tree_map
+from fpipe.storage import files, load, save, saving
+
+FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+
+
+def save_parts(paths, trees):
+    """Save with a thread for each process. Returns each one's error, or None."""
+    barrier, posted = threading.Barrier(len(trees), timeout=30), [None] * len(trees)
+
+    def process(at):
+        def exchange(value):
+            posted[at] = value
+            barrier.wait()
+            values = list(posted)
+            barrier.wait()
+            return values
+
+        world = SimpleNamespace(process=at, processes=len(trees), exchange=exchange)
+        save(paths[at] if isinstance(paths, list) else paths, trees[at], world)
+
+    with ThreadPoolExecutor(len(trees)) as pool:
+        return [future.exception() for future in [pool.submit(process, at) for at in range(len(trees))]]
+
+
+def part(x, replica, replicas):
+    size = -(-x.numel() // replicas)
+    start, stop = min(replica * size, x.numel()), min((replica + 1) * size, x.numel())
+    return Shard({Extent(tuple(x.shape), start, stop): x.flatten()[start:stop].clone()})
+
+
+def random_layout(tree, rng):
+    """The tree of each process, with some leaves tied across ranks."""
+    ranks, replicas, sharded = rng.randint(1, 3), rng.randint(1, 4), rng.random() < 0.7
+    owners = {name: {rng.randrange(ranks), rng.randrange(ranks)} for name in tree}
+    return [
+        {k: Elsewhere() if rank not in owners[k] else part(x, at, replicas) if sharded else x for k, x in tree.items()}
+        for rank in range(ranks)
+        for at in range(replicas)
+    ]
+
+
+def on_meta(tree):
+    def move(x):
+        if isinstance(x, Shard):
+            return Shard({x.extent: x.data.to("meta")})
+        return x.to("meta") if isinstance(x, torch.Tensor) else x
+
+    return tree_map(move, tree)
+
+
+def assert_same(found, expected):
+    (found, structure), (expected, wanted) = flatten(found), flatten(expected)
+    assert structure == wanted
+    for a, b in zip(found, expected, strict=True):
+        if isinstance(b, torch.Tensor | Shard):
+            torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        else:
+            assert repr(a) == repr(b)
+
+
+def stored_bytes(folder):
+    return sum(x.nbytes for file in folder.glob("*/*") for x in safetensors.torch.load_file(file).values())
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_checkpoint_moves_between_any_two_layouts(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(saving, "FILE_BYTES", 400)
+    monkeypatch.setattr(files, "STAGING_BYTES", 50)
+    rng = random.Random(seed)
+    shapes = [[rng.choice([0, 1, 1, 2, 3, 3, 5, 5, 7]) for _ in range(rng.randint(0, 4))] for _ in range(8)]
+    dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.complex64]
+    tree = {f"n.{i}": torch.arange(1, math.prod(s) + 1).view(s).to(rng.choice(dtypes)) for i, s in enumerate(shapes)}
+    assert not any(save_parts(tmp_path, random_layout(tree, rng)))
+    assert stored_bytes(tmp_path) == sum(x.nbytes for x in tree.values())
+    assert_same(load(tmp_path), tree)
+    for mine in random_layout(tree, rng):
+        assert_same(load(tmp_path, on_meta(mine)), mine)
+
+
+def test_every_kind_of_leaf_comes_back(tmp_path):
+    base = torch.randn(4, 6)
+    tree = {
+        "views": [base, base, base.T, base[1:3], base[:, ::2], base[0].expand(3, 6), torch.ones(()).expand(2, 2)],
+        "types": (
+            base > 0,
+            base.half(),
+            base.double(),
+            torch.randn(3, dtype=torch.complex64).conj(),
+            torch.get_rng_state(),
+        ),
+        "values": [None, True, 3, 2**80, 0.1, math.inf, math.nan, "é\n", {}, [], ()],
+        "odd keys": {7: torch.tensor(1.0), "": 1, "a/../b": torch.zeros(0, 3), "__metadata__": torch.ones(1)},
+    }
+    save(str(tmp_path / "new" / "folder"), tree)
+    assert_same(load(tmp_path / "new" / "folder"), tree)
+    assert_same(load(tmp_path / "new" / "folder", tree), tree)
+    save(tmp_path, base)
+    assert_same(load(tmp_path), base)
+
+
+def test_like_gives_containers_and_layout_and_is_left_alone(tmp_path):
+    pair, record = collections.namedtuple("Pair", "w step"), dataclasses.make_dataclass("Record", ["pair"])
+    w = torch.randn(2, 3, 4, 4)
+    save(tmp_path, {"run": record(pair(w, np.int64(5))), "other": 1})
+    assert_same(load(tmp_path), {"run": {"pair": {"w": w, "step": 5}}, "other": 1})
+    old = torch.zeros_like(w, memory_format=torch.channels_last, requires_grad=True)
+    new = load(tmp_path, {"run": record(pair(old, 0))})["run"].pair
+    assert new.step == 5 and torch.equal(new.w, w) and not old.any()
+    assert new.w.stride() == old.stride() and new.w.requires_grad and new.w.is_leaf
+    assert torch.equal(load(tmp_path, {"run.pair.w": old})["run.pair.w"], w)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Rprop, torch.optim.Adafactor])
+@pytest.mark.parametrize("stop", [0, 2])
+def test_a_resumed_optimizer_continues_bit_for_bit(tmp_path, cls, stop):
+    opt = optim.from_torch(cls, lambda step: 0.1 / (1 + step), donate=True)
+    params = {"w": torch.randn(5, 33), "frozen": torch.randn(100, 100)}
+
+    def train(run, steps):
+        for _ in range(steps):
+            run = opt.update({"w": run[0]["w"].sin(), "frozen": None}, run[1], run[0])
+        return run
+
+    run = train((params, opt.init(params)), stop)
+    save(tmp_path, run)
+    assert stored_bytes(tmp_path) < 1.1 * params["frozen"].nbytes
+    resumed = load(tmp_path, (on_meta(params), opt.init(on_meta(params))))
+    assert all(
+        x["frozen"].untyped_storage().nbytes() == 4
+        for x in resumed[1]["slots"].values()
+        if torch.is_tensor(x["frozen"])
+    )
+    expected = train(run, 3)
+    assert_same(train(resumed, 3), expected)
+    assert_same(train(load(tmp_path), 3), expected)
+
+
+def test_a_tree_that_does_not_fit_is_told_everything_at_once(tmp_path):
+    save(tmp_path, {"weight": torch.ones(2, 3), "b": torch.ones(2), "c": torch.ones(2), "n": 1, "bias": torch.ones(1)})
+    like = {"wieght": Elsewhere(), "b": torch.ones(3), "c": torch.ones(2).half(), "n": torch.ones(()), "bias": None}
+    with pytest.raises(Error) as caught:
+        load(tmp_path, like)
+    for words in ("'wieght' is missing", "match is 'weight'", "shape (3,) here", "torch.float16", "'n' is 1", "'bias'"):
+        assert words in str(caught.value)
+
+
+def edit_manifest(folder, change):
+    found = json.loads((folder / "fpipe.json").read_text())
+    change(found)
+    (folder / "fpipe.json").write_text(json.dumps(found))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder, file: os.truncate(file, file.stat().st_size - 1), "0-0.safetensors is truncated"),
+        (lambda folder, file: os.truncate(file, 0), "0-0.safetensors is truncated"),
+        (lambda folder, file: file.unlink(), "0-0.safetensors: No such file"),
+        (lambda folder, file: safetensors.torch.save_file({}, file), "0-0.safetensors lacks its part of 'w'"),
+        (lambda folder, file: os.truncate(folder / "fpipe.json", 30), "fpipe.json is truncated"),
+        (lambda folder, file: shutil.rmtree(folder), "no checkpoint at"),
+        (lambda folder, file: edit_manifest(folder, lambda m: m.update(version=2)), "version 2"),
+        (lambda folder, file: edit_manifest(folder, lambda m: m.update(data="..")), "not a data folder"),
+        (lambda folder, file: edit_manifest(folder, lambda m: m["leaves"]["w"].update(pieces=[])), "pieces of 'w'"),
+    ],
+)
+def test_damage_is_named(tmp_path, damage, message):
+    save(tmp_path, {"w": torch.ones(9)})
+    damage(tmp_path, next(tmp_path.glob("*/*.safetensors")))
+    with pytest.raises(Error, match=message):
+        load(tmp_path)
+
+
+ONE = torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("trees", "message"),
+    [
+        ([{"a": Elsewhere()}], "'a' is on no process"),
+        ([{"a": part(ONE, 0, 2)}], "parts of 'a'"),
+        ([{"a": ONE}, {"a": ONE, "b": 1}], "'b' is not in the tree of process 0"),
+        ([{"a": ONE}, {"a": ONE[:2]}], "'a' differs"),
+        ([{"step": 1}, {"step": 2}], "'step' differs between processes: 1 and 2"),
+        ([{"a": ONE}, {"a": ONE * 2}], "copies of 'a' differ"),
+        ([{"a": torch.Generator().manual_seed(at).get_state()} for at in range(2)], "copies of 'a' differ"),
+        ([{"a": 1}, {"a": object()}], "'a' is a object"),
+        ([{"a": ONE.to("meta")}], "'a' is a meta"),
+        ([{"a": ONE.to_sparse()}], "sparse"),
+        ([{"a.b": 1, "a": {"b": 2}}], "Two leaves have the path 'a.b'"),
+    ],
+)
+def test_a_tree_that_cannot_be_saved_is_refused_everywhere_and_costs_nothing(tmp_path, trees, message):
+    save(tmp_path, {"old": ONE})
+    before = sorted(tmp_path.rglob("*"))
+    assert all(isinstance(error, Error) and message in str(error) for error in save_parts(tmp_path, trees))
+    assert sorted(tmp_path.rglob("*")) == before
+    assert_same(load(tmp_path), {"old": ONE})
+
+
+def test_processes_that_do_not_share_the_folder_are_told(tmp_path):
+    errors = save_parts([tmp_path / "a", tmp_path / "b"], [{"w": part(ONE, at, 2)} for at in range(2)])
+    assert all("shared file system" in str(error) for error in errors)
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_other_files_are_never_touched_and_old_data_goes(tmp_path):
+    others = [tmp_path / name for name in ("model.safetensors", "manifest.json", "fpipe-notes/x", "sub/fpipe.json")]
+    for file in others:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    for step in range(3):
+        save(tmp_path, ONE * step)
+    for path in (others[0], tmp_path / "sub"):
+        with pytest.raises(Error, match="Cannot save"):
+            save(path, ONE)
+    assert [file.read_text() for file in others] == ["mine"] * 4
+    (data,) = tmp_path.glob("*/*.safetensors")
+    assert data.stat().st_mode == others[0].stat().st_mode
+
+
+def test_separate_saves_to_one_folder_take_turns(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda at: save(tmp_path, [ONE * at, at]), range(24)))
+    tensor, at = load(tmp_path)
+    assert torch.equal(tensor, ONE * at)
+
+
+FAULTS = """
+import os, resource, signal, sys, torch
+from fpipe.errors import Error
+from fpipe.storage import load, save, saving
+
+folder, saving.FILE_BYTES = sys.argv[1], 4000
+
+def tree(step):
+    return {"step": step, "w": [torch.full((1000,), float(step)) for _ in range(3)], "text": "x" * 9000}
+
+def attempt(step, prepare):
+    if (child := os.fork()) == 0:
+        prepare()
+        try:
+            save(folder, tree(step))
+        except Error as error:
+            os._exit(3 if "too large" in str(error) else 4)
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    found = load(folder)
+    assert all(torch.equal(a, b) for a, b in zip(found["w"], tree(found["step"])["w"], strict=True))
+    print(code, int(found["step"] == step), len(os.listdir(folder)), flush=True)
+    return code
+
+def kill_at(count):
+    calls = iter(range(count))
+    def watch(frame, event, fn):
+        if event == "c_call" and fn.__module__ in ("posix", "io", "safetensors._safetensors_rust"):
+            if fn.__name__ not in ("fspath", "stat", "lstat") and next(calls, None) is None:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.setprofile(watch)
+
+save(folder, tree(0))
+for limit in (100, 6000):  # the disk fills during a data file, then during the manifest
+    attempt(-1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+for count in range(1, 200):
+    if attempt(count, lambda: kill_at(count)) == 0:
+        break
+"""
+
+
+def test_a_full_disk_or_a_kill_at_any_system_call_leaves_a_whole_checkpoint(tmp_path):
+    command = [sys.executable, "-c", FAULTS, str(tmp_path)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    results = [tuple(map(int, line.split())) for line in output.stdout.splitlines()]
+    assert results[:2] == [(3, 0, 2)] * 2
+    assert {(code, new) for code, new, _ in results[2:-1]} == {(-signal.SIGKILL, 0), (-signal.SIGKILL, 1)}
+    assert max(entries for _, _, entries in results) == 3
+    assert results[-1] == (0, 1, 2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_tensors_come_back(tmp_path):
+    tree = {"w": torch.randn(5, 3, device="cuda")}
+    save(tmp_path, tree)
+    assert_same(load(tmp_path, tree), tree)
+    assert_same(load(tmp_path, on_meta(tree), torch.device("cuda")), tree)
