@@ -117,7 +117,9 @@ class Copy:
         if source["_modules"]:
             attributes["_modules"] = _Children(self, source["_modules"])
         if node.name in self.watched:
-            attributes["forward"] = _Forward(self.handler, node.name, weakref.ref(module), attributes.get("forward"))
+            # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
+            key = "_call_impl" if source["_backward_hooks"] or source["_backward_pre_hooks"] else "forward"
+            attributes[key] = _Forward(self.handler, node.name, weakref.ref(module), key, attributes.get(key))
         self._as_built[node.name] = self._contents(node.name)
         return module
 
@@ -161,11 +163,12 @@ class _Forward:
     handler: Handler
     name: str
     module: Callable[[], Any]
+    key: str
     own: Callable[..., Any] | None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or type(self.module()).forward.__get__(self.module())
+        return self.own or getattr(type(self.module()), self.key).__get__(self.module())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.handler(self.name, self.__wrapped__, args, kwargs)

@@ -83,19 +83,21 @@ class Layout:
             for start, end in self.spans[name]
         ]
 
-    def leaves(self) -> list[set[str]]:
+    def leaves(self, state: set[str]) -> list[set[str]]:
         """For each stage, the leaves that it read, and those of its modules, which another batch may read."""
         held: list[set[str]] = [set() for _ in self.names]
         called = {call.name for call in self.calls}
-        for leaf, ticks in self.reads.items():
-            for tick in ticks:
-                held[bisect_right(self.bounds, (tick, len(self.rank)))].add(leaf)
         for name, node in self.nodes.items():
             for first, last in self._stages(name):
                 if first == last and name in called:
                     held[first].update(leaf for inner in node.within for leaf in self.nodes[inner].leaves)
                 else:  # An uncalled module is held where it would run, so that another loss_fn finds the same layout.
                     held[first].update(leaf for leaf in node.leaves if name not in called or not self.reads[leaf])
+        for leaves in held:
+            leaves -= {leaf for leaf in state if self.reads[leaf]}  # state lives only where it is used
+        for leaf, ticks in self.reads.items():
+            for tick in ticks:
+                held[bisect_right(self.bounds, (tick, len(self.rank)))].add(leaf)
         return held
 
     def route(self, may_skip: Callable[[str], bool]) -> Route:

@@ -18,6 +18,7 @@ from fpipe.modules.survey import Call, Observer, Survey
 from fpipe.modules.tape import Route, Run, Site
 from fpipe.modules.values import tensors_in
 from fpipe.stages import keys
+from fpipe.stages.microbatches import Microbatches
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
@@ -48,7 +49,7 @@ def from_module(
     """
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
-    example = _Example(module, example_batch)
+    example = _Example(module, example_batch.parts[0] if isinstance(example_batch, Microbatches) else example_batch)
     cuts, state = resolve(example.blueprint, cuts), set(state)
     for name in state - example.buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, example.buffers)}")
@@ -58,7 +59,7 @@ def from_module(
         whole = example.survey(loss_fn)
     state |= whole.changed
     layout = Layout(example.blueprint, whole.calls, whole.reads, cuts)
-    held, buffers = layout.leaves(), dict(module.named_buffers())
+    held, buffers = layout.leaves(state), dict(module.named_buffers())
     for name, buffer in buffers.items():
         if name in state and sum(name in leaves for leaves in held) > 1:
             raise Error(f"The buffer {name!r} is state, and several stages use it. Choose cuts that keep it in one.")
@@ -168,6 +169,7 @@ class _Example:
     def survey(self, loss_fn: LossFn) -> _Whole:
         buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
         trainable = {id(self.params[name]) for name in self.trainable}
+        before = {name: (param.data_ptr(), param.requires_grad) for name, param in self.params.items()}
         with self._observed(buffers) as observer:
             survey = Survey(observer)
             survey.copy = copy = Copy(self.blueprint, self.params | buffers, self.blueprint.nodes, survey.call)
@@ -176,6 +178,9 @@ class _Example:
             draws = generators != repr((random.getstate(), np.random.get_state()))
             reads = {name: set(observer.reads.get(leaf, ())) for name, leaf in copy.leaves.items()}
             calls, once = list(survey.calls), observer.attributes(copy)
+        for name, param in self.params.items():
+            if (param.data_ptr(), param.requires_grad) != before[name]:
+                raise Error(f"The forward sets the data of {name!r} or unfreezes it, which a stage may not do.")
         changed = {
             name
             for name, buffer in buffers.items()
@@ -195,7 +200,7 @@ class _Example:
                 for name in (name for name, label in again.attributes(copy).items() if label != once.get(name)):
                     raise Error(
                         f"The attribute {name!r} changes with every call, but a stage is a pure function. "
-                        "Make it a buffer, which becomes state, or pass it in the batch."
+                        "Make it a persistent buffer, which becomes state, or pass it in the batch."
                     )
         copy.close()
         return _Whole(calls, reads, changed, draws, outcome, observer.places)

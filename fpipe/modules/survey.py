@@ -67,7 +67,10 @@ class Observer(TorchDispatchMode):
                 raise Error(f"{place()} reads a parameter that is not in the module. Add it there, or freeze it.")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # the tape must not see this
+            return self._observe(func, args, kwargs or {})
+
+    def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.read((args, kwargs, _function_inputs()))  # a Function's backward may use what its forward ignores
         label = hash(repr((str(func), describe((args, kwargs), self.label))))
         self.places[label] = place()

@@ -10,7 +10,7 @@ import json
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ _UNTAPED = {  # a stand-in answers these as well as the tensor would
     torch._C._set_grad_enabled,
 }
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_FREEZERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,16 @@ class Run(TorchFunctionMode):
         stages: range,
         x: Any,
         device: torch.device,
-        trainable: Container[int],
+        trainable: Iterable[int],
         begin: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self.route, self.device, self.trainable, self.begin = route, device, trainable, begin
+        self.route, self.device, self.begin = route, device, begin
+        self.trainable = dict.fromkeys(trainable, True)
+        self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
         self.stage, self.last, self.recording = stages[0], stages[-1], stages.stop < route.count
-        self.entries, self.until = json.loads(x["tape"] if x else "[[], []]")  # `until` is a stage for each value
+        # `until` has, for each value, the last stage that may need it.
+        self.entries, self.until, self.traced = json.loads(x["tape"] if x else "[[], [], false]")
+        self.traced |= torch._guards.active_fake_mode() is not None
         self.trees: list[Any] = list(x["trees"]) if x else []
         self.received: dict[int, Tensor] = x["values"] if x else {}
         self.histories = [(value, value.grad_fn) for value in self.received.values()]
@@ -82,7 +87,9 @@ class Run(TorchFunctionMode):
 
     def __call__(self, loss_fn: Callable[[Any, Any], Any], copy: Copy, batch: Any) -> Any:
         """The activation for the next stage, or in the last stage what `loss_fn` returns."""
-        self.copy = copy
+        # Libraries take other paths for a tracer. The flag makes them do so in every stage, traced or not.
+        self.copy, compiling = copy, torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = compiling or self.traced
         try:
             with self:
                 result = loss_fn(copy.of(copy.blueprint.root), tree_map(lambda leaf: leaf, batch))  # it may pop keys
@@ -94,13 +101,16 @@ class Run(TorchFunctionMode):
         finally:
             self.idle = True  # from here on, only a checkpoint's recomputation calls the copy
             del self.copy, self.received
+            torch.compiler._is_compiling_flag = compiling
+            while self.toggled:
+                self.toggled.pop().requires_grad_()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.idle or func in _UNTAPED:
             return func(*args, **kwargs)
-        if func == _REQUIRES_GRAD and id(args[0]) in self.trainable:
-            return True
+        if args and id(args[0]) in self.trainable and (func == _REQUIRES_GRAD or func in _FREEZERS):
+            return self.trainable[id(args[0])] if func == _REQUIRES_GRAD else self._set_trainable(*args, **kwargs)
         name = func.__name__
         if self._replaying():
             if name == self.entries[self.position][0] or _has_tensor((args, kwargs)):
@@ -149,6 +159,12 @@ class Run(TorchFunctionMode):
             if on_top:
                 self.__enter__()  # type: ignore[no-untyped-call]
         return forward(*args, **kwargs)
+
+    def _set_trainable(self, leaf: Tensor, requires_grad: bool = True) -> Tensor:
+        """`requires_grad_` on a parameter. Each stage does it to its own, for one call, so it is not on the tape."""
+        self.trainable[id(leaf)] = requires_grad
+        self.toggled += [leaf] if leaf.requires_grad else []
+        return leaf.requires_grad_(requires_grad and any(leaf is other for other in self.toggled))
 
     def _belongs_later(self, name: str, occurrence: int) -> bool:
         stages = self.route.stages[name]
@@ -228,7 +244,7 @@ class Run(TorchFunctionMode):
                 raise Error(f"An autograd.Function works in place before {place()}. Move it into a submodule.")
         while self.blanks:
             blank, value = self.blanks.pop()
-            with torch.enable_grad():
+            with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(blank):
                 blank.detach_().copy_(value)
         return False
 
@@ -237,7 +253,7 @@ class Run(TorchFunctionMode):
         wanted = {self._number(tensor) for tensor in tensors_in(arguments)}
         held = {n: value() for n, value in self.values.items() if n in wanted or self.until[n] > self.last}
         values = {number: value for number, value in held.items() if not isinstance(value, Absent | None)}
-        return {"tape": json.dumps([self.entries, self.until]), "trees": self.trees, "values": values}
+        return {"tape": json.dumps([self.entries, self.until, self.traced]), "trees": self.trees, "values": values}
 
     def _diverged(self, found: str) -> Error:
         return Error(
