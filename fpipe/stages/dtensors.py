@@ -1,4 +1,4 @@
-"""DTensor support. Importing DTensor is slow, so it waits until a tensor subclass turns up."""
+"""DTensor support. Importing DTensor is slow, so it waits until one has to be made."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ class Spread(NamedTuple):
 
 
 def is_dtensor(x: Any) -> bool:
-    return type(x) is not Tensor and isinstance(x, Tensor) and isinstance(x, _dtensor())
+    return type(x) is not Tensor and isinstance(x, Tensor) and hasattr(x, "placements")
 
 
 def local(x: Any) -> Tensor:
@@ -48,12 +48,8 @@ def spread_of(x: Any) -> Spread:
 
 
 def join(part: Tensor, spread: Spread, mesh: Any) -> Any:
-    if mesh.mesh_dim_names != spread.dimensions:
-        mesh = mesh[spread.dimensions]
-    return _dtensor().from_local(part, mesh, spread.placements, shape=spread.shape, stride=spread.stride)
-
-
-def _dtensor() -> Any:
     from torch.distributed.tensor import DTensor
 
-    return DTensor
+    if mesh.mesh_dim_names != spread.dimensions:
+        mesh = mesh[spread.dimensions]
+    return DTensor.from_local(part, mesh, spread.placements, shape=spread.shape, stride=spread.stride)

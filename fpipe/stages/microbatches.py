@@ -38,13 +38,14 @@ def flat_batch(batch: Tree) -> Flat:
     return flatten(batch.parts if isinstance(batch, Microbatches) else batch, _holds_plain_values)
 
 
-def cut(batch: Tree, count: int, device: torch.device | None = None) -> list[Tree]:
-    """The batch as `count` microbatches on `device`, none of which requires grad."""
+def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: int = 1) -> list[Tree]:
+    """The batch as `count` microbatches for each of `replicas`, on `device`. None of them requires grad."""
+    count *= replicas
     leaves, structure = flat_batch(batch)
     leaves = [leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     if isinstance(batch, Microbatches):
         if len(batch.parts) != count:
-            raise Error(f"The batch has {len(batch.parts)} microbatches, and the schedule needs {count}.")
+            raise Error(f"The batch has {len(batch.parts)} microbatches, and {count} are needed.")
         return list(structure.unflatten(leaves))
     rows = _rows(leaves, structure)
     if rows < count:

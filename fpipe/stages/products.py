@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
+from fpipe.stages import dtensors
 from fpipe.stages.sums import Sums
 
 Node = Any
@@ -94,7 +95,7 @@ def _site(node: Node, name: str, edges: Any, entry: Node, leaves: Mapping[int, T
             return None
         if saved == "indices" and (transposed is not False or node._saved_scale_grad_by_freq):
             return None
-        if saved in ("indices", "input") and type(found[0]) is not Tensor:
+        if saved in ("indices", "input") and dtensors.is_dtensor(found[0]):
             return None
         return Site(node, operand, saved, found, transposed)
     return None

@@ -65,9 +65,10 @@ def compose(stages: Sequence[Bound], compiler: Compiler) -> Segment:
     """One segment for all of `stages`. A rematerialised stage stands alone; other neighbours run together."""
     segments = []
     for (jit, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
-        segment = compiler(list(run), jit) if jit else eager(list(run))
+        bounds = list(run)
+        segment = compiler(bounds, jit) if jit else eager(bounds)
         segments.append(segment if alone is None else partial(_rematerialised, segment))
-    return segments[0] if len(segments) == 1 else partial(_chained, segments)
+    return segments[0] if len(segments) == 1 else partial(chained, segments)
 
 
 def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
@@ -98,9 +99,16 @@ def _with_state(bound: Bound, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, 
 
 def eager(stages: Sequence[Bound]) -> Segment:
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
+    # The stages of one module offer to share a run of its Python.
+    join = getattr(stages[0].stage.fn, "join", None) if len(stages) > 1 else None
+    joined = join and join([bound.stage for bound in stages])
 
     def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
         def run(activation: Tree) -> Tree:
+            if joined:
+                stage = Stage(partial(joined, begin=lambda at: turn.seed(stages[at].number)))
+                together = stages[-1]._replace(stage=stage, params=[bound.params for bound in stages])
+                return invoke(together, activation, turn.batch, states)
             for bound in stages:
                 turn.seed(bound.number)
                 activation = invoke(bound, activation, turn.batch, states)
@@ -132,7 +140,7 @@ def _rematerialised(inner: Segment, x: Packet, turn: Turn, states: States) -> tu
     return y, input_pass
 
 
-def _chained(segments: Sequence[Segment], x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+def chained(segments: Sequence[Segment], x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
     pulls = []
     for segment in segments:
         x, pull = segment(x, turn, states)

@@ -14,7 +14,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class Sums:
-    """A gradient sum for each leaf, known by the leaf's identity. A sum is made at its first term and owns its memory."""
+    """A gradient sum for each leaf, known by the leaf's identity. A sum owns its memory."""
 
     def __init__(self, start: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
         self._sums = {id(leaf): total for leaf, total in start}

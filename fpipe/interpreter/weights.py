@@ -1,0 +1,146 @@
+"""A rank's parameters during one step, and the reduction of their gradients over replicas."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.interpreter.collectives import buckets, complete, post
+from fpipe.interpreter.effects import Collective, Effects, Group, Wait
+from fpipe.programs.actions import Action
+from fpipe.stages import dtensors
+from fpipe.stages.packets import Packet
+from fpipe.stages.sums import Sums
+from fpipe.stages.trees import Extent, Shard
+
+Uses = Mapping[int, Sequence[int]]  # for each of the rank's slots, the places of the leaves that it reads
+
+
+def share_of(shape: Sequence[int], replicas: int) -> int:
+    """How many elements of a sharded leaf each replica stores; the last ones may have fewer."""
+    return -(-math.prod(shape) // replicas)
+
+
+def shard_of(whole: Tensor, replica: int, replicas: int) -> Shard:
+    size = share_of(whole.shape, replicas)
+    start, stop = (min(whole.numel(), size * at) for at in (replica, replica + 1))
+    return Shard({Extent(tuple(whole.shape), start, stop): whole.reshape(-1)[start:stop]})
+
+
+class Resident:
+    """Parameters that every replica stores whole. Slots that read one leaf add to one sum."""
+
+    def __init__(self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group) -> None:
+        self.sums = Sums()
+        self._given, self._trained, self._uses, self._replicas = given, trained, uses, replicas
+        self._grads: dict[int, Tensor] = {}  # each this process's part only
+        self._tickets: list[Any] = []
+        self._readers = Counter(at for places in uses.values() for at in places)
+        self.leaves = self._private_leaves()
+
+    def _private_leaves(self) -> Mapping[int, Mapping[int, Any]]:
+        leaves = {at: self._private(at, self._given[at]) for at in self._readers}
+        return dict.fromkeys(self._uses, leaves)
+
+    def _private(self, at: int, leaf: Any) -> Any:
+        return leaf.detach().requires_grad_(at in self._trained) if isinstance(leaf, Tensor) else leaf
+
+    def reduce(self, action: Action) -> Effects[None]:
+        """Take the sums that the slot has finished, and post their reduction."""
+        self._readers.subtract(self._uses[action.stage])
+        leaves = self.leaves[action.stage]
+        done = [at for at in self._uses[action.stage] if at in self._trained and not self._readers[at]]
+        grads = {at: dtensors.local(self.sums.pop(leaves[at])) for at in done}
+        if len(self._replicas) > 1:
+            self._tickets += yield from post("all_reduce", self._replicas, grads, action)
+        self._grads |= grads
+
+    def finish(self) -> Effects[dict[int, Tensor]]:
+        yield from complete(self._tickets, "the reduction of gradients over replicas")
+        return self._grads
+
+
+class Sharded(Resident):
+    """Parameters of which each replica stores a share.
+
+    A slot's whole leaves keep their identity all step, since autograd has saved them, while their storage is freed and
+    filled again.
+    """
+
+    def __init__(self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group) -> None:
+        super().__init__(given, trained, uses, replicas)
+        self._gathering: dict[int, list[tuple[Any, Tensor, dict[int, int]]]] = {}
+        self._parts: list[tuple[int, Tensor]] = []
+
+    def _private_leaves(self) -> Mapping[int, Mapping[int, Any]]:
+        def hollow(leaf: Any) -> Any:
+            if isinstance(leaf, Shard):
+                leaf = leaf.data.new_empty(leaf.extent.shape)
+                leaf.untyped_storage().resize_(0)
+            return leaf
+
+        return {
+            slot: {at: self._private(at, hollow(self._given[at])) for at in ats} for slot, ats in self._uses.items()
+        }
+
+    def _shards(self, slot: int) -> dict[int, Tensor]:
+        return {at: self._given[at] for at in self._uses[slot] if isinstance(self._given[at], Shard)}
+
+    def _buckets(self, slot: int, places: Sequence[int]) -> list[dict[int, int]]:
+        """For each bucket, the size of each leaf's share."""
+        wholes = {at: self.leaves[slot][at] for at in places}
+        return [{at: share_of(x.shape, len(self._replicas)) for at, x in part.items()} for part in buckets(wholes)]
+
+    def unshard(self, action: Action) -> Effects[None]:
+        gathers = self._gathering[action.stage] = []
+        for sizes in self._buckets(action.stage, list(self._shards(action.stage))):
+            source = torch.cat([_padded(self._given[at].data.detach(), size) for at, size in sizes.items()])
+            rows = source.new_empty(len(self._replicas), len(source))
+            gathers.append(((yield Collective("all_gather", self._replicas, rows, action, source)), rows, sizes))
+
+    def ready(self, action: Action) -> Effects[None]:
+        """Wait for the slot's gather, if it is still open, and fill its leaves."""
+        gathers = self._gathering.pop(action.stage, [])
+        while gathers:
+            ticket, rows, sizes = gathers.pop(0)
+            yield Wait(ticket, action)
+            for at, part in zip(sizes, rows.split(list(sizes.values()), 1), strict=True):
+                storage = self.leaves[action.stage][at].untyped_storage()
+                storage.resize_(part.nbytes)
+                rows.new_empty(0).set_(storage, 0, part.shape).copy_(part)
+
+    def reshard(self, action: Action) -> None:
+        for at in self._shards(action.stage):
+            self.leaves[action.stage][at].untyped_storage().resize_(0)
+
+    def outliving(self, slot: int, y: Packet) -> Packet:
+        """The slot's output, with a copy of whatever is a view of a parameter that will be freed."""
+        freed = {self.leaves[slot][at].data_ptr() for at in self._shards(slot)}
+        copies = [t.clone() if t.untyped_storage().data_ptr() in freed else t for t in y.tensors]
+        return y._replace(tensors=tuple(copies))
+
+    def reduce(self, action: Action) -> Effects[None]:
+        # One slot's whole gradients at a time are in flight.
+        yield from complete(self._tickets, action)
+        slot, count = action.stage, len(self._replicas)
+        for sizes in self._buckets(slot, [at for at in self._uses[slot] if at in self._trained]):
+            grads = [_padded(self.sums.pop(self.leaves[slot][at]).view(-1), size * count) for at, size in sizes.items()]
+            source = torch.cat([grad.view(count, len(grad) // count) for grad in grads], 1)
+            share = source.new_empty(source.shape[1])
+            del grads
+            self._parts += zip(sizes, share.split(list(sizes.values())), strict=True)
+            self._tickets.append((yield Collective("reduce_scatter", self._replicas, share, action, source)))
+
+    def finish(self) -> Effects[dict[int, Tensor]]:
+        grads = yield from super().finish()
+        for at, padded in self._parts:
+            part = padded[: len(self._given[at].data)]
+            grads[at] = grads[at] + part if at in grads else part
+        return grads
+
+
+def _padded(flat: Tensor, size: int) -> Tensor:
+    return flat if len(flat) == size else torch.cat([flat, flat.new_zeros(size - len(flat))])

@@ -1,0 +1,70 @@
+"""A step as a node in an outer autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+
+# Takes the parameters' tensors, and returns the loss and a gradient or None for each.
+ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None]]]
+
+
+def differentiable_loss(step: ValueAndGrad, params: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
+    """`step` gets `params` and then `others`, as plain tensors even under `torch.func`."""
+    anchor = torch.empty(0, requires_grad=True)  # so that `backward` works on a rank that has nothing to train
+    loss: Tensor = _Loss.apply(step, anchor, *params, *others)[0]  # type: ignore[no-untyped-call]
+    return loss
+
+
+class _Loss(torch.autograd.Function):
+    """The forward runs the whole step, since the schedule interleaves forwards and backwards."""
+
+    @staticmethod
+    def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        loss, grads = step(tensors)
+        return loss, *grads
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.mark_non_differentiable(*(grad for grad in output[1:] if grad is not None))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        loss, *grads = ctx.saved_tensors
+        if any(ctx.needs_input_grad[2 + len(grads) :]):
+            raise Error("pipe.loss has gradients for the parameters only, and a tensor of the batch requires one.")
+        present = [grad for grad in grads if grad is not None]
+        scaled = iter(_Scale.apply(cotangent, loss, *present) if cotangent is not None else ())  # type: ignore[no-untyped-call]
+        results = [None if grad is None else next(scaled, None) for grad in grads]
+        return None, None, *results, *[None] * (len(ctx.needs_input_grad) - 2 - len(grads))
+
+    @staticmethod
+    def jvp(*_: Any) -> Any:
+        raise Error("pipe.loss has no forward-mode derivative. Use torch.func.grad or vjp.")
+
+    @staticmethod
+    def vmap(*_: Any) -> Any:
+        raise Error("pipe.loss cannot run under vmap. Call it in a loop.")
+
+
+class _Scale(torch.autograd.Function):
+    """Takes the loss too, so that a second derivative comes here and is refused, rather than being zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(cotangent: Tensor, loss: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple((grad * cotangent).to(grad.dtype) for grad in grads)
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise Error("pipe.loss has no second derivative: a pipeline frees its graphs as it goes.")

@@ -1,0 +1,73 @@
+"""Which leaves each stage reads, and so which ranks hold them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fpipe.errors import Error, nearest
+from fpipe.pipeline.agreement import digest
+from fpipe.stages.paths import Selection, frozen_places, select_for
+from fpipe.stages.stage import Stage
+from fpipe.stages.trees import Elsewhere, Shard, Structure, flatten
+
+
+class Layout(NamedTuple):
+    """A tree's structure, resolved against the stages."""
+
+    paths: tuple[str, ...]
+    selections: tuple[Selection, ...]  # for each stage
+    holders: tuple[tuple[int, ...], ...]  # the ranks of each leaf
+    unnamed: tuple[int, ...]
+    frozen: frozenset[int]
+    description: str
+
+
+def resolve(
+    stages: Sequence[Stage], ranks: Sequence[int], frozen: Sequence[str], field: str, structure: Structure
+) -> Layout:
+    """`ranks` has each stage's rank, and `field` is "params" or "state"."""
+    paths = tuple(structure.paths())
+    if len(set(paths)) < len(paths):
+        doubled = next(path for at, path in enumerate(paths) if path in paths[:at])
+        raise Error(f"Two leaves have the dotted path {doubled!r}. Rename one.")
+    selections = tuple(select_for(stages, field, structure))
+    readers: list[list[int]] = [[] for _ in paths]
+    for number, selection in enumerate(selections):
+        for at in selection.used:
+            readers[at].append(number)
+    if field == "state" and (shared := [at for at, numbers in enumerate(readers) if len(numbers) > 1]):
+        raise Error(
+            f"Stages {readers[shared[0]]} all name the state {paths[shared[0]]!r}. A later stage's update cannot reach "
+            "an earlier stage's next microbatch in a pipeline: give each its own state, or make them one stage."
+        )
+    fixed = frozen_places(stages, frozen, structure) if field == "params" else frozenset()
+    holders = tuple(tuple(sorted({ranks[number] for number in numbers})) for numbers in readers)
+    unnamed = tuple(at for at, numbers in enumerate(readers) if not numbers)
+    description = f"{len(paths)} leaves, {len(fixed)} frozen, {digest((paths, sorted(fixed)))}"
+    return Layout(paths, selections, holders, unnamed, fixed, description)
+
+
+def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) -> None:
+    """A parameter that no stage names would never be trained."""
+    if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], Tensor | Shard | Elsewhere)]:
+        named = [path for stage in stages for path in flatten(stage.params)[0] if path]
+        listed = ", ".join(map(repr, orphans[:8])) + f" and {len(orphans) - 8} more" * (len(orphans) > 8)
+        raise Error(f"No stage names the parameter {listed}. Name it or remove it.{nearest(orphans[0], named)}")
+
+
+def check_held(layout: Layout, leaves: Sequence[Any], ranks: frozenset[int], *, sharded: bool, exactly: bool) -> None:
+    """The tree must have the leaves of `ranks`, as shards if `sharded`, and, if `exactly`, no others."""
+    for path, holders, leaf in zip(layout.paths, layout.holders, leaves, strict=True):
+        if not holders or not isinstance(leaf, Tensor | Shard | Elsewhere):
+            continue
+        if ranks.isdisjoint(holders):
+            fault = exactly and type(leaf) is not Elsewhere and f"is here, and belongs on rank {holders[0]}"
+        elif type(leaf) is Elsewhere:
+            fault = "is missing from this rank, which needs it"
+        elif (type(leaf) is Shard) != sharded:
+            fault = "must be a shard" if sharded else "must be whole, and is a shard"
+        else:
+            fault = isinstance(leaf, Tensor) and leaf.is_meta and "is on the meta device, and has no values"
+        if fault:
+            raise Error(f"The leaf {path!r} {fault}. Pass what this pipeline's shard(), init() or load() returned.")

@@ -1,0 +1,185 @@
+"""The public face: checks a call, has the ranks agree on it, and runs it in the world."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe import storage
+from fpipe.errors import Error
+from fpipe.pipeline import spread
+from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.differentiable import differentiable_loss
+from fpipe.pipeline.runner import Result, Runner
+from fpipe.pipeline.slots import fit
+from fpipe.programs.schedule import Schedule
+from fpipe.programs.simulate import Costs
+from fpipe.programs.timeline import Timeline
+from fpipe.stages.paths import subtree
+from fpipe.stages.stage import Stage
+from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
+from fpipe.worlds.world import World
+
+Path = str | os.PathLike[str]
+
+
+class Pipeline:
+    """Runs `stages` in the order that `schedule` gives, on the ranks of `world`.
+
+    With more stages than the schedule has slots, neighbours share a slot: evenly, or beginning at the stages in `cuts`.
+    `frozen` lists paths that get no gradient. `sharded` spreads the parameters over the replicas. `jit` traces the
+    stages. `costs`, for each slot, time the transfers, and let microbatches of different sizes steer the order.
+
+    Every method is collective: all ranks call it, in the same order.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        schedule: Schedule,
+        world: World,
+        *,
+        frozen: Sequence[str] = (),
+        sharded: bool = False,
+        jit: bool | str = False,
+        cuts: Sequence[int] | None = None,
+        costs: Costs | None = None,
+    ) -> None:
+        self.stages, self.schedule, self.world, self.costs = tuple(stages), schedule, world, costs
+        self._slots = fit(self.stages, schedule, world, cuts)
+        self.cuts = tuple(slot.start for slot in self._slots[1:])
+        self._step = Runner(self.stages, self._slots, schedule, world, frozen, sharded, jit, costs)
+
+    def __repr__(self) -> str:
+        slots = zip(self._slots, self.schedule.placement, strict=True)
+        places = ", ".join(f"{slot.start}-{slot[-1]} on rank {rank}" for slot, rank in slots)
+        return f"<Pipeline of stages {places}; {self.schedule.microbatches} microbatches>"
+
+    def value_and_grad(
+        self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None
+    ) -> tuple[Any, ...]:
+        """`(value, grads)`, and the new state after them if `state` is given.
+
+        `value` is what the last stage returns, reduced over the batch. `grads` mirrors `params`.
+        """
+        result = self._step("value_and_grad", params, batch, key, state)
+        return result[:2] if state is None else result[:3]
+
+    def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
+        """The value alone, or `(value, state)` if `state` is given. Nothing is kept for a backward."""
+        result = self._step("apply", params, batch, key, state)
+        return result.value if state is None else (result.value, result.state)
+
+    def loss(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
+        """The loss as a differentiable scalar, or `(loss, state)` if `state` is given."""
+        leaves, structure = flatten(params)
+        places = [at for at, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
+        rest, rest_structure = flatten((batch, state))
+        results: list[Result] = []
+
+        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
+            plain = iter(tensors)
+            given = [with_data(x, next(plain)) if isinstance(data_of(x), Tensor) else x for x in leaves]
+            data, kept = rest_structure.unflatten([next(plain) if isinstance(x, Tensor) else x for x in rest])
+            result = self._step("loss" if train else "apply", structure.unflatten(given), data, key, kept)
+            results.append(result._replace(grads=None))
+            loss = result.value[0] if type(result.value) is tuple else result.value
+            grads = flatten(result.grads)[0]
+            return loss, [data_of(grads[at]) if train else None for at in places]
+
+        # Not "if a leaf requires grad": a rank whose leaves are all frozen must run the same program as the others.
+        train = torch.is_grad_enabled()
+        others = [leaf for leaf in rest if isinstance(leaf, Tensor)]
+        loss = differentiable_loss(step, [data_of(leaves[at]) for at in places], others)
+        new_state = results.pop().state
+        return loss if state is None else (loss, new_state)
+
+    def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
+        """Run `value_and_grad`, and return when each compute of each rank ran, in seconds."""
+        recorder = self._step("record", params, batch, key, state).recorder
+        assert recorder is not None
+        return recorder.timeline(self.world)
+
+    def shard(self, tree: Tree) -> Tree:
+        """This rank's part of the whole parameters, or of a tree that contains trees like them, on the world's device.
+
+        A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
+        """
+        with self.world.guard():
+            leaves, structure = flatten(tree)
+            if split := [at for at, leaf in enumerate(leaves) if isinstance(leaf, Elsewhere | Shard)]:
+                raise Error(f"shard() takes a whole tree, and {structure.paths()[split[0]]!r} is not whole. Gather it.")
+            holders = self._holders(tree)
+            placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
+            shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
+            agree(self.world, "shard", self._step.facts | {"tree": _describe(structure), "leaves' shapes": shapes})
+            return structure.unflatten(spread.keep_own(self.world, leaves, holders, self._step.sharded))
+
+    def gather(self, tree: Tree) -> Tree:
+        """The whole of any tree that is spread over the ranks, on every rank."""
+        with self.world.guard():
+            leaves, structure = flatten(tree)
+            agree(self.world, "gather", {"tree": _describe(structure)})
+            return structure.unflatten(spread.gather(self.world, leaves, structure.paths()))
+
+    def global_norm(self, grads: Tree) -> Tensor:
+        """The 2-norm of the whole model's gradients, the same on every rank. A tied leaf counts once."""
+        with self.world.guard():
+            leaves, structure = flatten(grads)
+            layout = self._step.layout("params", structure)
+            own = spread.own_norm(self.world, leaves, layout)
+            norms = agree(self.world, "global_norm", {"tree": layout.description}, own)
+            norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+            return norm.to(self.world.target or norm.device)
+
+    def init(self, shapes: Tree, source: Any, *, key: int = 0, rename: Callable[[str], str] | None = None) -> Tree:
+        """This rank's part of the parameters, made without the rest.
+
+        `shapes` has meta tensors or `torch.Size`s. `source` is an initialiser `fn(path, tensor)`, or safetensors files,
+        whose names `rename` maps to paths.
+        """
+        leaves, structure = flatten(shapes)
+        hollow = [torch.empty(leaf, device="meta") if isinstance(leaf, torch.Size) else leaf for leaf in leaves]
+        like = self.shard(structure.unflatten(hollow))
+        with self._together("init", {"key": str(key)}):
+            return storage.initialise(like, source, key, self.world.device, rename)
+
+    def save(self, path: Path, tree: Tree) -> None:
+        """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
+        with self._together("save", {"tree": _describe(flatten(tree)[1])}):
+            storage.save(path, tree, self.world)
+
+    def load(self, path: Path, like: Tree) -> Tree:
+        """The leaves of a checkpoint that `like`, this rank's tree, has. The layout that saved it does not matter."""
+        with self._together("load", {}):
+            return storage.load(path, like, self.world.device)
+
+    @contextmanager
+    def _together(self, call: str, facts: Mapping[str, str]) -> Iterator[None]:
+        with self.world.guard():
+            agree(self.world, call, facts)
+            yield
+            self.world.exchange(None, f"the end of {call}")
+
+    def _holders(self, tree: Tree) -> list[tuple[int, ...]]:
+        """The ranks of each leaf; none for a leaf outside the trees like the parameters, which all ranks keep."""
+        parts = [(part, self._is_like_params(part)) for part in flatten(tree, self._is_like_params)[0]]
+        if not any(alike for _, alike in parts):
+            parts = [(tree, True)]  # resolving it says what is missing
+        return [ranks for part, alike in parts for ranks in (self._step.parameters(part)[2].holders if alike else [()])]
+
+    def _is_like_params(self, tree: Tree) -> bool:
+        try:
+            for stage in self.stages:
+                for path in flatten(stage.params)[0]:
+                    subtree(tree, path or "")
+        except (KeyError, AttributeError):
+            return False
+        return True
+
+
+def _describe(structure: Structure) -> str:
+    return f"{structure.size} leaves, {digest(structure.paths())}"

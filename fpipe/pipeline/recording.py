@@ -1,0 +1,50 @@
+"""Times the computes of a real step."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fpipe.interpreter.grid import Member
+from fpipe.programs.actions import Action
+from fpipe.programs.timeline import Span, Timeline
+from fpipe.worlds.world import World
+
+
+class Recorder:
+    """Made just after an exchange, so that the clocks of all ranks start together."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._origin = self._now()
+        self._marks: dict[int, list[tuple[Action, Any, Any]]] = defaultdict(list)
+
+    @contextmanager
+    def __call__(self, member: Member, action: Action) -> Iterator[None]:
+        start = self._now()
+        yield
+        if not member.replica and not member.lane:
+            self._marks[member.rank].append((action, start, self._now()))
+
+    def timeline(self, world: World) -> Timeline:
+        """The first replica's step, in seconds."""
+        own = {
+            rank: [Span(action, self._seconds(start), self._seconds(end)) for action, start, end in marks]
+            for rank, marks in self._marks.items()
+        }
+        rows = {rank: row for part in world.exchange(own, "record") for rank, row in part.items()}
+        return Timeline([rows.get(rank, []) for rank in range(world.size)])
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+
+    def _seconds(self, mark: Any) -> float:
+        if isinstance(mark, float):
+            return float(mark - self._origin)
+        mark.synchronize()
+        return float(self._origin.elapsed_time(mark)) / 1000

@@ -1,0 +1,176 @@
+"""Takes a step from the caller's trees to the ranks of a world, and back."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.interpreter.weights import shard_of
+from fpipe.pipeline.agreement import agree, describe_batch, describe_stages, digest
+from fpipe.pipeline.layout import Layout, check_held, check_named, resolve
+from fpipe.pipeline.recording import Recorder
+from fpipe.pipeline.step import Outcome, Program, Step, run
+from fpipe.programs.lower import lower
+from fpipe.programs.schedule import Schedule
+from fpipe.programs.simulate import Costs
+from fpipe.schedules.steer import steer
+from fpipe.stages import dtensors, keys
+from fpipe.stages.microbatches import cut
+from fpipe.stages.segments import Bound, Compiler, Segment
+from fpipe.stages.stage import Stage
+from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
+from fpipe.worlds.world import World
+
+
+class Result(NamedTuple):
+    value: Tree
+    grads: Tree
+    state: Tree
+    recorder: Recorder | None
+
+
+class Runner:
+    """Keeps what is the same in every step: lowered programs, resolved paths and traces."""
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        slots: Sequence[range],
+        schedule: Schedule,
+        world: World,
+        frozen: Sequence[str],
+        sharded: bool,
+        jit: bool | str,
+        costs: Costs | None,
+    ) -> None:
+        self._stages = [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+        self._slots, self._schedule, self._world, self._costs = slots, schedule, world, costs
+        self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
+        self._ranks = frozenset(member.rank for member in world.members)
+        self._alone = world.processes == 1  # then this process runs every rank of every replica
+        self.sharded = sharded and world.replicas > 1
+        ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
+        self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
+        self._lower = partial(_lower, costs, self.sharded)
+        self._program = cache(partial(self._lower, schedule, None))
+        counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
+        self.facts = {
+            "schedule": f"{counts}, {digest((schedule.to_csv(), costs))}",
+            "stages": describe_stages(stages),
+            "options": f"cuts={[slot.start for slot in slots[1:]]}, sharded={self.sharded}",
+        }
+
+    def parameters(self, params: Tree) -> tuple[list[Any], Structure, Layout]:
+        leaves, structure = flatten(params)
+        layout = self.layout("params", structure)
+        check_named(layout, leaves, self._stages)
+        return leaves, structure, layout
+
+    def __call__(self, call: str, params: Tree, batch: Tree, key: int | None, state: Tree) -> Result:
+        world, train, count = self._world, call != "apply", self._schedule.microbatches
+        with world.guard(), torch.inference_mode(False), torch.no_grad():
+            leaves, structure, layout = self.parameters(params)
+            check_held(layout, leaves, self._ranks, sharded=self.sharded and not self._alone, exactly=train)
+            device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
+            kept, state_structure, state_layout = self._state(state, device)
+            batches = cut(batch, count, device, world.replicas if self._alone else 1)
+
+            key = _integer(key)
+            facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
+            if not self._alone:
+                facts["batch"] = describe_batch(batch)
+            own = keys.fresh_key() if key is None else key, list(map(_size, batches)) if self._costs else []
+            said = agree(world, call, self.facts | facts, own)
+            program = self._steered(train, [size for _, sizes in said for size in sizes])
+
+            recorder = Recorder(device) if call == "record" else None
+            with keys.borrowed(device) as generators:
+                step = Step(
+                    self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
+                    train, self.sharded, said[0][0], device, generators, self._compile, recorder,
+                )  # fmt: skip
+                try:
+                    outcomes = world.run(
+                        [run(step, me, *self._inputs(me.replica, leaves, batches), kept) for me in world.members]
+                    )
+                finally:
+                    torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
+            grads = structure.unflatten(self._gradients(leaves, outcomes)) if train else None
+            changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
+            held = enumerate(zip(kept, state_layout.holders, strict=True))
+            new = [changed.get(at, Elsewhere() if holders else leaf) for at, (leaf, holders) in held]
+            return Result(outcomes[0].tally.result(), grads, state_structure.unflatten(new), recorder)
+
+    def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, Layout]:
+        if self._stateful and state is None:
+            raise Error(
+                f"Stage {self._stateful[0]} has state. Pass state=..., and go on with the state that comes back."
+            )
+        leaves, structure = flatten(state)
+        layout = self.layout("state", structure)
+        check_held(layout, leaves, self._ranks, sharded=False, exactly=False)
+        return [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, layout
+
+    def _inputs(self, replica: int, leaves: list[Any], batches: list[Tree]) -> tuple[list[Any], list[Tree]]:
+        """What a process of this replica would have been given."""
+        if not self._alone:
+            return leaves, batches
+        if self.sharded:
+            leaves = [shard_of(x, replica, self._world.replicas) if isinstance(x, Tensor) else x for x in leaves]
+        count = self._schedule.microbatches
+        return leaves, batches[replica * count : (replica + 1) * count]
+
+    def _steered(self, train: bool, sizes: Sequence[int]) -> Program:
+        count = self._schedule.microbatches
+        totals = tuple(sum(sizes[microbatch::count]) for microbatch in range(count))
+        if self._costs is None or not train or len(set(totals)) == 1:
+            return self._program(train)
+        return self._lower(*steer(self._schedule, self._costs, totals, keep_order=bool(self._stateful)), train)
+
+    def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome]) -> list[Any]:
+        by_replica: dict[int, dict[int, Tensor]] = {}
+        for me, outcome in zip(self._world.members, outcomes, strict=True):
+            by_replica.setdefault(me.replica, {}).update(outcome.grads)
+        grads = [leaf if type(leaf) is Elsewhere else None for leaf in leaves]
+        for at, grad in by_replica[self._world.replica].items():
+            leaf = leaves[at]
+            if self.sharded and type(leaf) is not Shard:
+                grad = torch.cat([parts[at] for parts in by_replica.values()]).view(leaf.shape)
+            like = dtensors.local(data_of(leaf))
+            if grad.dtype is not like.dtype or grad.stride() != like.stride():
+                grad = torch.empty_like(like).copy_(grad)
+            grads[at] = with_data(leaf, dtensors.from_local(grad, leaf))
+        return grads
+
+    def _compile(self, bounds: Sequence[Bound], option: bool | str) -> Segment:
+        return self._tracer(bounds, option)
+
+    @cached_property
+    def _tracer(self) -> Compiler:
+        from fpipe.stages.traced import Tracer  # slow to import
+
+        return Tracer()
+
+
+def _lower(
+    costs: Costs | None, sharded: bool, schedule: Schedule, scale: Sequence[float] | None, train: bool
+) -> Program:
+    # REDUCE_GRAD also marks where a slot's sums are finished, so a single replica has it too.
+    rows = lower(schedule, costs=costs, scale=scale, forward_only=not train, replicated=True, sharded=sharded)
+    return Program.of(rows, schedule.placement)
+
+
+def _integer(key: Any) -> int | None:
+    try:
+        return None if key is None else operator.index(key)
+    except TypeError:
+        raise Error(f"`key` must be an integer, such as the step's number, not {key!r}.") from None
+
+
+def _size(microbatch: Tree) -> int:
+    return max((leaf.numel() for leaf in flatten(microbatch)[0] if isinstance(leaf, Tensor)), default=1)

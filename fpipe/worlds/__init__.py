@@ -1,0 +1,1 @@
+"""Worlds perform effects: `local` in one process, `connect` over `torch.distributed`."""

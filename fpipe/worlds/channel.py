@@ -1,0 +1,87 @@
+"""Host buffers of any size between two processes, over gloo, usually in one message each.
+
+gloo accepts a message that is smaller than the posted buffer. So both ends track a capacity, the largest buffer of the
+previous step, and receives are posted at that size before the real one is known. A larger buffer sends its prefix
+first, and follows in a second message.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.worlds import wire
+
+_SMALLEST = 4096
+_AHEAD = 2  # receives posted before they are asked for, so that a sender seldom has to wait
+_TAGS = 1 << 24  # for each channel: one tag for the stream, and the others for second messages
+
+
+class Posted(NamedTuple):
+    work: Any
+    buffer: Tensor
+    number: int
+
+
+class _End:
+    def __init__(self, group: Any, peer: int, lane: int) -> None:
+        self._group, self._peer, self._tag = group, peer, lane * _TAGS
+        self._capacity, self._largest, self._count = _SMALLEST, 0, 0
+
+    def resize(self) -> None:
+        """Both ends call this at the same place in the stream, with nothing in flight."""
+        self._capacity, self._largest = max(_SMALLEST, self._largest or self._capacity), 0
+
+    def _second_tag(self, number: int) -> int:
+        return self._tag + 1 + number % (_TAGS - 1)
+
+
+class Outlet(_End):
+    def post(self, buffer: Tensor) -> list[Any]:
+        """Returns the handles, each of which must be waited on once."""
+        size = len(buffer)
+        self._count += 1
+        self._largest = max(self._largest, size)
+        if size <= self._capacity:
+            return [self._group.send([buffer], self._peer, self._tag)]
+        return [
+            self._group.send([buffer[: wire.PREFIX.size]], self._peer, self._tag),
+            self._group.send([buffer], self._peer, self._second_tag(self._count)),
+        ]
+
+
+class Inlet(_End):
+    def __init__(self, group: Any, peer: int, lane: int) -> None:
+        super().__init__(group, peer, lane)
+        self._ahead: deque[Posted] = deque()
+        self._promised = 0
+
+    def expect(self, count: int) -> None:
+        """Promise that `count` more buffers will be taken."""
+        self._promised += count
+        self._top_up(_AHEAD)
+
+    def post(self) -> Posted:
+        self._top_up(_AHEAD + 1)
+        return self._ahead.popleft()
+
+    def take(self, posted: Posted) -> Tensor:
+        """Wait for a buffer, which may be longer than its prefix says."""
+        posted.work.wait()
+        buffer = posted.buffer
+        size = wire.sizes(buffer)[0]
+        self._largest = max(self._largest, size)
+        if size > len(buffer):
+            buffer = buffer.new_empty(size)
+            self._group.recv([buffer], self._peer, self._second_tag(posted.number)).wait()
+        elif len(buffer) > max(2 * size, _SMALLEST):
+            buffer = buffer[:size].clone()
+        return buffer
+
+    def _top_up(self, window: int) -> None:
+        while self._promised and len(self._ahead) < window:
+            self._promised -= 1
+            self._count += 1
+            buffer = torch.empty(self._capacity, dtype=torch.uint8, device="cpu")
+            self._ahead.append(Posted(self._group.recv([buffer], self._peer, self._tag), buffer, self._count))

@@ -1,0 +1,125 @@
+"""Packets and small objects as bytes.
+
+A packet becomes a host buffer, with the header and the host's tensors, and perhaps a buffer of the device's tensors.
+The host buffer begins with its own size, the header's size and the device buffer's size.
+"""
+
+import ctypes
+import io
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.stages import dtensors
+from fpipe.stages.packets import Packet
+
+PREFIX = struct.Struct("<3q")
+_ALIGNMENT = 64  # as torch's own allocations, so that kernels round alike on a received tensor
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):  # torch's own pickling takes ten times as long
+            dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            return _tensor, (dense.dtype, tuple(dense.shape), ctypes.string_at(dense.data_ptr(), dense.nbytes))
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            return _local_class, (value.__mro__[1], value.__module__, value.__qualname__)
+        return NotImplemented
+
+
+def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: bytes) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def _local_class(base: type, module: str, name: str) -> type:
+    """A named tuple or dataclass that a function defined: every rank has run that function, and has its own."""
+    for cls in reversed(type.__subclasses__(base)):
+        if cls.__qualname__ == name and cls.__module__ == module:
+            return cls
+    raise Error(f"A value of the class {name} arrived, and this rank has not defined it. Define it at module level.")
+
+
+def frame(header: bytes, body: int = 0, device_size: int = 0) -> Tensor:
+    """A host buffer with `header`, and room for `body` more bytes at its end."""
+    size = _aligned(PREFIX.size + len(header)) + body
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+    ctypes.memmove(buffer.data_ptr(), PREFIX.pack(size, len(header), device_size) + header, PREFIX.size + len(header))
+    return buffer
+
+
+def sizes(buffer: Tensor) -> tuple[int, ...]:
+    """The sizes of the host buffer, the header and the device buffer."""
+    return PREFIX.unpack(ctypes.string_at(buffer.data_ptr(), PREFIX.size))
+
+
+def header_of(buffer: Tensor) -> bytes:
+    return ctypes.string_at(buffer.data_ptr() + PREFIX.size, sizes(buffer)[1])
+
+
+def encode(packet: Packet, apart: Callable[[Tensor], bool]) -> tuple[Tensor, Tensor | None]:
+    """Copy a packet into its buffers. `apart` says which tensors go into the device's."""
+    ends = [0, 0]
+    tensors, entries, device = [], [], None
+    for at, tensor in enumerate(packet.tensors):
+        spread = None
+        if type(tensor) is not Tensor:
+            spread = dtensors.spread_of(tensor) if dtensors.is_dtensor(tensor) else None
+            if type(tensor := dtensors.settled(dtensors.local(tensor))) is not Tensor:
+                raise Error(f"The {type(tensor).__name__} at {packet.path(at)!r} cannot travel between ranks.")
+        # The order of the dimensions in memory is kept: dropout's masks and a convolution's speed depend on it.
+        stride = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+        if side := apart(tensor):
+            device = tensor.device
+        tensors.append(tensor)
+        entries.append((side, ends[side], str(tensor.dtype)[6:], tuple(tensor.shape), stride, spread))
+        ends[side] += _aligned(tensor.nbytes or 1)
+    fields = entries, ends[0], packet[1:]
+    plain = packet.form is None and all(entry[-1] is None for entry in entries)
+    host = frame(pickle.dumps(fields) if plain else dumps(fields), *ends)
+    rest = torch.empty(ends[1], dtype=torch.uint8, device=device) if device else None
+    for tensor, entry in zip(tensors, entries, strict=True):
+        _view(host, len(host) - ends[0], rest, entry).copy_(tensor)
+    return host, rest
+
+
+def decode(host: Tensor, rest: Tensor | None, mesh: Any = None) -> Packet:
+    entries, body, fields = pickle.loads(header_of(host))
+    start = sizes(host)[0] - body
+    tensors = []
+    for entry in entries:
+        tensor = _view(host, start, rest, entry)
+        if entry[-1] is not None:
+            if mesh is None:
+                raise Error("A DTensor can travel between ranks only in a world from fp.connect(mesh=...).")
+            tensor = dtensors.join(tensor, entry[-1], mesh)
+        tensors.append(tensor)
+    return Packet(tuple(tensors), *fields)
+
+
+def _view(host: Tensor, start: int, rest: Tensor | None, entry: tuple[Any, ...]) -> Tensor:
+    """A tensor on a buffer's memory. It is no view to autograd, so it may change without invalidating its fellows."""
+    side, offset, name, shape, stride, _ = entry
+    buffer, offset = (rest, offset) if side and rest is not None else (host, start + offset)
+    dtype = getattr(torch, name)
+    return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset // dtype.itemsize, shape, stride)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def on_device(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
