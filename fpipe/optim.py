@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,10 +21,11 @@ from fpipe.storage.blocks import blank, has_data, held, holding, replacing, shap
 __all__ = ["Optimizer", "adam", "adamw", "from_torch", "sgd", "warmup_cosine", "warmup_linear"]
 
 Options = Mapping[str, Any]
-PerPath = Mapping[str, Options | None] | Callable[[str, tuple[int, ...]], Options | None]
+PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
 Rate = float | Callable[[int], float]
 
 _ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+_DIRECT = {"Adam", "AdamW", "SGD"}
 _FUSED = {"Adam": ("cpu", "cuda"), "AdamW": ("cpu", "cuda"), "SGD": ("cpu", "cuda"), "Adagrad": ("cpu",)}
 
 
@@ -48,8 +49,8 @@ def from_torch(
 ) -> Optimizer:
     """A `torch.optim` class with its `options`, as pure functions over trees.
 
-    `lr` may be a function of the step. `per_path` maps glob patterns, or `(path, shape)`, to other options, or to None
-    for leaves to leave alone. `clip` limits the gradients' norm, as `norm` (`pipe.global_norm`) measures it.
+    `lr` may be a function of the step. `per_path` maps glob patterns, or `(path, shape)`, to other options, among them
+    `frozen`. `clip` limits the gradients' norm, as `norm` (`pipe.global_norm`) measures it.
     `donate` lets `update` overwrite its arguments. `elementwise` vouches that another library's class may be sharded.
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, torch.optim.Optimizer)):
@@ -134,8 +135,8 @@ class _Algorithm:
         params = batch.params if not (self.name and batch.updates) else batch.params[:1]
         optimizer = self.build([x.detach() for x in params], batch.options, step)
         group, device = optimizer.param_groups[0], params[0].device
-        if batch.updates and self.name in ("Adam", "AdamW") and group["fused"]:
-            return _fused_adam(batch, group)
+        if batch.updates and self.name in _DIRECT and group["fused"]:
+            return _call_kernel(batch, group)
         if self.name and batch.updates:
             group["params"] = [x.detach() for x in batch.params]
         scalars_on = device if group.get("fused") or group.get("capturable") else "cpu"
@@ -154,14 +155,18 @@ class _Algorithm:
             batch.slots[name] = [s[name] if _is_array(batch.example[name]) else _number(s[name]) for s in states]
 
 
-def _fused_adam(batch: "_Batch", group: Options) -> None:
-    """torch's kernel, called directly: on small leaves, the optimizer object costs more than the arithmetic."""
+def _call_kernel(batch: "_Batch", group: Options) -> None:
+    """torch's fused kernel, called directly: on small leaves, the optimizer object costs more than the arithmetic."""
+    options = {"lr": float(group["lr"]), "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
+    if "momentum" in group:
+        options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
+        buffers = batch.slots.get("momentum_buffer", [])
+        return torch._fused_sgd_(batch.params, batch.grads, buffers, is_first_step=False, **options)
+    options |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
+    first, second, most = (batch.slots.get(name, []) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
+    steps = [batch.params[0].new_full((), batch.updates + 1, dtype=torch.float32)] * len(first)
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    count = torch.full((), batch.updates + 1, dtype=torch.float32, device=batch.params[0].device)
-    moments = [batch.slots.get(name, []) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")]
-    options = {name: group[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")}
-    options |= {"lr": float(group["lr"]), "beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
-    kernel(batch.params, batch.grads, moments[0], moments[1], moments[2], [count] * len(batch.params), **options)
+    kernel(batch.params, batch.grads, first, second, most, steps, eps=group["eps"], amsgrad=group["amsgrad"], **options)
 
 
 def _is_array(value: Any) -> bool:
@@ -183,6 +188,39 @@ class _Batch(NamedTuple):
     slots: dict[str, list[Any]]
 
 
+class _Workspace(NamedTuple):
+    """Hands out tensors for kernels. `donated` has the addresses of the arguments that will be overwritten."""
+
+    leaves: list[Any]
+    paths: list[str]
+    donated: set[int] | None
+
+    def take(self, values: list[Any], places: list[int], what: str, like: Any = None, write: bool = True) -> list[Any]:
+        """Contiguous tensors, with the shapes and dtype of `like`: fused kernels check neither sizes nor strides."""
+        found = [values[at] for at in places]
+        if set(map(type, found)) != {Tensor}:
+            found = [self._plain(x, at, what) for at, x in zip(places, found, strict=True)]
+        if like and [x.shape for x in found] != like[0]:
+            at, x, shape = next(odd for odd in zip(places, found, like[0], strict=True) if odd[1].shape != odd[2])
+            raise Error(f"The {what} of {self.paths[at]!r} must have shape {(*shape,)}, not {(*x.shape,)}.")
+        dtype = like[1] if like else found[0].dtype
+        found = [x if x.dtype is dtype and x.is_contiguous() else x.to_dense().to(dtype).contiguous() for x in found]
+        if not write:
+            return found
+        if self.donated is None:
+            return [x.clone() for x in found]
+        for index, address in enumerate(map(Tensor.data_ptr, found)):
+            if address in self.donated:
+                found[index] = found[index].clone()
+            self.donated.add(address)
+        return found
+
+    def _plain(self, x: Any, at: int, what: str) -> Tensor:
+        if not has_data(x):
+            raise Error(f"The {what} of {self.paths[at]!r} must be a tensor, not {x!r}.")
+        return held(dtensors.placed_like(x, self.leaves[at]) if dtensors.is_dtensor(x) else x)
+
+
 class _Plan(NamedTuple):
     """What follows from a tree's form. For each leaf to update, `kinds` has an index into `settings`."""
 
@@ -200,7 +238,7 @@ class _Adapter:
     clip: float | None
     norm: Callable[[Tree], Tensor] | None
     donate: bool
-    plans: dict[Any, _Plan] = field(default_factory=dict)
+    latest: list[Any] = field(default_factory=list)  # the last tree's form and plan
 
     def init(self, params: Tree) -> Tree:
         """Slots begin blank. A leaf's first update fills them, so a frozen leaf never costs memory."""
@@ -234,45 +272,13 @@ class _Adapter:
         for at, kind in plan.kinds.items():
             if gradients[at] is not None:
                 groups[kind, counts[at]].append(at)
-        taken: set[int] = set()
-
-        def column(values: list[Any], places: list[int], what: str, likes: Sequence[Tensor], write: bool) -> list[Any]:
-            """Contiguous tensors that match `likes`, since fused kernels check neither sizes nor strides."""
-            tensors = []
-            for at, like in zip(places, likes, strict=True):
-                x = values[at]
-                if type(x) is not Tensor and has_data(x):
-                    x = held(dtensors.placed_like(x, leaves[at]) if dtensors.is_dtensor(x) else x)
-                if not isinstance(x, Tensor) or x.shape != like.shape:
-                    found = f"shape {(*x.shape,)}" if isinstance(x, Tensor) else repr(x)
-                    raise Error(f"The {what} of {plan.paths[at]!r} must have shape {(*like.shape,)}; got {found}.")
-                if x.is_sparse or not x.is_contiguous() or x.dtype is not like.dtype or x.device != like.device:
-                    x = x.to_dense().to(like, memory_format=torch.contiguous_format, copy=True)
-                elif write and (not self.donate or x.data_ptr() in taken):
-                    x = x.clone()
-                elif write:
-                    taken.add(x.data_ptr())
-                tensors.append(x)
-            return tensors
-
-        batches = []  # everything is checked before anything is overwritten
-        for (kind, count), places in groups.items():
-            options, example = plan.settings[kind]
-            if not isinstance(count, int):
-                raise Error(f"The state has nothing for {plan.paths[places[0]]!r}. Make it from these parameters.")
-            old = [leaves[at] if type(leaves[at]) is Tensor else held(leaves[at]) for at in places]
-            reads_only = self.clip is None and self.algorithm.name in ("Adam", "AdamW")
-            columns = {name: [slots[name][at] for at in places] for name in example if name in slots}
-            for name in columns if count else ():
-                if _is_array(example[name]):
-                    likes = old if self.algorithm.name in _ELEMENTWISE else [held(x) for x in columns[name]]
-                    columns[name] = column(slots[name], places, f"slot {name!r}", likes, True)
-            new = column(leaves, places, "value", old, True)
-            scaled = column(gradients, places, "gradient", old, not reads_only)
-            batches.append(_Batch(options, example, count, new, scaled, columns))
+        workspace = _Workspace(leaves, plan.paths, set() if self.donate else None)
+        batches = [  # everything is checked before anything is overwritten
+            self._batch(workspace, places, *plan.settings[kind], updates, gradients, slots)
+            for (kind, updates), places in groups.items()
+        ]
         if self.clip is not None:
-            tensors = [x.to_dense() for x in gradients if isinstance(x, Tensor)]
-            norm = self.norm(grads) if self.norm else torch.nn.utils.get_total_norm(tensors)
+            norm = self.norm(grads) if self.norm else _norm([x for x in gradients if isinstance(x, Tensor)])
             scale = (self.clip / (torch.as_tensor(norm) + 1e-6)).clamp(max=1)
             for batch in batches:
                 torch._foreach_mul_(batch.grads, scale.to(batch.grads[0].device))
@@ -280,25 +286,49 @@ class _Adapter:
             self.algorithm.step(batch, state["step"])
             for name, values in batch.slots.items():
                 for at, x in zip(places, values, strict=True):
-                    plain = type(leaves[at]) is Tensor or not isinstance(x, Tensor)
-                    slots[name][at] = x if plain else holding(leaves[at], x)
+                    if x is not slots[name][at]:
+                        slots[name][at] = holding(leaves[at], x) if isinstance(x, Tensor) else x
             for at, x in zip(places, batch.params, strict=True):
                 counts[at] += 1
-                if x is not leaves[at]:
-                    leaves[at] = _in_place_of(leaves[at], x)
+                if x is not leaves[at] and x is not (old := held(leaves[at])):
+                    leaves[at] = replacing(leaves[at], x if old.is_contiguous() else torch.empty_like(old).copy_(x))
         return structure.unflatten(leaves), _state(structure, state["step"] + 1, counts, slots)
 
+    def _batch(
+        self,
+        workspace: _Workspace,
+        places: list[int],
+        options: Options,
+        example: dict[str, Any],
+        updates: int,
+        gradients: list[Any],
+        slots: dict[str, list[Any]],
+    ) -> _Batch:
+        if not isinstance(updates, int):
+            raise Error(f"The state has nothing for {workspace.paths[places[0]]!r}. Make it from these parameters.")
+        params = workspace.take(workspace.leaves, places, "value")
+        like = [x.shape for x in params], params[0].dtype
+        only_read = self.clip is None and self.algorithm.name in _DIRECT and not options.get("nesterov")
+        grads = workspace.take(gradients, places, "gradient", like, write=not only_read)
+        columns = {
+            name: workspace.take(
+                slots[name], places, f"slot {name!r}", like if self.algorithm.name in _ELEMENTWISE else None
+            )
+            if updates and _is_array(example[name])
+            else [slots[name][at] for at in places]
+            for name in example.keys() & slots.keys()
+        }
+        return _Batch(options, example, updates, params, grads, columns)
+
     def _plan(self, leaves: list[Any], structure: Structure) -> _Plan:
-        forms = tuple(
-            (type(x), x.shape, x.dtype, x.device)
-            if isinstance(x, Tensor)
-            else (Shard, x.extent.shape, x.data.dtype, x.data.device)
-            if isinstance(x, Shard)
-            else type(x)
-            for x in leaves
-        )
-        if (plan := self.plans.get((structure, forms))) is None:
-            plan = self.plans[structure, forms] = self._survey(leaves, structure.paths())
+        forms = [
+            (type(leaf), x.shape, x.dtype, x.device) if isinstance(x, Tensor) else type(x)
+            for leaf in leaves
+            for x in [leaf.data if type(leaf) is Shard else leaf]
+        ]
+        if self.latest[:2] != [structure, forms]:
+            self.latest[:] = structure, forms, self._survey(leaves, structure.paths())
+        plan: _Plan = self.latest[2]
         return plan
 
     def _survey(self, leaves: list[Any], paths: list[str]) -> _Plan:
@@ -317,7 +347,7 @@ class _Adapter:
         for at, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
             if not has_data(leaf) or not ((data := held(leaf)).is_floating_point() or data.is_complex()):
                 continue
-            if (special := self._special(path, shape_of(leaf))) is None:
+            if (special := dict(self._special(path, shape_of(leaf)) or {})).pop("frozen", False):
                 continue
             if not self.algorithm.elementwise and (isinstance(leaf, Shard) or dtensors.is_dtensor(leaf)):
                 raise Error(f"{self.algorithm.label} needs whole leaves, and this process has a part of {path!r}.")
@@ -337,7 +367,7 @@ class _Adapter:
     def _special(self, path: str, shape: tuple[int, ...]) -> Options | None:
         if callable(self.per_path):
             return self.per_path(path, shape)
-        return next((x for pattern, x in self.per_path.items() if fnmatch.fnmatchcase(path, pattern)), {})
+        return next((x for pattern, x in self.per_path.items() if fnmatch.fnmatchcase(path, pattern)), None)
 
 
 def _state(structure: Structure, step: int, counts: list[Any], slots: dict[str, list[Any]]) -> Tree:
@@ -347,6 +377,9 @@ def _state(structure: Structure, step: int, counts: list[Any], slots: dict[str, 
 
 def _aligned(tree: Tree, structure: Structure, plan: _Plan, what: str) -> list[Any]:
     """The leaves of `tree`, in the order of the parameters'."""
+    if not structure.records:
+        with suppress(ValueError):
+            return structure.spec.flatten_up_to(tree)
     leaves, found = flatten(tree)
     if found == structure:
         return leaves
@@ -356,7 +389,5 @@ def _aligned(tree: Tree, structure: Structure, plan: _Plan, what: str) -> list[A
     return [by_path[path] for path in plan.paths]
 
 
-def _in_place_of(leaf: Any, data: Tensor) -> Any:
-    """`data` with the leaf's wrapping, memory format and `requires_grad`."""
-    old = held(leaf)
-    return replacing(leaf, data if old.is_contiguous() else torch.empty_like(old).copy_(data))
+def _norm(tensors: list[Tensor]) -> Tensor:
+    return torch.nn.utils.get_total_norm([x.to_dense() if x.is_sparse else x for x in tensors])

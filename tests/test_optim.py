@@ -172,7 +172,7 @@ def test_layouts_and_gradient_types_do_not_change_the_result(donate):
 
 @pytest.mark.parametrize(
     "per_path",
-    [{"[bg]*": {"weight_decay": 0}}, lambda path, shape: {"weight_decay": 0} if len(shape) < 2 else {}],
+    [{"[bg]*": {"weight_decay": 0}}, lambda path, shape: {"weight_decay": 0} if len(shape) < 2 else None],
 )
 def test_schedule_options_and_clipping_follow_the_usual_loop(per_path):
     def make(p):
@@ -191,8 +191,8 @@ def test_schedule_options_and_clipping_follow_the_usual_loop(per_path):
 
 def test_two_optimizers_share_a_tree():
     start, *grads = (tree(seed, {"w": (5, 7), "bias": (2,)}) for seed in range(4))
-    params, _ = run(optim.from_torch(O.Muon, 0.1, per_path={"bias": None}), start, grads)
-    params, _ = run(optim.adamw(0.1, per_path={"w": None}), params, grads)
+    params, _ = run(optim.from_torch(O.Muon, 0.1, per_path={"bias": {"frozen": True}}), start, grads)
+    params, _ = run(optim.adamw(0.1, per_path={"w": {"frozen": True}}), params, grads)
     torch.testing.assert_close(params["w"], reference(lambda p: O.Muon([p["w"]], lr=0.1), start, grads)["w"])
     torch.testing.assert_close(params["bias"], reference(lambda p: O.AdamW([p["bias"]], lr=0.1), start, grads)["bias"])
 

@@ -50,7 +50,7 @@ def held(leaf: Any) -> Tensor:
 
 def holding(leaf: Any, data: Tensor) -> Any:
     """The inverse of `held`."""
-    return with_data(leaf, dtensors.from_local(data, leaf))
+    return dtensors.from_local(data, leaf) if isinstance(leaf, Tensor) else with_data(leaf, data)
 
 
 def replacing(leaf: Any, data: Tensor) -> Any:
