@@ -170,6 +170,7 @@ BODIES = {
     "a Function that returns a view": lambda m, x: m.d(m.c(m.b(Reverse.apply(m.a(x), lambda h: h.view_as(h))))),
     "a Function that returns its input": lambda m, x: m.d(m.c(m.b(Reverse.apply(m.a(x), lambda h: h)))),
     "checkpointed layers": lambda m, x: m.d(checkpoint(m.c, checkpoint(m.b, m.a(x), use_reentrant=False), use_reentrant=False)),
+    "a reentrant checkpoint between cuts": lambda m, x: m.d(m.c(m.b(checkpoint(m.a, m.a(x), use_reentrant=True)))),
     "a Function, then a checkpoint": lambda m, x: m.d(m.c(checkpoint(m.b, Reverse.apply(m.a(x), torch.sin), use_reentrant=False))),
     "a weight read far from its layer": lambda m, x: chain(m, x @ m.d.weight) @ m.a.weight,
     "weight decay by hand": lambda m, x: chain(m, x) + sum(p.square().sum() for p in m.parameters() if p.requires_grad),
@@ -427,6 +428,10 @@ REFUSED = {
     "state in two stages": (
         lambda: Net(chain, **dict.fromkeys("bd", nn.BatchNorm1d(4))),
         r"'b\.running_mean' is state",
+    ),
+    "a cut within a reentrant checkpoint": (
+        lambda: Net(lambda m, x: m.d(checkpoint(m.b, m.a(x), use_reentrant=True))),
+        "'b' lies within.*use_reentrant=False",
     ),
     "a lazy layer": (lambda: Net(chain, a=nn.LazyLinear(4)), r"'a\.weight' has no shape"),
 }

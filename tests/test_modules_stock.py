@@ -48,9 +48,9 @@ def lora():
     return peft.get_peft_model(lm("llama"), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
 
 
-def checkpointed(**options):
+def checkpointed():
     model = lm("llama")
-    model.gradient_checkpointing_enable(options or None)
+    model.gradient_checkpointing_enable()
     return model
 
 
@@ -146,11 +146,6 @@ def test_rotary_tables_on_the_meta_device_are_an_error_that_names_them():
         model = lm("llama")
     with pytest.raises(fp.Error, match=r"rotary_emb\.inv_freq.*meta_parameters"):
         fp.from_module(model, loss_fn, texts()[0], cuts="model.layers.1")
-
-
-def test_reentrant_checkpointing_around_a_cut_is_refused_with_the_way_out():
-    with pytest.raises(fp.Error, match="use_reentrant=False"):
-        fp.from_module(checkpointed(use_reentrant=True), loss_fn, texts()[0], cuts="model.layers.1")
 
 
 def test_a_reference_pass_with_the_adapters_disabled():

@@ -1,6 +1,7 @@
 """`from_module`: run the example whole, lay out the stages, and check that they compute the same."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -164,7 +165,9 @@ class _Example:
         with keys.borrowed(self.device) as generators, _python_seed(0), torch.enable_grad(), observer:
             for generator in generators:
                 generator.manual_seed(0)
-            yield observer
+            with warnings.catch_warnings():  # a checkpoint's complaint: the example runs without a graph on purpose
+                warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+                yield observer
 
     def survey(self, loss_fn: LossFn) -> _Whole:
         buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
