@@ -78,7 +78,7 @@ def check(fn, params=None, x=None, batch=None, *, tracer=None, missing=(), mode=
         torch.testing.assert_close(tensors((params, x, batch)), before, rtol=0, atol=0)
         copies = {id(t): t.clone() for t in tensors(x)}
         turn.seed(0)
-        expected = fn(params, tree_map(lambda t: copies.get(id(t), t), x), batch)
+        expected = fn(params, tree_map(lambda t, copies=copies: copies.get(id(t), t), x), batch)
         outputs = [t for t in tensors(expected) if t.requires_grad]
         pairs = [(t, dy) for t, dy in zip(outputs, cotangents(outputs, missing), strict=True) if dy is not None]
         with torch.autocast("cpu", enabled=False):
@@ -458,6 +458,7 @@ counter, memory = torch.zeros(()), {"mean": torch.zeros(())}
 UNTRACEABLE = {
     "value in Python": lambda p, x, _: x if x.sum() > 0 else -x,
     "reads a tensor's value": lambda p, x, _: x * x.tolist()[0][0],
+    "captured tensor's values": lambda p, x, _: x * counter.tolist(),
     "shape depends": lambda p, x, _: x[x > 0],
     "numpy": lambda p, x, _: x * torch.from_numpy(x.detach().numpy()),
     "data pointer": lambda p, x, _: x * (x.data_ptr() > 0),

@@ -3,7 +3,8 @@
 import pickle
 import random
 import traceback
-from collections import OrderedDict
+import warnings
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from fpipe.errors import Error
 from fpipe.stages.packets import Packet
-from fpipe.stages.segments import Backward, Bound, Segment, States, Turn, _chained, eager
+from fpipe.stages.segments import Backward, Bound, Segment, States, Turn, chained, eager
 from fpipe.stages.tape import InputPass
 from fpipe.stages.traced.graph import FakeTensor
 from fpipe.stages.traced.modes import MODES
@@ -23,6 +24,11 @@ from fpipe.stages.traced.trace import Trace
 
 __all__ = ["Tracer"]
 
+_SUSPICIOUS = 50
+_RETRACED = (
+    f"{_SUSPICIOUS} times. Each new shape needs a trace, as does each new Python number or string in the arguments or "
+    "around the function. Pad to a few lengths, and pass values that change as tensors."
+)
 _REASONS = {
     "DataDependentOutputException": "it reads a tensor's value in Python",
     "DynamicOutputShapeException": "a shape depends on a tensor's values",
@@ -37,6 +43,7 @@ class Tracer:
         self._limit = limit
         self._traces: OrderedDict[tuple[Hashable, ...], Trace] = OrderedDict()  # a key starts with the function's id
         self._watched: dict[int, Surroundings] = {}
+        self._counts: Counter[int] = Counter()
 
     def __len__(self) -> int:
         return len(self._traces)
@@ -71,7 +78,7 @@ class Tracer:
 
             if len(stages) == 1:
                 return run(stages[0], x, turn, states)
-            return _chained([partial(run, stage) for stage in stages], x, turn, states)
+            return chained([partial(run, stage) for stage in stages], x, turn, states)
 
         return segment
 
@@ -95,6 +102,9 @@ class Tracer:
         return trace
 
     def _trace(self, bound: Bound, x: Packet, turn: Turn, states: States, option: bool | str) -> Trace:
+        self._counts[bound.number] += 1
+        if self._counts[bound.number] == _SUSPICIOUS:
+            warnings.warn(f"jit has traced stage {bound.number} ({bound.stage.name}) {_RETRACED}", stacklevel=1)
         # On real tensors first: the stage's own faults are raised as they are, and its caches fill with real values.
         eager([bound])(x._replace(tensors=tuple([tensor.clone() for tensor in x.tensors])), turn, dict(states))
         watched = self._watched[id(bound.stage.fn)] = Surroundings(bound.stage.fn)
@@ -125,5 +135,5 @@ def _untraceable(bound: Bound, error: Exception) -> Error:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith((*torch.__path__, PACKAGE))]
     lines = traceback.format_list(outside[-1:])
-    reason = _REASONS.get(type(error).__name__, str(error).partition("\n")[0].rstrip("."))
+    reason = _REASONS.get(type(error).__name__, str(error).partition("\n")[0].partition(". If")[0].rstrip("."))
     return Error(f"jit cannot trace stage {bound.number} ({bound.stage.name}): {reason}.\n{''.join(lines)}{WAY_OUT}")

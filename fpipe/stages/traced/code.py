@@ -1,4 +1,4 @@
-"""Turns operations into a Python function that calls torch as directly as it can and drops each value at its last use."""
+"""Turns operations into a Python function that calls torch directly and drops each value at its last use."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,13 +6,12 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from optree import tree_map
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpipe.stages.sums import Sums
-from fpipe.stages.traced.graph import Op, Value, aten
+from fpipe.stages.traced.graph import RESHAPES, Op, Value, aten, each
 
 # Empties its list of inputs, so that it alone holds them.
 Part = Callable[[list[Any], Sums | None], list[Any]]
@@ -25,7 +24,6 @@ bare = partial(
         DispatchKeySet.add, [getattr(DispatchKey, name) for name in _SKIPPED], DispatchKeySet(DispatchKey.Undefined)
     ),
 )
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value | None], *, direct: bool) -> Part:
@@ -50,9 +48,13 @@ def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value |
     kept = set(results)
     lines = []
     for op in ops:
-        target = _direct(op) if direct else op.target
-        callee = f"sums.{target}" if type(target) is str else show(target)
-        arguments = [*map(show, op.args), *(f"{name}={show(x)}" for name, x in op.kwargs.items())]
+        args = op.args
+        if op.target in RESHAPES and args[1] and not args[0].root.writes:
+            # Not `view`, since a kernel may lay out its result otherwise than its fake does.
+            callee, args = f"{show(args[0])}.reshape", args[1]
+        else:
+            callee = f"sums.{op.target}" if type(op.target) is str else show(_direct(op) if direct else op.target)
+        arguments = [*map(show, args), *(f"{name}={show(x)}" for name, x in op.kwargs.items())]
         lines.append(f"{assigned(op.outs)} = {callee}({', '.join(arguments)}); _ = None")
         if dead := [show(x) for x in dict.fromkeys(op.reads + op.makes) if last[x] is op and x not in kept]:
             lines.append(f"del {', '.join(dead)}")
@@ -65,26 +67,22 @@ def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value |
 
 def _direct(op: Op) -> Any:
     """The quickest callable for an operation. Torch's generated bindings beat `torch.ops` by microseconds."""
-    if op.target in _RESHAPES and not op.args[0].root.writes:
-        return Tensor.reshape  # a kernel may lay out its result otherwise than its fake does
     if op.target is aten.mkldnn_rnn_layer.default:
         return torch.enable_grad()(op.target)  # or it leaves out the workspace that its backward needs
-    if not isinstance(op.target, torch._ops.OpOverload):
+    if getattr(op.target, "namespace", None) != "aten":
         return op.target
-    if op.target.namespace != "aten":
-        return op.target
-    args, kwargs = tree_map(_stand_in, (op.args, op.kwargs))
+    args, kwargs = each(Value, _stand_in, (op.args, op.kwargs))
     for home in (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase):
         if binding := getattr(home, op.target.overloadpacket.__name__, None):
-            with suppress(Exception), bare(), _Probe() as probe:
+            with suppress(Exception), bare(), _Probe() as probe:  # type: ignore[no-untyped-call]
                 binding(*args, **kwargs)
             if probe.reached is op.target:
                 return binding
     return op.target._op
 
 
-def _stand_in(x: Any) -> Any:
-    return torch.empty(x.like.shape, dtype=x.like.dtype, device="meta") if type(x) is Value else x
+def _stand_in(value: Value) -> Tensor:
+    return torch.empty(value.like.shape, dtype=value.like.dtype, device="meta")
 
 
 class _Probe(TorchDispatchMode):

@@ -4,7 +4,7 @@ A value is known by its place in memory, not by its tensor object. So detaches, 
 back to a known value leave no operation behind, and every value knows which others an in-place change reaches.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,12 +13,15 @@ import torch
 import torch._functorch.config
 from optree import tree_leaves, tree_map
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fpipe.stages import keys
 
 aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # These update their running statistics, and their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 
@@ -62,6 +65,11 @@ class Op:
             value.op = self
 
 
+def each(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `fn` applied to the leaves of one kind."""
+    return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
+
+
 def _values(tree: Any) -> list[Value]:
     return [leaf for leaf in tree_leaves(tree) if type(leaf) is Value]
 
@@ -79,6 +87,15 @@ def generator_states(device: torch.device) -> list[Tensor]:
 def rewind(device: torch.device, states: list[Tensor]) -> None:
     for generator, state in zip(keys.generators(device), states, strict=True):
         generator.set_state(state)
+
+
+class _NoLists(TorchFunctionMode):
+    """`tolist` reads a captured tensor's memory without an operation."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.tolist and not isinstance(args[0], FakeTensor):
+            raise NotImplementedError("it reads a captured tensor's values in Python")
+        return func(*args, **(kwargs or {}))
 
 
 class Recorder(TorchDispatchMode):
@@ -99,9 +116,10 @@ class Recorder(TorchDispatchMode):
         # The autocast cache would mix real casts of captured weights with fake ones.
         torch.clear_autocast_cache()
         try:
-            with keys.borrowed(torch.device("cpu")), torch.compiler.set_stance("force_eager"), self.fakes, self:
+            with keys.borrowed(torch.device("cpu")), torch.compiler.set_stance("force_eager"):
                 self._mark_stream()
-                yield
+                with self.fakes, self, _NoLists():
+                    yield
         finally:
             torch.clear_autocast_cache()
 
@@ -122,11 +140,8 @@ class Recorder(TorchDispatchMode):
         self._new(fake)
         return fake
 
-    def value(self, tensor: Tensor) -> Value:
-        return self.known[_place(self._fake(tensor))]
-
     def values(self, tree: Any) -> Any:
-        return tree_map(lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+        return each(Tensor, lambda tensor: self.known[_place(self._fake(tensor))], tree)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -138,7 +153,7 @@ class Recorder(TorchDispatchMode):
             result = func(*args)
             self.ops.append(Op(Tensor.clone, args, self._new(result)))
             return result
-        args, kwargs = tree_map(self._fake, (args, kwargs))
+        args, kwargs = each(Tensor, self._fake, (args, kwargs))
         operands, options = self.values((args, kwargs))
         schema = func._schema.arguments
         named = dict(zip([argument.name for argument in schema], operands, strict=False)) | options
@@ -154,6 +169,8 @@ class Recorder(TorchDispatchMode):
             written = [named["running_mean"], named["running_var"]]
         if func is aten.as_strided.default and "storage_offset" in named and operands[0].root.op is None:
             raise NotImplementedError("as_strided is given an offset into an input's storage")
+        if func in RESHAPES and (source := operands[0].op) and source.target in RESHAPES:
+            operands = source.args[0], operands[1]
         random = torch.Tag.nondeterministic_seeded in func.tags and self._draws(schema, named)
         outs = tree_map(lambda leaf: self._new(leaf) if isinstance(leaf, Tensor) else None, result)
         op = Op(func, operands, outs, options, random or result is None or bool(_values(written)))
@@ -165,11 +182,11 @@ class Recorder(TorchDispatchMode):
             self._mark_stream()
         return result
 
-    def _fake(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or (isinstance(leaf, FakeTensor) and leaf.fake_mode is self.fakes):
-            return leaf
+    def _fake(self, leaf: Tensor) -> Tensor:
         if isinstance(leaf, FakeTensor):
-            raise NotImplementedError("it reads a tensor that it stored during an earlier trace, as a cache does")
+            if leaf.fake_mode is self.fakes:
+                return leaf
+            raise NotImplementedError("it reads a tensor that it stored during an earlier trace")
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout is not torch.strided:
             raise NotImplementedError(f"it captures a {type(leaf).__name__} that is not a plain dense tensor")
         if id(leaf) not in self.captured:

@@ -57,7 +57,7 @@ def capture(run: Callable[[], list[Tensor]], device: torch.device) -> tuple[list
 
     `torch.cuda.graph` would wait for the whole device, and so for receives whose senders wait for this rank.
     """
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         run()  # compiling, tuning and cuBLAS's workspace cannot be captured

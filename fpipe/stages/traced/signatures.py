@@ -27,7 +27,7 @@ def layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.is_conj()
 
 
-def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Hashable:
+def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if isinstance(x, Tensor):
         return found.setdefault(id(x), (len(found), x))[0], x.requires_grad, layout(x)
     if x is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 PACKAGE = str(Path(__file__).parents[2])
@@ -33,7 +34,7 @@ class Surroundings:
         return [
             new
             for old, new in zip(before, self._values, strict=True)
-            if old is not new and not (type(old) is type(new) and type(old) in (int, float, str) and old == new)
+            if old is not new and not (type(old) is type(new) and type(old) in (int, float, str, bytes) and old == new)
         ]
 
 
@@ -43,7 +44,8 @@ def _is_users(filename: str) -> bool:
 
 def _walk(fn: Callable[..., Any]) -> list[Reader]:
     readers: list[Reader] = []
-    queue, seen, names = deque([fn]), {}, {"__call__", "forward"}
+    queue: deque[Any] = deque([fn])
+    seen, names = {}, {"__call__", "forward"}
     unnamed: list[tuple[Any, str]] = []  # attributes that no code met so far mentions
 
     def watch(read: Reader) -> None:
@@ -65,6 +67,8 @@ def _walk(fn: Callable[..., Any]) -> list[Reader]:
                 queue += [x.__func__, x.__self__]
             elif isinstance(x, partial):
                 queue += [x.func, x.args, x.keywords]
+            elif isinstance(x, np.ndarray) and x.size <= _MOST:
+                watch(x.tobytes)
             elif isinstance(x, tuple):
                 queue += x[:_MOST]
             elif isinstance(x, dict | list):
@@ -77,7 +81,7 @@ def _walk(fn: Callable[..., Any]) -> list[Reader]:
                     if name in _MODULE_TABLES or not name.startswith("_"):
                         watch(partial(vars(x).get, name))
             elif hasattr(x, "__dict__") and (
-                not isinstance(x, ModuleType) or _is_users(getattr(x, "__file__", "<frozen"))
+                not isinstance(x, ModuleType) or _is_users(vars(x).get("__file__") or "<frozen")
             ):
                 queue += x.__bases__ if isinstance(x, type) else [type(x)]
                 unnamed += [(vars(x), name) for name in vars(x)]

@@ -1,6 +1,6 @@
 """One stage at one signature: the eager engine, recorded once, as plain functions for F, I and W."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class Trace:
         self._held = list(dict.fromkeys(roots + views + [value for value in shared if value.root in roots]))
         self._shared = set(shared)
         self._exposed = [at for at, value in enumerate(self._held) if value in self._shared]
-        self._passes = {usual: self._cut(*backward)} if training else {}
+        self._passes: dict[Strides, Passes] = {usual: self._cut(*backward)} if training else {}
 
         homes = [value.root for value in outputs[: len(y.tensors)]]
         linked = [inputs[0][at] for at in x.aliased]
