@@ -1,0 +1,136 @@
+"""An exception, a death or a stall on one rank ends the call on all."""
+
+import os
+import signal
+import time
+
+import optree
+import pytest
+import torch
+from launch import Job, job
+from models import SCHEDULES, autograd, block, close, model, schedule, tokens
+
+import fpipe as fp
+
+
+class InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, trouble):
+        ctx.trouble = trouble
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.trouble()
+        return grad, None
+
+
+def troubled(world, name, trouble, number=3, backward=False):
+    """A pipeline whose stage `number` calls `trouble` on a microbatch of one row, in the first replica."""
+
+    def fn(p, h, batch):
+        if len(h) == 1 and world.replica == 0:
+            h = InBackward.apply(h, trouble) if backward else trouble() or h
+        return block(p, h, batch)
+
+    stages, params = model()
+    stages[number] = fp.Stage(fn, stages[number].params)
+    pipe = fp.Pipeline(stages, schedule(name, world.size, 4), world)
+    return pipe, params, pipe.shard(params)
+
+
+def fail_a_step(pipe, own):
+    batch = fp.Microbatches(tokens(rows) for rows in (2, 2, 1, 2))
+    start = time.monotonic()
+    with pytest.raises(BaseException) as caught:
+        pipe.value_and_grad(own, batch)
+    text = "\n".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+    return caught.type, text, time.monotonic() - start
+
+
+def boom():
+    raise ValueError("boom")
+
+
+def raise_and_go_on(world, name, backward):
+    pipe, params, own = troubled(world, name, boom, backward=backward)
+    before = optree.tree_map(torch.clone, own)
+    failure = fail_a_step(pipe, own)
+    close(own, before, 0)
+    loss, grads = pipe.value_and_grad(own, tokens())
+    close((loss, pipe.gather(grads)), autograd(pipe.stages, params, tokens()))
+    return failure
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_exception_keeps_its_type_the_others_name_its_rank_and_training_can_go_on(name, backward):
+    results = job(4).run(raise_and_go_on, name, backward)
+    program = schedule(name, 4, 4)
+    slot = 3 * program.stages // 8
+    culprit = program.placement[slot]
+    with fp.local(4) as world:
+        alone = raise_and_go_on(world, name, backward)
+    for rank, (kind, text, seconds) in [*enumerate(results), (culprit, alone)]:
+        assert kind is ValueError if rank == culprit else issubclass(kind, fp.Error)
+        assert f"rank {culprit}" in text and "boom" in text and "microbatch 2" in text and "3 (fn)" in text
+        assert any(f"action {slot}{letter}2" in text for letter in ("BI" if backward else "F"))
+        assert seconds < 5
+
+
+def test_an_exception_reaches_the_other_replicas():
+    results = job(4).run(raise_and_go_on, "zbv", False, replicas=2)
+    assert sum(kind is ValueError for kind, _, _ in results) == 1
+    assert all("rank 1 of replica 0" in text for _, text, _ in results)
+
+
+def signalled(world, number):
+    pipe, _, own = troubled(world, "one_f_one_b", lambda: os.kill(os.getpid(), number))
+    return fail_a_step(pipe, own), number == signal.SIGKILL and fail_a_step(pipe, own)
+
+
+def test_a_killed_rank_is_named_at_once_and_stays_gone():
+    results = Job(4).attempt(signalled, signal.SIGKILL)
+    assert results.pop(1) is None
+    for (kind, text, seconds), again in results:
+        assert issubclass(kind, fp.Error) and "rank 1 ended or was killed" in text and "(this one) was" in text
+        assert seconds < 5 and issubclass(again[0], fp.Error) and again[2] < 5
+
+
+def test_a_frozen_process_ends_the_call_at_the_timeout():
+    frozen = Job(3)
+    results = frozen.attempt(signalled, signal.SIGSTOP, timeout=2, skip=[1])
+    frozen.stop()
+    for (kind, text, _), _ in (results[0], results[2]):
+        assert (
+            issubclass(kind, fp.Error) and "timeout of 2 s" in text and "(this one) was waiting for rank 1 in" in text
+        )
+
+
+def test_an_interrupt_ends_the_call_on_all():
+    results = [failure for failure, _ in job(4).run(signalled, signal.SIGINT)]
+    assert results.pop(1)[0] is KeyboardInterrupt
+    assert all("rank 1: KeyboardInterrupt" in text for _, text, _ in results)
+
+
+def stall(world):
+    pipe, _, own = troubled(world, "one_f_one_b", lambda: time.sleep(4))
+    return fail_a_step(pipe, own)
+
+
+def test_a_stalled_rank_is_named_with_its_action():
+    results = job(4).run(stall, timeout=2)
+    assert all(issubclass(kind, fp.Error) and "timeout of 2 s" in text for kind, text, _ in results)
+    assert all("rank 1 was in 1F2" in text and "(this one) was waiting" in text for _, text, _ in results[::3])
+
+
+def raise_between_steps(world):
+    pipe, _, own = troubled(world, "zbv", boom)
+    if world.rank == 1:
+        raise OSError("no such data")
+    pipe.value_and_grad(own, tokens())
+
+
+def test_an_exception_between_steps_reaches_the_others():
+    results = job(2).attempt(raise_between_steps)
+    assert results[1].kind is OSError and "rank 1: OSError: no such data" in results[0].text
