@@ -47,6 +47,7 @@ def batches(rows=(3, 5, 2, 4)):
 
 
 CUTS = ["b", "c", "d"]
+COMPILED = torch.compile(lambda x: x.sin() * 2, backend="eager")
 
 
 class Reverse(torch.autograd.Function):
@@ -138,6 +139,13 @@ def briefly_frozen(m, x):
     return y
 
 
+def briefly_in_eval_mode(m, x):
+    x = x * (2 if m.training else 3)
+    y = chain(m.eval(), x)
+    m.train()
+    return y
+
+
 def catching(m, x):
     try:
         return chain(m, x)
@@ -163,6 +171,7 @@ BODIES = {
     "a tensor hook": hooked,
     "no_grad across a cut": with_a_teacher,
     "a layer frozen for a while": briefly_frozen,
+    "eval mode for a while": briefly_in_eval_mode,
     "except Exception": catching,
     "a profiler's range": profiled,
     "a Function with an input that only its backward knows": straight_through,
@@ -177,6 +186,9 @@ BODIES = {
     "the model twice": lambda m, x: chain(m, x) * chain(m, x.flip(0)),
     "a layer that is never called": lambda m, x: m.d(m.b(m.a(x))),
     "forward called by name": lambda m, x: m.d.forward(m.c.forward(m.b.forward(m.a.forward(x)))),
+    "vmap": lambda m, x: (h := torch.vmap(torch.sin)(m.a(x))) * chain(m, h),
+    "a compiled function": lambda m, x: COMPILED(chain(m, COMPILED(m.a(x)))),
+    "a loop as long as the batch": lambda m, x: m.d(m.c(torch.stack([m.b(row) for row in m.a(x)]))),
     "a distribution": lambda m, x: torch.distributions.Normal(m.a(x), 1).log_prob(m.d(m.c(m.b(x)))),
     "several results": lambda m, x: (top := m.a(x).topk(2)).values.sum() * m.d(m.c(m.b(x))).gather(1, top.indices),
 }  # fmt: skip
@@ -244,6 +256,7 @@ LAYERS = {
         lambda m, x: m.a(x).log_prob(m.d(m.c(m.b(x)))),
         lambda: {"a": Block(lambda _, y: torch.distributions.Normal(y, 1))},
     ),
+    "a compiled layer": (chain, lambda: {"b": torch.compile(nn.Sequential(nn.Linear(4, 4)), backend="eager")}),
     "an LSTM": (lambda m, x: m.d(m.c(m.b(m.a(x))[0])), lambda: {"b": nn.LSTM(4, 4)}),
     "a transformer layer": (chain, lambda: {"b": nn.TransformerEncoderLayer(4, 2, 8, dropout=0)}),
     "spectral norm": (chain, lambda: {"b": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))}),
@@ -392,6 +405,21 @@ def test_stages_hold_neither_the_module_nor_any_tensor_of_a_call():
         gc.enable()
 
 
+def test_a_step_frees_its_parameters_without_the_garbage_collector():
+    split = fp.from_module(Net(unet), loss_fn, batches()[0], cuts=CUTS)
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(split.stages, fp.schedules.zb_h1(2, 4), world)
+        params = {name: param.clone() for name, param in split.params.items()}
+        storages = [weakref.ref(param.untyped_storage()) for param in params.values()]
+        gc.disable()
+        try:
+            pipe.value_and_grad(params, fp.Microbatches(batches()))
+            del params
+            assert all(storage() is None for storage in storages)
+        finally:
+            gc.enable()
+
+
 def counts(self, y):
     self.extra += 1
     return y
@@ -433,6 +461,11 @@ REFUSED = {
         lambda: Net(lambda m, x: m.d(checkpoint(m.b, m.a(x), use_reentrant=True))),
         "'b' lies within.*use_reentrant=False",
     ),
+    "random numbers within vmap": (
+        lambda: Net(lambda m, x: (h := torch.vmap(F.dropout, randomness="different")(x)) * chain(m, h)),
+        "computes something else",
+    ),
+    "TorchScript": (lambda: Net(chain, b=torch.jit.script(nn.Linear(4, 4))), "'b' is TorchScript"),
     "a lazy layer": (lambda: Net(chain, a=nn.LazyLinear(4)), r"'a\.weight' has no shape"),
 }
 

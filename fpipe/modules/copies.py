@@ -1,9 +1,9 @@
-"""Throwaway copies of a module: each call of a stage gets its own, so no call leaves a trace on another."""
+"""Throwaway copies of a module: a stage runs on a fresh or unchanged one, so no call leaves a trace on another."""
 
 import copy
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -11,7 +11,7 @@ from operator import is_
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from fpipe.errors import Error
 from fpipe.modules.values import Absent, items_of, tensors_in
@@ -42,6 +42,10 @@ class Blueprint:
         # deepcopy refuses a tensor with a history, such as one that an earlier forward left in an attribute.
         attributes = tensors_in([vars(part) for part in module.modules()])
         memo = {id(tensor): tensor.detach() for tensor in attributes if tensor.grad_fn is not None}
+        for name in (name for name, part in module.named_modules() if isinstance(part, jit.ScriptModule)):
+            raise Error(
+                f"{name or 'The module'!r} is TorchScript, which keeps its parameters to itself. Pass its source."
+            )
         for name, leaf in chain(module.named_parameters(), module.named_buffers()):
             if nn.parameter.is_lazy(leaf):
                 raise Error(f"{name!r} has no shape yet. Call the module once before from_module.")
@@ -51,6 +55,9 @@ class Blueprint:
             self.root = copy.deepcopy(module, memo)
         except Exception as error:
             raise Error(f"from_module works on a copy of the module, but copy.deepcopy failed: {error}") from error
+        for part in self.root.modules():
+            if "_orig_mod" in part._modules:  # torch.compile's wrapper is bound to one module, so copies go around it
+                vars(part)["forward"] = partial(part.get_submodule("_orig_mod"))
         self.names = {id(part): name for name, part in chain(self.leaves.items(), self.root.named_modules())}
         self.nodes = {name: self._node(name, part) for name, part in self.root.named_modules()}
 
@@ -64,7 +71,7 @@ class Blueprint:
             tuple(self.names[id(leaf)] for leaf in tensors_in([module._parameters, module._buffers])),
             tuple(empty.items()),
             tuple(key for key, value in own.items() if _is_mutable(value) and key not in (*empty, "_modules")),
-            tuple(key for key, value in own.items() if type(value) in _CONTAINERS and key not in INTERNAL),
+            tuple(key for key, value in own.items() if type(value) in _CONTAINERS and key != "_modules"),
         )
 
 
@@ -84,9 +91,12 @@ class Copy:
     `leaves` has a tensor for each name. A `watched` module's forward is `handler(name, forward, args, kwargs)`.
     """
 
-    def __init__(self, blueprint: Blueprint, leaves: Mapping[str, Tensor], watched: Container[str], handler: Handler):
-        self.blueprint, self.leaves, self.watched, self.handler = blueprint, leaves, watched, handler
+    handler: Handler
+
+    def __init__(self, blueprint: Blueprint, leaves: Mapping[str, Tensor], watched: Container[str]) -> None:
+        self.blueprint, self.leaves, self.watched = blueprint, leaves, watched
         self.built: dict[str, nn.Module] = {}
+        self._containers: dict[str, list[Any]] = {}
         self._as_built: dict[str, list[Any]] = {}
 
     def of(self, value: Any) -> Any:
@@ -119,7 +129,8 @@ class Copy:
         if node.name in self.watched:
             # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
             key = "_call_impl" if source["_backward_hooks"] or source["_backward_pre_hooks"] else "forward"
-            attributes[key] = _Forward(self.handler, node.name, weakref.ref(module), key, attributes.get(key))
+            attributes[key] = _Forward(self._handle, node.name, weakref.ref(module), key, attributes.get(key))
+        self._containers[node.name] = [attributes[key] for key in node.containers]
         self._as_built[node.name] = self._contents(node.name)
         return module
 
@@ -131,11 +142,9 @@ class Copy:
         return self.leaves[name] if buffer is None else buffer
 
     def _contents(self, name: str) -> list[Any]:
-        attributes = vars(self.built[name])
-        contents = list(attributes.values())
-        for key in self.blueprint.nodes[name].containers:
-            if type(attributes.get(key)) in _CONTAINERS and attributes[key]:
-                contents += items_of(attributes[key])
+        contents = list(vars(self.built[name]).values())
+        for container in filter(None, self._containers[name]):
+            contents += items_of(container)
         return contents
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
@@ -143,17 +152,19 @@ class Copy:
         within = self.blueprint.nodes[name].within
         before = {inner: self._contents(inner) for inner in within if inner in self.built}
         given = [(arg, items_of(arg)) for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))]
-        return lambda: (
-            not (
-                all(_same(items_of(arg), items) for arg, items in given)
-                and all(_same(self._contents(n), before.get(n) or self._as_built[n]) for n in within if n in self.built)
-            )
-        )
+        return lambda: self.changed(within, before) or not all(_same(items_of(arg), items) for arg, items in given)
+
+    def changed(self, names: Iterable[str], before: Mapping[str, list[Any]]) -> bool:
+        """Whether a module's attributes or hooks differ from `before`, or else from how it was built."""
+        return not all(_same(self._contents(n), before.get(n) or self._as_built[n]) for n in names if n in self.built)
+
+    def _handle(self, *call: Any) -> Any:
+        return self.handler(*call)
 
     def close(self) -> None:
         """Break the reference cycles, so that tensors die without the garbage collector."""
-        self.built.clear()
-        self._as_built.clear()
+        for table in (self.built, self._containers, self._as_built):
+            table.clear()
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """The stage functions."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -53,16 +54,24 @@ class Part:
             if not isinstance(fn, Part) or fn.model is not self.model or fn.stages[0] != at or stage.state is not None:
                 return None
         part = replace(self, stages=range(first, first + len(stages)))
+        spare: list[Copy] = []  # a copy that a call left unchanged serves the step's next microbatch
 
         def joined(params: Sequence[Tree], x: Tree, batch: Tree, begin: Callable[[int], None]) -> Any:
             begin(0)
             merged = {name: leaf for each in params for name, leaf in each.items()}
-            return part.run(merged, x, batch, {}, lambda stage: begin(stage - first))[0]
+            return part.run(merged, x, batch, {}, lambda stage: begin(stage - first), spare)[0]
 
+        weakref.finalize(joined, lambda: [copy.close() for copy in spare])
         return joined
 
     def run(
-        self, params: Tree, x: Tree, batch: Tree, state: Tree, begin: Callable[[int], None] = lambda _: None
+        self,
+        params: Tree,
+        x: Tree,
+        batch: Tree,
+        state: Tree,
+        begin: Callable[[int], None] = lambda _: None,
+        spare: list[Copy] | None = None,
     ) -> tuple[Any, Tree, Run]:
         model = self.model
         near = next(tensors_in((params, state, x and x["values"])), None)
@@ -73,7 +82,10 @@ class Part:
         versions = [constant._version for constant in constants.values()]
         trainable = trainable | {id(leaf) for name, leaf in params.items() if name in model.trainable}
         run = Run(model.route, self.stages, x, device, trainable, begin)
-        copy = Copy(model.blueprint, absent | constants | params | state, model.route.stages, run.call)
+        if spare and any(spare[0].leaves[name] is not leaf for name, leaf in params.items()):
+            spare.pop().close()
+        copy = spare.pop() if spare else Copy(model.blueprint, absent | constants | params | state, model.route.stages)
+        copy.handler = run.call
         try:
             y = run(model.loss_fn, copy, batch)
             for (name, constant), version in zip(constants.items(), versions, strict=True):
@@ -81,7 +93,10 @@ class Part:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
             return y, {name: copy.buffer(name).detach() for name in state}, run
         finally:
-            copy.close()
+            if spare is None or copy.changed(copy.built, {}):
+                copy.close()
+            else:
+                spare.append(copy)
 
     def _fixed(self, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Tensor], set[int]]:
         """Stand-ins for all leaves, this part's constant buffers, and the ids of the stand-ins that are trained."""

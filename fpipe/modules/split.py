@@ -34,6 +34,7 @@ class Split:
     state: dict[str, Tensor]
 
 
+@torch.inference_mode(False)
 def from_module(
     module: nn.Module,
     loss_fn: LossFn,
@@ -174,8 +175,8 @@ class _Example:
         trainable = {id(self.params[name]) for name in self.trainable}
         before = {name: (param.data_ptr(), param.requires_grad) for name, param in self.params.items()}
         with self._observed(buffers) as observer:
-            survey = Survey(observer)
-            survey.copy = copy = Copy(self.blueprint, self.params | buffers, self.blueprint.nodes, survey.call)
+            copy = Copy(self.blueprint, self.params | buffers, self.blueprint.nodes)
+            survey = Survey(observer, copy)
             fresh, generators = observer.attributes(copy), repr((random.getstate(), np.random.get_state()))
             outcome = observer.outcome(Run(Route(), range(1), None, self.device, trainable)(loss_fn, copy, self.batch))
             draws = generators != repr((random.getstate(), np.random.get_state()))

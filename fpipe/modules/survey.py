@@ -42,7 +42,7 @@ class Observer(TorchDispatchMode):
 
     def __init__(self, leaves: Mapping[str, Tensor], readonly: Mapping[Tensor, str], module: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.now = 0
+        self.now = self.draws = 0
         self.reads = WeakIdKeyDictionary()
         self.labels = WeakIdKeyDictionary({leaf: name for name, leaf in leaves.items()})
         self.writes = WeakIdKeyDictionary()
@@ -72,7 +72,8 @@ class Observer(TorchDispatchMode):
 
     def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.read((args, kwargs, _function_inputs()))  # a Function's backward may use what its forward ignores
-        label = hash(repr((str(func), describe((args, kwargs), self.label))))
+        self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        label = hash(repr((str(func), self.draws, describe((args, kwargs), self.label))))
         self.places[label] = place()
         schema = func._schema.arguments if hasattr(func, "_schema") else []
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
@@ -121,10 +122,8 @@ class Call:
 class Survey:
     """Lists the calls that a copy makes, in the order in which they begin."""
 
-    copy: Copy
-
-    def __init__(self, observer: Observer) -> None:
-        self.observer = observer
+    def __init__(self, observer: Observer, copy: Copy) -> None:
+        self.observer, self.copy, copy.handler = observer, copy, self.call
         self.calls: list[Call] = []
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

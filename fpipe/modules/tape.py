@@ -32,6 +32,7 @@ _UNTAPED = {  # a stand-in answers these as well as the tensor would
     torch._C._set_grad_enabled,
 }
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_transform_level = torch._C._functorch.maybe_current_level
 _FREEZERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
@@ -78,7 +79,8 @@ class Run(TorchFunctionMode):
         self.received: dict[int, Tensor] = x["values"] if x else {}
         self.histories = [(value, value.grad_fn) for value in self.received.values()]
         self.blanks: list[tuple[Tensor, Tensor]] = []
-        self.position, self.idle = 0, False
+        self.position, self.idle, self.level = 0, False, _transform_level()
+        self.pinned: list[Tensor] = []
         self.values: dict[int, Callable[[], Tensor | None]] = {}  # weak: only the user's code keeps a value alive
         self.numbers: dict[int, int] = {}
         self.sites: dict[Site, int] = {}
@@ -100,7 +102,7 @@ class Run(TorchFunctionMode):
             return leave.args[0]
         finally:
             self.idle = True  # from here on, only a checkpoint's recomputation calls the copy
-            del self.copy, self.received
+            del self.copy, self.received, self.pinned
             torch.compiler._is_compiling_flag = compiling
             while self.toggled:
                 self.toggled.pop().requires_grad_()
@@ -111,6 +113,9 @@ class Run(TorchFunctionMode):
             return func(*args, **kwargs)
         if args and id(args[0]) in self.trainable and (func == _REQUIRES_GRAD or func in _FREEZERS):
             return self.trainable[id(args[0])] if func == _REQUIRES_GRAD else self._set_trainable(*args, **kwargs)
+        if _transform_level() != self.level:
+            self._pin((args, kwargs))
+            return func(*args, **kwargs)
         name = func.__name__
         if self._replaying():
             if name == self.entries[self.position][0] or _has_tensor((args, kwargs)):
@@ -136,7 +141,7 @@ class Run(TorchFunctionMode):
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for the forward of each module in the route."""
-        if self.idle:
+        if self.idle or _transform_level() != self.level:
             return forward(*args, **kwargs)
         self.latest = site = name, self.counts[name]
         self.counts[name] += 1
@@ -159,6 +164,13 @@ class Run(TorchFunctionMode):
             if on_top:
                 self.__enter__()  # type: ignore[no-untyped-call]
         return forward(*args, **kwargs)
+
+    def _pin(self, arguments: Any) -> None:
+        """The results of `vmap` and its kin cannot be taped. Every stage computes them, so their inputs travel."""
+        for tensor in map(torch.func.debug_unwrap, tensors_in(arguments)):
+            if (number := self._number(tensor)) is not None:
+                self.until[number] = self.route.count
+                self.pinned.append(tensor)
 
     def _set_trainable(self, leaf: Tensor, requires_grad: bool = True) -> Tensor:
         """`requires_grad_` on a parameter. Each stage does it to its own, for one call, so it is not on the tape."""
