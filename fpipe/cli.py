@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -98,11 +98,26 @@ def compare(names: Sequence[str], **options: Any) -> None:
     width = max(map(len, ["schedule", *programs]))
     click.echo(f"{'schedule':{width}}  ranks  stages  microbatches     makespan  bubble  span bubble  peak memory")
     for name, timeline in sorted(timelines.items(), key=lambda item: round(item[1].makespan, 9)):
-        program, memory = programs[name], max(timeline.peak_memory or [0])
+        program, memory = programs[name], max(timeline.peak_memory)
         click.echo(
             f"{name:{width}}{program.ranks:7}{program.stages:8}{program.microbatches:14}{timeline.makespan:13g}"
             f"{timeline.bubble:8.1%}{timeline.span_bubble:13.1%}{memory:13g}"
         )
+
+
+@_command(click.argument("schedule"), *_SIZES, *_COSTS)
+@click.option("--memory-limit", type=float, help="For each rank.  [default: the peak of SCHEDULE]")
+@click.option("--measure", type=click.Choice(["makespan", "span"]), default="makespan", show_default=True)
+def search(schedule: str, memory_limit: float | None, measure: Literal["makespan", "span"], **options: Any) -> None:
+    """Search for the best order of a schedule's stages and microbatches."""
+    program = _load([schedule], options)[schedule]
+    costs = _costs(program, options)
+    before = simulate(program, costs)
+    limit = max(before.peak_memory) if memory_limit is None else memory_limit
+    found = schedules.search(costs, program.placement, program.microbatches, limit, measure=measure)
+    timelines = {schedule: before, "searched": simulate(found, costs)}
+    _write(options["output"], timelines, found)
+    click.echo(pictures.terminal(timelines))
 
 
 def _load(names: Sequence[str], options: dict[str, Any]) -> dict[str, Schedule]:

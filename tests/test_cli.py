@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -91,3 +92,22 @@ def test_the_command_line_does_not_import_torch():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "fpipe.schedules" in modules
     assert "torch" not in modules
+
+
+def test_search_writes_a_faster_order_within_the_schedules_own_memory():
+    assert "searched: makespan" in fpipe("search one_f_one_b -r 3 -m 6 -o found.csv")
+    found, given = simulate(Schedule.from_csv(Path("found.csv").read_text())), simulate(schedules.one_f_one_b(3, 6))
+    assert found.makespan < given.makespan
+    assert max(found.peak_memory) <= max(given.peak_memory)
+    assert "least" in fpipe("search mine.csv --memory-limit 0.5", status=1)
+
+
+def test_the_docs_show_what_the_commands_print():
+    docs = Path(__file__).parents[1] / "docs"
+    session = (docs / "command-line.md").read_text().split("```console\n")[1].split("```")[0]
+    for example in session.split("$ fpipe ")[1:]:
+        line, output = example.split("\n", 1)
+        assert fpipe(line, env={"COLUMNS": "120"}) == output
+    table = (docs / "schedules.md").read_text(encoding="utf-8")
+    for name, *_, bubble, _, memory in map(str.split, fpipe("compare -r 16 -m 64").splitlines()[1:]):
+        assert re.search(rf"\[`{name}`\].* {bubble} \| {memory} \|", table)

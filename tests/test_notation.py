@@ -1,14 +1,17 @@
 """CSV: round trips, files as people save them, and both ways with torch."""
 
 import csv
+import inspect
 import io
 import tracemalloc
 
 import pytest
+from models import autograd, close, model, step, tokens
 from random_programs import random_schedule
 from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 from torch_schedules import PEERS, dump, stand_ins, torch_schedule
 
+import fpipe as fp
 from fpipe import schedules
 from fpipe.errors import Error
 from fpipe.programs import notation, passes
@@ -100,7 +103,7 @@ def test_a_huge_text_is_refused(monkeypatch):
 @pytest.mark.parametrize("name", PEERS)
 @pytest.mark.parametrize(("ranks", "microbatches"), [(1, 2), (2, 4), (3, 9), (4, 8)])
 def test_whatever_torch_dumps_loads(name, ranks, microbatches, tmp_path):
-    for stages_per_rank in [2] if "v" in name[-1] else [1, 2, 5]:
+    for stages_per_rank in [2] if name.endswith("v") else [1, 2, 5]:
         peer = torch_schedule(name, ranks, microbatches, stages_per_rank)
         plain, full = (Schedule.from_csv(dump(peer, form, tmp_path)) for form in ("compute_only", "compute_comms"))
         assert passes.compute_only(full) == plain
@@ -116,3 +119,24 @@ def test_torch_loads_our_files(name, tmp_path):
     peer._load_csv(str(path))
     assert dump(peer, "compute_only", tmp_path).split() == schedule.to_csv().split()
     assert passes.compute_only(Schedule.from_csv(dump(peer, "compute_comms", tmp_path))) == schedule
+
+
+@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.parametrize("form", ["compute_only", "compute_comms"])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_whatever_torch_dumps_trains_to_the_right_gradients(name, form, ranks, tmp_path):
+    peer = torch_schedule(name, ranks, 6, 2 if name.endswith("v") else 4)
+    schedule = Schedule.from_csv(dump(peer, form, tmp_path))
+    (stages, params), batch = model(schedule.stages), tokens()
+    with fp.local(ranks) as world:
+        close(step(world, stages, schedule, params, batch), autograd(stages, params, batch))
+
+
+@pytest.mark.skipif("defer_pp_recv" not in inspect.signature(PEERS["zbv"]).parameters, reason="an older torch")
+def test_torchs_deferred_receives_load_unless_they_cross(tmp_path):
+    in_order, crossed = (torch_schedule(name, 2, 3, defer_pp_recv=True) for name in ("interleaved", "zbv"))
+    assert passes.compute_only(Schedule.from_csv(dump(in_order, "compute_comms", tmp_path))) == schedules.interleaved(
+        2, 3
+    )
+    with pytest.raises(Error, match=r"0SEND_F2 .* would meet 2RECV_B0"):
+        Schedule.from_csv(dump(crossed, "compute_comms", tmp_path))

@@ -1,5 +1,7 @@
 import json
 import re
+import runpy
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -77,3 +79,9 @@ def test_a_timeline_that_takes_no_time_is_drawn():
 def test_a_notebook_shows_a_picture_unless_it_is_huge():
     assert SMALL._repr_svg_() == simulate(SMALL)._repr_svg_() == pictures.svg(SMALL)
     assert schedules.gpipe(8, 1300)._repr_svg_() is None
+
+
+def test_the_gallery_is_up_to_date():
+    images = Path(__file__).parents[1] / "docs" / "images"
+    for name, text in runpy.run_path(str(images / "draw.py"))["gallery"]().items():
+        assert (images / name).read_text() == text, "Run python docs/images/draw.py"

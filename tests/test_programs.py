@@ -154,7 +154,7 @@ def test_a_late_send_delays_its_consumer():
 def test_a_timeline_needs_only_spans():
     first = [Span(Action(0, Kind.F, 0), 100, 101), Span(Action(0, Kind.WAIT_F, 0), 101, 109)]
     timeline = Timeline([first, [Span(Action(1, Kind.F, 0), 103, 104)]])
-    assert (timeline.makespan, timeline.bubble, timeline.span_bubble, timeline.peak_memory) == (4, 0.75, 0, None)
+    assert (timeline.makespan, timeline.bubble, timeline.span_bubble, timeline.peak_memory) == (4, 0.75, 0, ())
 
 
 @pytest.mark.parametrize(

@@ -173,3 +173,21 @@ def test_sharding_keeps_few_stages_whole_with_the_fewest_gathers(max_whole):
 def test_a_gather_starts_ahead_of_need():
     row = lower(schedules.looped_bfs(2, 2, stages_per_rank=4), sharded=True, max_whole=2)[0]
     assert row.index(Action(4, Kind.UNSHARD)) < row.index(Action(2, Kind.F, 0))
+
+
+def test_a_damaged_program_is_refused_or_lowers_to_rows_that_finish():
+    accepted = 0
+    for seed in range(1500):
+        rng, schedule = random.Random(seed), random_schedule(seed)
+        rows = list(map(list, rng.choice([schedule.rows, lower(schedule, sharded=True, forward_only=seed % 5 == 0)])))
+        row = rng.choice(rows)
+        stray = Action(rng.randrange(schedule.stages), rng.choice(list(Kind)), rng.choice([0, 1, None]))
+        action = stray if seed % 3 == 0 else row.pop(rng.randrange(len(row)))
+        row.insert(rng.randint(0, len(row)), action)
+        try:
+            damaged = Schedule(rows)
+        except Error:
+            continue
+        accepted += 1
+        run_blocking(lower(damaged, forward_only=damaged.graph.forward_only), damaged.placement)
+    assert 100 < accepted < 1000

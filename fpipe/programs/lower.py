@@ -55,13 +55,14 @@ def lower(
         raise ScheduleError("This schedule has only forwards, so it cannot give gradients.")
     timing = _time_forwards(schedule) if forward_only else _time(schedule, costs, scale)
     graph, _, ends = timing
-    events = _computes_and_transfers(timing)
-    if replicated or sharded:
-        for row, bounds in zip(events, pairwise(graph.offsets), strict=True):
-            computes = [(graph.actions[n], ends[n]) for n in range(*bounds) if graph.actions[n].kind in COMPUTES]
+    rows = []
+    for numbers, events in _computes_and_transfers(timing):
+        if replicated or sharded:
+            computes = [(graph.actions[n], ends[n]) for n in numbers if graph.actions[n].kind in COMPUTES]
             collectives = [*_reductions(computes), *(_gathers(computes, max_whole) if sharded else ())]
-            row += ((time, _COLLECTIVE, n, action) for n, (time, action) in enumerate(collectives))
-    return tuple(tuple(map(itemgetter(3), sorted(row))) for row in events)
+            events += ((time, _COLLECTIVE, n, action) for n, (time, action) in enumerate(collectives))
+        rows.append(tuple(map(itemgetter(3), sorted(events))))
+    return tuple(rows)
 
 
 def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None) -> Timing:
@@ -107,26 +108,26 @@ def _time_forwards(schedule: Schedule) -> Timing:
     return Graph(tuple(tuple(action for _, action in row) for row in rows)), starts, [start + 1 for start in starts]
 
 
-def _computes_and_transfers(timing: Timing) -> list[list[Event]]:
+def _computes_and_transfers(timing: Timing) -> Iterator[tuple[range, list[Event]]]:
+    """For each rank, the numbers of its actions and its events."""
     graph, starts, ends = timing
-    computes = [(n, action) for n, action in enumerate(graph.actions) if action.kind in COMPUTES]
-    slack = (sum(ends) - sum(starts)) / len(computes)
-    events: list[list[Event]] = [[] for _ in graph.offsets[1:]]
-    for n, action in computes:
-        own = events[graph.rank[n]]
-        own.append((starts[n], _COMPUTE, n, action))
-        if (source := graph.source[n]) is None:
-            continue
-        stage, kind, microbatch = action
-        send, receive, wait = _FORWARD if kind is F else _BACKWARD
-        origin, sender = graph.actions[source].stage, graph.rank[source]
-        own.append((ends[source], _TRANSFER, source, Action(stage, receive, microbatch)))
-        events[sender].append((ends[source], _TRANSFER, source, Action(origin, send, microbatch)))
-        # The wait stands right before a compute, where a stall holds up no transfer.
-        stop = graph.offsets[sender + 1]
-        later = bisect_left(starts, starts[n] + slack, source + 1, stop)
-        events[sender].append((starts[later] if later < stop else math.inf, _WAIT, n, Action(origin, wait, microbatch)))
-    return events
+    consumers = {source: n for n, source in enumerate(graph.source) if source is not None}
+    slack = (sum(ends) - sum(starts)) / sum(action.kind in COMPUTES for action in graph.actions)
+    for first, stop in pairwise(graph.offsets):
+        events: list[Event] = []
+        for n in range(first, stop):
+            stage, kind, microbatch = action = graph.actions[n]
+            send, receive, wait = _FORWARD if kind is F or kind is _FORWARD[0] else _BACKWARD
+            if kind in COMPUTES:
+                events.append((starts[n], _COMPUTE, n, action))
+            if (source := graph.source[n]) is not None:
+                events.append((ends[source], _TRANSFER, source, Action(stage, receive, microbatch)))
+            if n in consumers:
+                events.append((ends[n], _TRANSFER, n, Action(stage, send, microbatch)))
+                # The wait stands right before a compute, where a stall holds up no transfer.
+                later = bisect_left(starts, starts[consumers[n]] + slack, n + 1, stop)
+                events.append((starts[later] if later < stop else math.inf, _WAIT, n, Action(stage, wait, microbatch)))
+        yield range(first, stop), events
 
 
 def _reductions(computes: list[tuple[Action, float]]) -> Iterator[tuple[float, Action]]:

@@ -57,9 +57,9 @@ class Timeline:
         return self._idle(self.span)
 
     @cached_property
-    def peak_memory(self) -> tuple[float, ...] | None:
-        """The most that each rank holds at once."""
-        return None if self.memory is None else tuple(max(row, default=0) for row in self.memory)
+    def peak_memory(self) -> tuple[float, ...]:
+        """The most that each rank holds at once, or nothing if memory is not known."""
+        return tuple(max(row, default=0) for row in self.memory or ())
 
     def _idle(self, length: float) -> float:
         return max(0.0, 1 - sum(self.busy) / (len(self.rows) * length)) if length else 0.0
