@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from operator import is_
 from types import MethodType
 from typing import Any
@@ -81,6 +81,10 @@ def _is_mutable(value: Any) -> bool:
     return type(value) in _CONTAINERS or isinstance(value, (nn.Module, Absent, MethodType, partial))
 
 
+def _contents(views: Iterable[Iterable[Iterable[Any]]]) -> list[Any]:
+    return list(chain.from_iterable(filter(None, chain.from_iterable(views))))
+
+
 def _same(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
@@ -96,8 +100,8 @@ class Copy:
     def __init__(self, blueprint: Blueprint, leaves: Mapping[str, Tensor], watched: Container[str]) -> None:
         self.blueprint, self.leaves, self.watched = blueprint, leaves, watched
         self.built: dict[str, nn.Module] = {}
-        self._containers: dict[str, list[Any]] = {}
-        self._as_built: dict[str, list[Any]] = {}
+        self._views: dict[str, list[Iterable[Any]]] = {}  # live views of each module's attributes and containers
+        self._as_built: list[Any] = []  # what they showed at first
 
     def of(self, value: Any) -> Any:
         """This copy's version of something in the blueprint."""
@@ -130,8 +134,8 @@ class Copy:
             # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
             key = "_call_impl" if source["_backward_hooks"] or source["_backward_pre_hooks"] else "forward"
             attributes[key] = _Forward(self._handle, node.name, weakref.ref(module), key, attributes.get(key))
-        self._containers[node.name] = [attributes[key] for key in node.containers]
-        self._as_built[node.name] = self._contents(node.name)
+        views = self._views[node.name] = [attributes.values(), *(items_of(attributes[key]) for key in node.containers)]
+        self._as_built += _contents([views])
         return module
 
     def buffer(self, name: str) -> Tensor:
@@ -141,30 +145,28 @@ class Copy:
         buffer = None if module is None or key in module._non_persistent_buffers_set else module._buffers.get(key)
         return self.leaves[name] if buffer is None else buffer
 
-    def _contents(self, name: str) -> list[Any]:
-        contents = list(vars(self.built[name]).values())
-        for container in filter(None, self._containers[name]):
-            contents += items_of(container)
-        return contents
+    def changed(self) -> bool:
+        """Whether any attribute or hook differs from how it was built."""
+        return not _same(_contents(self._views.values()), self._as_built)
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""
-        within = self.blueprint.nodes[name].within
-        before = {inner: self._contents(inner) for inner in within if inner in self.built}
-        given = [(arg, items_of(arg)) for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))]
-        return lambda: self.changed(within, before) or not all(_same(items_of(arg), items) for arg, items in given)
+        views = [self._views[inner] for inner in self.blueprint.nodes[name].within if inner in self._views]
+        views.append([items_of(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))])
+        before, modules, items = _contents(views), len(self._views), len(self._as_built)
 
-    def changed(self, names: Iterable[str], before: Mapping[str, list[Any]]) -> bool:
-        """Whether a module's attributes or hooks differ from `before`, or else from how it was built."""
-        return not all(_same(self._contents(n), before.get(n) or self._as_built[n]) for n in names if n in self.built)
+        def changed() -> bool:
+            built_since = islice(self._views.values(), modules, None)
+            return not _same(_contents([*views, *built_since]), before + self._as_built[items:])
+
+        return changed
 
     def _handle(self, *call: Any) -> Any:
         return self.handler(*call)
 
     def close(self) -> None:
         """Break the reference cycles, so that tensors die without the garbage collector."""
-        for table in (self.built, self._containers, self._as_built):
-            table.clear()
+        self.built, self._views, self._as_built = {}, {}, []
 
 
 @dataclass(eq=False, slots=True)

@@ -93,7 +93,7 @@ class Part:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
             return y, {name: copy.buffer(name).detach() for name in state}, run
         finally:
-            if spare is None or copy.changed(copy.built, {}):
+            if spare is None or copy.changed():
                 copy.close()
             else:
                 spare.append(copy)

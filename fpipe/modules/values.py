@@ -34,8 +34,8 @@ def place() -> str:
     return f"{file}:{line} (`{linecache.getline(file, line).strip()}`)"
 
 
-def items_of(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
+def items_of(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
