@@ -1,0 +1,6 @@
+"""Measures a model, and chooses its cut, placement and order."""
+
+from fpipe.planner.planning import plan
+from fpipe.planner.plans import Plan
+
+__all__ = ["Plan", "plan"]

@@ -1,0 +1,123 @@
+"""`plan`: measure, then search the cut, the placement and the order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from math import inf
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.pipeline import layout as layouts
+from fpipe.pipeline.agreement import agree, describe_stages
+from fpipe.pipeline.pipeline import Pipeline
+from fpipe.pipeline.runner import _size as size_of
+from fpipe.planner.measure import PROBE_BYTES, Model, link
+from fpipe.planner.plans import Plan, PlannedPipeline
+from fpipe.programs.simulate import Costs, amounts, simulate
+from fpipe.schedules import one_f_one_b, search
+from fpipe.schedules.cuts import Layout, Profile, arrange
+from fpipe.schedules.steer import steer
+from fpipe.stages import dtensors, keys
+from fpipe.stages.microbatches import cut
+from fpipe.stages.stage import Stage
+from fpipe.stages.trees import Elsewhere, Shard, Tree, flatten
+from fpipe.worlds.world import World
+
+
+def plan(
+    stages: Sequence[Stage],
+    params: Tree,
+    batch: Tree,
+    world: World,
+    *,
+    microbatches: int,
+    memory_limit: float | None = None,
+    state: Tree = None,
+    frozen: Sequence[str] = (),
+    sharded: bool = False,
+    jit: bool | str = False,
+) -> PlannedPipeline:
+    """The fastest pipeline found for batches like `batch`. Its `.plan` can be printed and saved.
+
+    `params` and `state` are whole trees, which may be on the meta device. `memory_limit` is the bytes of activations
+    that a rank may hold: by default, what 1F1B holds on an even cut. All ranks call this, and get the same plan.
+    """
+    options: dict[str, Any] = {"frozen": frozen, "sharded": sharded, "jit": jit}
+    even = Pipeline(stages, one_f_one_b(getattr(world, "size", 1), microbatches), world, **options)
+    with world.guard(), torch.inference_mode(False), torch.no_grad():
+        limit = memory_limit if memory_limit in (None, inf) else amounts("memory_limit", [memory_limit])[0]
+        model = _model(even, params, state, frozen, jit)
+        parts = cut(batch, microbatches, model.device, world.replicas if world.processes == 1 else 1)
+        facts = {"stages": describe_stages(stages), "parameters": model.layout.description}
+        facts["options"] = f"microbatches={microbatches}, memory_limit={limit}, sharded={sharded}"
+        sizes = [size for theirs in agree(world, "plan", facts, list(map(size_of, parts))) for size in theirs]
+        # Time goes by the average microbatch, and memory by the largest.
+        typical = min(parts, key=lambda part: abs(size_of(part) - fmean(sizes)))
+        factor = fmean(sizes) / size_of(typical) if size_of(typical) else 1
+
+        def times(bounds: Sequence[int], repeats: int) -> list[list[float]]:
+            rows = model.times([range(*span) for span in pairwise(bounds)], typical, repeats, microbatches)
+            return _pooled(world, [[value * factor for value in row] for row in rows], median)
+
+        with keys.borrowed(model.device):
+            f, i, w, output_bytes = times(range(len(stages) + 1), 3)
+            after_f, after_i = _pooled(world, model.memory(max(parts, key=size_of)), max)
+            profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
+            if limit is None:
+                plain = Layout((0, *even.cuts, len(stages)), even.schedule.placement)
+                limit = max(simulate(even.schedule, profile.costs(plain)).peak_memory)
+            layout = arrange(profile, world.size, microbatches, limit)
+            # Stages that share a slot also share overheads and caches, so time the slots as they will run.
+            costs = profile.costs(layout, times(layout.bounds, 5)[:3] + profile.columns(layout)[3:])
+
+        schedule = search(costs, layout.placement, microbatches, limit)
+        totals = [sum(sizes[microbatch::microbatches]) for microbatch in range(microbatches)]
+        stateful = any(stage.state is not None for stage in stages)
+        order, scale = steer(schedule, costs, totals, keep_order=stateful) if len(set(totals)) > 1 else (schedule, None)
+        predicted = simulate(order, costs, scale=scale).makespan + profile.after(layout)
+        found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, predicted)
+        first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
+        return first.pipeline(stages, world, **options)
+
+
+def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> Model:
+    """Each stage stands for a rank here, so that a leaf's holders are the stages that read it."""
+    stages, world = pipe.stages, pipe.world
+    if state is None and (stateful := [n for n, stage in enumerate(stages) if stage.state is not None]):
+        raise Error(f"Stage {stateful[0]} has state. Pass state=...")
+    (leaves, structure), (kept, state_structure) = flatten(params), flatten(state)
+    layout = layouts.resolve(stages, range(len(stages)), frozen, "params", structure)
+    state_layout = layouts.resolve(stages, range(len(stages)), frozen, "state", state_structure)
+    layouts.check_named(layout, leaves, stages)
+    for path, leaf in zip(layout.paths + state_layout.paths, leaves + kept, strict=True):
+        if isinstance(leaf, Elsewhere | Shard):
+            raise Error(f"plan() takes whole trees, and {path!r} is not whole. Gather it, or pass meta tensors.")
+    device = world.target or next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_meta), world.device)
+    stages = tuple(replace(stage, jit=jit) if stage.jit is None else stage for stage in stages)
+    return Model(stages, layout, leaves, state_layout, kept, device, keys.generators(device))
+
+
+def _profile(world: World, model: Model, layers: Costs, output_bytes: Sequence[float]) -> Profile:
+    measured = world.run([link(world.grid, member, model.device) for member in world.members])
+    (tiny,), (large,) = _pooled(world, [list(map(max, zip(*measured, strict=True)))], median)
+
+    def transfer(size: float) -> float:
+        return tiny + max(0, large - tiny) * size / PROBE_BYTES
+
+    tied: dict[tuple[int, ...], int] = {}
+    for at, readers in enumerate(model.layout.holders):
+        if len(readers) > 1 and model.trains(at):
+            tied[readers] = tied.get(readers, 0) + dtensors.local(model.leaves[at]).nbytes
+    ties = [(readers, 2 * transfer(size)) for readers, size in tied.items()]
+    # gloo copies with the cores that compute, where NCCL works beside them.
+    return Profile(layers, list(map(transfer, output_bytes)), model.device.type == "cpu", ties)
+
+
+def _pooled(world: World, rows: list[list[float]], combine: Any) -> list[list[float]]:
+    """The columns of a table that every process has measured, with each cell combined over the processes."""
+    tables = world.exchange(list(zip(*rows, strict=True)), "the measurements of plan")
+    return [list(map(combine, zip(*columns, strict=True))) for columns in zip(*tables, strict=True)]

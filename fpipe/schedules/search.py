@@ -1,0 +1,156 @@
+"""The search for an order: the list scheduler, started from the built-in schedules and tuned by hill climbing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+from math import inf
+from operator import itemgetter
+from random import Random
+from typing import Literal, NamedTuple
+
+from fpipe.programs.actions import F, ScheduleError, W
+from fpipe.programs.schedule import Schedule
+from fpipe.programs.simulate import Costs, amounts, simulate
+from fpipe.programs.timeline import Timeline
+from fpipe.schedules import looped, v_shaped
+from fpipe.schedules.greedy import ROUNDING, Keys, Outcome, Policy, Problem, play
+from fpipe.schedules.phases import check_counts
+
+_EAGER = Policy(inf, 0, 0, False, False)
+# Their aims, like the shares, are in units of the best time's distance from the lower bound.
+_POLICIES = (
+    Policy(1, 1, 0.6, True, False),
+    Policy(0, 0.5, 10, True, True),
+    Policy(0.25, 1, 0.6, True, True),
+    Policy(0, 1, 0, False, False),
+    _EAGER,
+)
+_SHARES = 0.5, 0.7, 0.8, 0.9, 0.95
+
+
+class _Trial(NamedTuple):
+    outcome: Outcome
+    keys: Keys
+    policy: Policy
+
+
+def search(
+    costs: Costs,
+    placement: Sequence[int],
+    microbatches: int,
+    memory_limit: float | None = None,
+    *,
+    measure: Literal["makespan", "span"] = "makespan",
+    scale: Sequence[float] | None = None,
+    effort: float = 1,
+) -> Schedule:
+    """The fastest order found in which no rank holds more than `memory_limit`. Equal arguments give equal results.
+
+    `placement[stage]` is a rank. `measure` names the figure of the `Timeline` to minimise, and `scale` is `simulate`'s.
+    `effort` multiplies the number of orders tried. Each stage takes its microbatches in order.
+    """
+    problem = _problem(costs, placement, microbatches, memory_limit, measure, scale)
+    runs = min(max(160_000 // (costs.stages * microbatches), 40), 600)
+    return solve(problem, round(runs * amounts("effort", [effort])[0]))[1]
+
+
+def solve(problem: Problem, runs: int) -> tuple[float, Schedule]:
+    """The best order in `runs` runs of the list scheduler or in the library, after its time."""
+    known = [(schedule, simulate(schedule, problem.costs, scale=problem.scale)) for schedule in _built_in(problem)]
+    best = _tune(problem, [_starts(problem, timeline) for _, timeline in known[:2]], runs)
+    found = [(best.time, best.schedule())]
+    for schedule, timeline in known:
+        if max(timeline.peak_memory) <= problem.limits[0]:
+            found.append(((timeline.span if problem.span else timeline.makespan) * ROUNDING, schedule))
+    return min(found, key=itemgetter(0))
+
+
+def _problem(
+    costs: Costs,
+    placement: Sequence[int],
+    microbatches: int,
+    limit: float | None,
+    measure: str,
+    scale: Sequence[float] | None,
+) -> Problem:
+    placement = tuple(placement)
+    ranks = len(set(placement))
+    if len(placement) != costs.stages:
+        raise ScheduleError(f"The placement has {len(placement)} stages, but the costs are for {costs.stages}.")
+    if set(placement) != set(range(ranks)) or not all(hasattr(rank, "__index__") for rank in placement):
+        raise ScheduleError(f"The placement must use every rank from 0 up, with none left out, not {placement}.")
+    check_counts(ranks, microbatches, -(-costs.stages // (ranks or 1)))
+    if measure not in ("makespan", "span"):
+        raise ScheduleError(f"measure must be 'makespan' or 'span', not {measure!r}.")
+    scale = [1] * microbatches if scale is None else amounts("scale", scale)
+    if len(scale) != microbatches:
+        raise ScheduleError(f"There are {microbatches} microbatches, but scale has {len(scale)} entries.")
+    limit = inf if limit is None or limit == inf else amounts("memory_limit", [limit])[0]
+    problem = Problem(costs, placement, scale, [limit] * ranks, span=measure == "span")
+    if (least := max(problem.footprints) * max(scale)) > problem.limits[0]:
+        raise ScheduleError(
+            f"No order fits a memory limit of {limit}. The least that fits is {least}, which rank "
+            f"{problem.footprints.index(max(problem.footprints))} holds for one microbatch."
+        )
+    return problem
+
+
+def _built_in(problem: Problem) -> Iterator[Schedule]:
+    """The library's schedules for this placement. The first two are the best to start from."""
+    ranks, microbatches = len(problem.stages), len(problem.scale)
+    depth = len(problem.placement) // ranks
+    if problem.placement == (*range(ranks),):
+        yield from (make(ranks, microbatches) for make in (looped.zb_h2, looped.zb_h1, looped.one_f_one_b))
+    elif problem.placement == (*range(ranks), *reversed(range(ranks))):
+        makers = [v_shaped.zbv, v_shaped.v_half, v_shaped.v_min, v_shaped.dualpipe_v]
+        yield from (make(ranks, microbatches) for make in makers)
+    elif problem.placement == (*range(ranks),) * depth:
+        for make in looped.interleaved_zb, looped.interleaved, looped.looped_bfs:
+            yield make(ranks, microbatches, stages_per_rank=depth)
+
+
+def _starts(problem: Problem, timeline: Timeline) -> Keys:
+    keys = [[0.0] * len(problem.scale) for _ in problem.lengths]
+    for row in timeline.rows:
+        for (stage, kind, microbatch), start, _ in row:
+            if kind is not W:
+                keys[stage if kind is F else -1 - stage][microbatch or 0] = start
+    return keys
+
+
+def _tune(problem: Problem, seeds: list[Keys], runs: int) -> Outcome:
+    """Try each policy on each seed, then a range of aims, and then random changes to the best."""
+    seeds = [*seeds[:1], problem.periodic(1), *seeds[1:], problem.periodic(1.15), problem.periodic(0.6)]
+    best = _Trial(play(problem, seeds[0], _EAGER), seeds[0], _EAGER)
+
+    def trials() -> Iterator[tuple[Policy, Keys]]:
+        for policy, keys in islice(product(_POLICIES, seeds), runs // 2):
+            yield policy._replace(aim=policy.aim * (best.outcome.time - problem.bound)), keys
+        for share, (policy, keys) in product(_SHARES, [(_POLICIES[0], seeds[0]), (best.policy, best.keys)]):
+            yield policy._replace(aim=share * (best.outcome.time - problem.bound), patient=True), keys
+        random = Random(0)
+        while True:
+            yield _vary(problem, best, random)
+
+    for policy, keys in islice(trials(), runs):
+        if best.outcome.time <= problem.bound * ROUNDING:
+            break
+        if (outcome := play(problem, keys, policy))[:2] <= best.outcome[:2]:
+            best = _Trial(outcome, keys, policy)
+    return best.outcome
+
+
+def _vary(problem: Problem, best: _Trial, random: Random) -> tuple[Policy, Keys]:
+    """Change the policy, or shift a block of lanes and microbatches in time."""
+    keys = random.choice([best.keys, best.outcome.starts])
+    if random.random() < 0.4:
+        aims = [share * (best.outcome.time - problem.bound) for share in (0, 10, *_SHARES)]
+        pairs = zip(best.policy, [(0, 0.25, 0.5, 1, inf), (0, 0.5, 1), aims, (False, True), (False, True)], strict=True)
+        return Policy._make(random.choice(among) if random.random() < 0.4 else old for old, among in pairs), keys
+    lanes, count = len(keys), len(problem.scale)
+    turns = sorted({n * lanes // 4 for n in range(5)})
+    first, stop = sorted(random.sample(random.choice([turns, range(lanes + 1)]), 2))
+    some = range(*sorted(random.sample(range(count + 1), 2))) if random.random() < 0.3 else range(count)
+    shift = random.choice([-0.8, -0.4, -0.2, 0.2, 0.4, 0.8]) * problem.period
+    shifted = [[key + shift * (m in some) for m, key in enumerate(row)] for row in keys[first:stop]]
+    policy = best.policy if keys is best.keys else best.policy._replace(window=random.choice([0, 0, 0.25]))
+    return policy, [*keys[:first], *shifted, *keys[stop:]]
