@@ -7,10 +7,11 @@ import sys
 
 import pytest
 import torch
+from test_storage import part
 
 from fpipe import optim
 from fpipe.errors import Error
-from fpipe.stages.trees import Elsewhere, Extent, Shard, flatten, tree_map
+from fpipe.stages.trees import Elsewhere, flatten, tree_map
 
 O = torch.optim  # noqa: E741
 ELEMENTWISE = [
@@ -68,12 +69,6 @@ def reference(make, params, all_grads, before_step=lambda optimizer, params, ste
         before_step(optimizer, params, step)
         optimizer.step()
     return params
-
-
-def part(x, replica, replicas):
-    size = -(-x.numel() // replicas)
-    start, stop = min(replica * size, x.numel()), min((replica + 1) * size, x.numel())
-    return Shard({Extent(tuple(x.shape), start, stop): x.flatten()[start:stop].clone()})
 
 
 @pytest.mark.parametrize("donate", [False, True])

@@ -113,6 +113,7 @@ def test_every_kind_of_leaf_comes_back(tmp_path):
             torch.randn(3, dtype=torch.complex64).conj(),
             torch.get_rng_state(),
         ),
+        "single": [base[:1, 0], torch.ones(()).expand(1), torch.arange(6)[::7]],
         "values": [None, True, 3, 2**80, 0.1, math.inf, math.nan, "é\n", {}, [], ()],
         "odd keys": {7: torch.tensor(1.0), "": 1, "a/../b": torch.zeros(0, 3), "__metadata__": torch.ones(1)},
     }
@@ -300,6 +301,25 @@ def test_a_full_disk_or_a_kill_at_any_system_call_leaves_a_whole_checkpoint(tmp_
     assert {(code, new) for code, new, _ in results[2:-1]} == {(-signal.SIGKILL, 0), (-signal.SIGKILL, 1)}
     assert max(entries for _, _, entries in results) == 3
     assert results[-1] == (0, 1, 2)
+
+
+def first_format():
+    """The tree in the fixture. Two replicas saved it, with "w" sharded, and the optimizer had made one update."""
+    w, frozen = torch.arange(15.0).view(3, 5), torch.arange(4).bfloat16()
+    slots = {"momentum_buffer": {"w": torch.full((3, 5), 2.0), "frozen": torch.zeros(4, dtype=torch.bfloat16)}}
+    state = {"step": 1, "counts": {"w": 1, "frozen": 0}, "slots": slots}
+    return {
+        "params": {"w": w - 1, "frozen": frozen},
+        "opt": state,
+        "notes": [("é", 0.5, True, None), {3: torch.tensor(7)}],
+    }
+
+
+def test_a_checkpoint_of_the_first_format_loads_and_trains_on():
+    run = load(FIXTURE)
+    assert_same(run, first_format())
+    params, _ = optim.sgd(0.5, momentum=0.5).update({"w": torch.ones(3, 5), "frozen": None}, run["opt"], run["params"])
+    assert torch.equal(params["w"], torch.arange(15.0).view(3, 5) - 2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -57,7 +57,10 @@ def read(stored: Stored, source: Box, target: Box, into: Tensor) -> None:
     with open(stored.file, "rb") as stream:
 
         def fill(tensor: Tensor) -> Tensor:
-            if stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+            if (
+                stream.readinto(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+                != tensor.nbytes
+            ):
                 raise Error(f"{stored.file} was truncated while it was being read.")
             return tensor
 
