@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from random_stages import random_stage
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
@@ -145,6 +146,14 @@ cube.register_autograd(
 )
 
 
+@torch.library.custom_op("fpipe_jit_test::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
 def hooked(p, x, _):
     h = linear(p, x)
     h.register_hook(lambda dy: dy * 3 + 1)
@@ -211,6 +220,7 @@ STAGES = {
     "out argument": lambda p, x, _: linear(p, x) * torch.add(x.detach(), 1, out=torch.empty(0)),
     "custom function": lambda p, x, _: Square.apply(linear(p, x)) * 1,
     "custom op": lambda p, x, _: cube(linear(p, x)),
+    "random custom op": lambda p, x, _: linear(p, x) * noise(x.detach()),
     "hook": hooked,
     "compiled": lambda p, x, _: compiled(linear(p, x)),
     "vmap and grad": lambda p, x, _: torch.func.vmap(torch.func.grad(lambda row: linear(p, row).sin().sum()))(x),
@@ -237,9 +247,23 @@ def test_a_traced_stage_gives_what_autograd_gives(name, recompute_all):
     check(STAGES[name], rounds=2, **loose)
 
 
+def check_random_stage(seed):
+    fn, params, x, recipe = random_stage(seed)
+    try:
+        check(lambda p, x, _: fn(p, x), trainable(params), trainable(x), missing=[seed % 3], rtol=1e-9, atol=1e-9)
+    except Exception as error:
+        error.add_note(f"seed {seed}: {recipe}")
+        raise
+
+
+def test_random_stages_give_what_autograd_gives(recompute_all):
+    for seed in range(100):
+        check_random_stage(seed)
+
+
 def test_traced_blocks_use_the_eager_kernels_to_the_last_bit():
     bounds = [bind(block, block_params(64, seed), seed) for seed in range(3)]
-    x, results = trainable(randn(2, 64, 64)), []
+    x, results = trainable(randn(4, 64, 64)), []
     for segment in eager(bounds), Tracer()(bounds, True):
         sums = Sums()
         outputs = [run(segment, x, turn_for(), sums) for _ in range(2)]
@@ -378,6 +402,13 @@ def test_captured_values_that_change_between_steps_are_seen(monkeypatch):
         check(fn, tracer=tracer)
 
 
+def test_a_stage_that_is_traced_again_and_again_gets_a_warning():
+    tracer = Tracer()
+    with pytest.warns(UserWarning, match="traced stage 0 .* 50 times"):
+        for step in range(50):
+            check(lambda p, x, step: x * step, batch=step, tracer=tracer)
+
+
 def test_a_stage_may_cache_its_tables():
     table = functools.cache(lambda width: torch.arange(width).float())
     tracer = Tracer()
@@ -410,7 +441,7 @@ def test_bfloat16_gradients_are_summed_in_float32():
 
 
 def test_parameters_may_be_freed_and_refilled_between_actions():
-    params, x = block_params(64), trainable(randn(2, 64, 64))
+    params, x = block_params(64), trainable(randn(4, 64, 64))
     bound = bind(lambda p, x, _: (block(p, x, _), p["gain"][:3]), params)
     contents = [leaf.detach().clone() for leaf in bound.trained]
     expected = run(eager([bound]), x, turn_for(), expected_sums := Sums())
@@ -465,13 +496,13 @@ UNTRACEABLE = {
     "own random generator": lambda p, x, _: x * torch.rand(6, generator=torch.Generator()),
     "seeds": lambda p, x, _: (torch.manual_seed(0), x * torch.rand(6))[1],
     "offset": lambda p, x, _: x.as_strided((2,), (1,), x.storage_offset() + 1),
+    "the batch": lambda p, x, batch: x * batch.add_(1),
+    "a parameter": lambda p, x, _: x * p["b"].detach().add_(1),
+    "captured tensor": lambda p, x, _: x * counter.add_(1),
 }
 IMPURE = {
     "Python's or NumPy's": lambda p, x, _: x * random.random(),
     "NumPy's": lambda p, x, _: x * np.random.rand(),
-    "the batch": lambda p, x, batch: x * batch.add_(1),
-    "a parameter": lambda p, x, _: x * p["b"].detach().add_(1),
-    "captured tensor": lambda p, x, _: x * counter.add_(1),
     "outlives": lambda p, x, _: (memory.update(mean=memory["mean"] + x.detach().mean()), x)[1],
 }
 
@@ -509,7 +540,7 @@ def allocated_by(action):
 
 
 def test_a_block_holds_no_activation_or_norm_and_frees_each_value_without_the_collector():
-    segment, x, sums = Tracer()([bind(block, block_params(64))], True), trainable(randn(2, 64, 64)), Sums()
+    segment, x, sums = Tracer()([bind(block, block_params(64))], True), trainable(randn(4, 64, 64)), Sums()
     run(segment, x, turn_for(), sums)
     packet = pack(x).detached()
     gc.disable()
@@ -551,6 +582,11 @@ def test_inductor_gives_the_eager_results():
     torch.testing.assert_close(in_flight("inductor", "cpu"), in_flight(False, "cpu"), rtol=1e-4, atol=1e-4)
 
 
+def test_what_the_compiler_refuses_is_an_error_with_the_way_out():
+    with pytest.raises(Error, match=r"jit='inductor'. Give it jit=True"):
+        check(STAGES["out argument"], mode="inductor")
+
+
 @pytest.fixture
 def mock_graphs(monkeypatch):
     """Like a CUDA graph, a replay reads and writes the same memory every time."""
@@ -586,5 +622,5 @@ def test_graph_replay_gives_what_autograd_gives(name, mock_graphs, recompute_all
 @pytest.mark.parametrize("mode", modes.MODES)
 def test_each_mode_gives_the_eager_results_on_a_gpu(mode):
     torch.testing.assert_close(in_flight(mode, "cuda"), in_flight(False, "cuda"), rtol=1e-4, atol=1e-4)
-    x = trainable(randn(2, 64, 64, device="cuda"))
+    x = trainable(randn(4, 64, 64, device="cuda"))
     check(block, block_params(64, device="cuda"), x, mode=mode, rounds=3, rtol=1e-3, atol=1e-3)

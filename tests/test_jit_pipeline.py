@@ -6,7 +6,9 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+from hard_cases import CASES
 from launch import job
+from module_checks import check
 
 import fpipe as fp
 
@@ -17,6 +19,27 @@ def test_every_schedule_gives_the_whole_batchs_gradients(name):
     with fp.local(2) as world:
         found = models.step(world, stages, models.schedule(name, 2, 4), params, batch, jit=True)
     models.close(found, models.autograd(stages, params, batch))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_hard_case_is_right_or_cannot_be_traced(name):
+    stages, params, batch, frozen, microbatches, tolerance = CASES[name]()
+    with fp.local(2) as world:
+        arguments = world, stages, fp.schedules.zbv(2, microbatches), params, batch
+        if name == "shapes_that_depend_on_the_data":
+            with pytest.raises(fp.Error, match=r"(?s)a shape depends.*hard_cases.py.*jit=False"):
+                models.step(*arguments, jit=True)
+            stages[1], stages[6] = (replace(stages[number], jit=False) for number in (1, 6))
+        found = models.step(*arguments, frozen=frozen, jit=True)
+    models.close(found, models.autograd(stages, params, batch, frozen), tolerance)
+
+
+def test_a_module_cut_by_from_module_is_traced():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.ReLU(inplace=True)]
+    module = torch.nn.Sequential(*layers, torch.nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+    batches = [{"x": torch.randn(rows, 4)} for rows in (3, 3, 5)]
+    check(module, lambda module, batch: fp.Sum(module(batch["x"]).sin().sum()), batches, "[123]", ["zbv"], jit=True)
 
 
 def noisy(p, h, batch):

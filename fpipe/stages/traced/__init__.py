@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 
 from fpipe.errors import Error
@@ -133,7 +134,10 @@ def _python_generators() -> tuple[Any, ...]:
 
 def _untraceable(bound: Bound, error: Exception) -> Error:
     frames = traceback.extract_tb(error.__traceback__)
-    outside = [frame for frame in frames if not frame.filename.startswith((*torch.__path__, PACKAGE))]
+    outside = [frame for frame in frames if not frame.filename.startswith((*torch.__path__, *optree.__path__, PACKAGE))]
     lines = traceback.format_list(outside[-1:])
     reason = _REASONS.get(type(error).__name__, str(error).partition("\n")[0].partition(". If")[0].rstrip("."))
-    return Error(f"jit cannot trace stage {bound.number} ({bound.stage.name}): {reason}.\n{''.join(lines)}{WAY_OUT}")
+    part = "the backward of " if any(frame.name == "_record_backward" for frame in frames) else ""
+    return Error(
+        f"jit cannot trace {part}stage {bound.number} ({bound.stage.name}): {reason}.\n{''.join(lines)}{WAY_OUT}"
+    )

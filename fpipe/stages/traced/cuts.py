@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
+from fpipe.errors import Error
 from fpipe.stages.traced.graph import Op, Value, aten
+from fpipe.stages.traced.signatures import WAY_OUT
 
 # Beside the pointwise operations, these cost about one read of their inputs.
 _CHEAP = (
@@ -13,7 +15,7 @@ _CHEAP = (
     *(aten.leaky_relu, aten.hardswish, aten.arange, aten.ones, aten.zeros, aten.full, aten.repeat),
 )
 # Below this many bytes, holding a value costs next to nothing and a call to recompute it is noticed.
-_WORTH_RECOMPUTING = 1 << 14
+_WORTH_RECOMPUTING = 1 << 16
 
 
 def prune(ops: Sequence[Op], results: Iterable[Value | None]) -> tuple[list[Op], list[Value]]:
@@ -65,7 +67,7 @@ def with_recomputation(ops: Sequence[Op], results: Iterable[Value | None], given
         op = stack[-1]
         if missing := next((value for value in op.reads if value not in ready), None):
             if missing.op is None or not (missing.root is not missing or _repeatable(missing.op)):
-                raise NotImplementedError("its backward reads other values when some outputs have no gradient")
+                raise Error(f"A traced stage's backward reads other values when some cotangents differ. {WAY_OUT}")
             stack.append(missing.op)
         else:
             ordered.append(stack.pop())

@@ -46,6 +46,7 @@ class Value:
     def __init__(self, like: Any, root: "Value | None" = None) -> None:
         self.like, self.root, self.writes = like, root or self, 0
         self.op: Op | None = None
+        self.guarded: str | None = None  # what to call it, if it must not be changed
 
 
 @dataclass(eq=False)
@@ -89,12 +90,14 @@ def rewind(device: torch.device, states: list[Tensor]) -> None:
         generator.set_state(state)
 
 
-class _NoLists(TorchFunctionMode):
-    """`tolist` reads a captured tensor's memory without an operation."""
+class _Functions(TorchFunctionMode):
+    """Sees to the two functions whose operations do not tell enough."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.tolist and not isinstance(args[0], FakeTensor):
             raise NotImplementedError("it reads a captured tensor's values in Python")
+        if func is torch.nn.functional.embedding:  # sums are dense either way
+            kwargs = kwargs | {"sparse": False}
         return func(*args, **(kwargs or {}))
 
 
@@ -105,6 +108,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.fakes.cache_enabled = False  # that cache is global, and grows with every new shape
         self.device, self.random = device, False
         self.ops: list[Op] = []
         self.known: dict[Any, Value] = {}  # values by place, and roots by storage
@@ -118,7 +122,7 @@ class Recorder(TorchDispatchMode):
         try:
             with keys.borrowed(torch.device("cpu")), torch.compiler.set_stance("force_eager"):
                 self._mark_stream()
-                with self.fakes, self, _NoLists():
+                with self.fakes, self, _Functions():
                     yield
         finally:
             torch.clear_autocast_cache()
@@ -132,12 +136,12 @@ class Recorder(TorchDispatchMode):
         made = {value for op in ops for value in op.makes}
         self.known = {place: value for place, value in self.known.items() if value not in made}
 
-    def blank(self, like: Layout) -> Tensor:
+    def blank(self, like: Layout, guarded: str | None = None) -> Tensor:
         """A fake input with memory of its own."""
         with _disable_current_modes():
             data = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
             fake = FakeTensor(self.fakes, data.conj() if like.conjugated else data, like.device)
-        self._new(fake)
+        self._new(fake).guarded = guarded
         return fake
 
     def values(self, tree: Any) -> Any:
@@ -171,12 +175,15 @@ class Recorder(TorchDispatchMode):
             raise NotImplementedError("as_strided is given an offset into an input's storage")
         if func in RESHAPES and (source := operands[0].op) and source.target in RESHAPES:
             operands = source.args[0], operands[1]
-        random = torch.Tag.nondeterministic_seeded in func.tags and self._draws(schema, named)
+        may_draw = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"  # custom ops seldom say
+        random = may_draw and self._draws(schema, named)
         outs = tree_map(lambda leaf: self._new(leaf) if isinstance(leaf, Tensor) else None, result)
         op = Op(func, operands, outs, options, random or result is None or bool(_values(written)))
         if op.effect or op.makes:
             self.ops.append(op)
         for value in _values(written):
+            if value.root.guarded:
+                raise NotImplementedError(f"it changes {value.root.guarded} in place")
             value.root.writes += 1
         if random:
             self._mark_stream()
@@ -190,10 +197,10 @@ class Recorder(TorchDispatchMode):
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout is not torch.strided:
             raise NotImplementedError(f"it captures a {type(leaf).__name__} that is not a plain dense tensor")
         if id(leaf) not in self.captured:
-            self.captured[id(leaf)] = leaf, self.blank(Layout.of(leaf))
+            self.captured[id(leaf)] = leaf, self.blank(Layout.of(leaf), "a captured tensor")
         return self.captured[id(leaf)][1]
 
-    def _new(self, tensor: Tensor) -> Value | None:
+    def _new(self, tensor: Tensor) -> Any:
         """A value for a result, unless its place has one."""
         if (place := _place(tensor)) in self.known:
             return None

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 
+from fpipe.errors import Error
 from fpipe.stages import keys
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import without_autocast
@@ -40,8 +42,11 @@ def build(mode: bool | str, ops: list[Op], inputs: Sequence[Value], results: Seq
     places, finish = list(map(inputs.index, reads)), render(terms, [*inputs, *made], results, direct=True)
 
     def part(values: list[Any], sums: Sums | None) -> list[Any]:
-        with without_autocast():
-            values += kernel([values[at] for at in places])
+        try:
+            with without_autocast():
+                values += kernel([values[at] for at in places])
+        except TorchDynamoException as error:
+            raise Error(f"torch.compile failed on a stage with jit={mode!r}. Give it jit=True.\n{error}") from error
         return finish(values, sums)
 
     return part
@@ -81,6 +86,8 @@ class Replay:
         self._replay: Callable[[], None] | None = None
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        if len({tensor.device for tensor in inputs}) > 1:  # attention may keep its seed on the host
+            return self._kernel(inputs)
         if self._replay is None:
             self._inputs = list(map(_blank, inputs))
             _fill(self._inputs, inputs)

@@ -54,4 +54,5 @@ def settings() -> Hashable:
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
         torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
     )

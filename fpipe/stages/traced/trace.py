@@ -21,7 +21,14 @@ from fpipe.stages.trees import Tree, tree_map
 Strides = tuple[tuple[int, ...] | None, ...]  # of each cotangent; None for a missing one
 
 
-class Passes(NamedTuple):
+class _Backward(NamedTuple):
+    dy: list[Value]
+    input_ops: list[Op]
+    dx: list[Value | None]
+    weight_ops: list[Op]
+
+
+class _Passes(NamedTuple):
     input_part: Part  # what is held, and the cotangents -> the input's cotangents, and what W needs
     weight_part: Part
     exposed: list[int]  # the places, in what W needs, of tensors that other stages can reach
@@ -51,56 +58,61 @@ class Trace:
         devices = [tensor.device for group in groups for tensor in group if not tensor.is_cpu]
         self._recorder = recorder = Recorder(devices[0] if devices else torch.device("cpu"))
         self._mode, self._wanted = mode, len(x.wanted)
-        fakes = [[recorder.blank(Layout.of(t)).requires_grad_(t.requires_grad) for t in group] for group in groups]
-        inputs = recorder.values(fakes)
-
-        def faked(tree: Tree, group: int) -> Tree:
-            by_id = dict(zip(map(id, groups[group]), fakes[group], strict=True))
-            return tree_map(lambda leaf: by_id.get(id(leaf), leaf), tree)
-
-        states = {bound.number: faked(state, 2)}
-        run = partial(invoke, bound._replace(params=faked(bound.params, 3)), batch=faked(batch, 1), states=states)
-        leaves = {id(leaf): leaf for leaf in faked(bound.trained, 3)}
-        with recorder.recording(), torch.set_grad_enabled(training):
-            y, self._tape = tape.record(run, leaves, x._replace(tensors=tuple(fakes[0]), wanted=x.wanted * training))
-        after = pack(states[bound.number])
-        outputs: list[Value] = recorder.values([*y.tensors, *after.tensors])
+        (x_in, batch_in, state_in, params_in), outputs = self._record_forward(bound, x, batch, state, groups, training)
         forward, self.random = recorder.take(), recorder.random
-        self._outputs = [outputs[at].like for at in y.wanted]
 
         # The forward holds what the backward needs when every output has a cotangent. Other backwards need no more.
-        usual = tuple([torch.empty(like.shape, device="meta").stride() for like in self._outputs])
-        backward = self._record_backward(usual) if training else ([], [], [], [])
+        usual = tuple([torch.empty(like.shape, device="meta").stride() for like in self._cotangents])
+        backward = self._record_backward(usual) if training else _Backward([], [], [], [])
         self._captured = [real for real, _ in recorder.captured.values()]
-        fixed = inputs[1] + inputs[3] + recorder.values(self._captured)
-        if any(value.writes for value in fixed):
-            raise NotImplementedError("it changes a parameter, the batch or a captured tensor in place")
-        if any(inputs[0][at].writes for at in x.aliased):
-            raise NotImplementedError("it changes in place an entry of its input that shares memory with another")
-        cotangents, input_ops, dx, weight_ops = backward
-        needed = [value for value in cuts.prune(input_ops + weight_ops, dx)[1] if value not in cotangents]
-        roots = cuts.hold(forward, needed, fixed)
-        views = [value for value in needed if value.root in roots] if mode is True else []
-        shared = [*inputs[0], *inputs[1], *fixed[len(inputs[1]) + len(inputs[3]) :], *outputs]
-        self._held = list(dict.fromkeys(roots + views + [value for value in shared if value.root in roots]))
-        self._shared = set(shared)
+        captured = recorder.values(self._captured)
+        reads = cuts.prune(backward.input_ops + backward.weight_ops, backward.dx)[1]
+        needed = [value for value in reads if value not in backward.dy]
+        roots = cuts.hold(forward, needed, batch_in + params_in + captured)
+        # Other stages can reach these, and so change them. Views are held only to save the calls that make them.
+        self._shared = [*x_in, *batch_in, *captured, *outputs]
+        views = [value for value in self._shared + needed * (mode is True) if value.root in roots]
+        self._held = list(dict.fromkeys(roots + views))
         self._exposed = [at for at, value in enumerate(self._held) if value in self._shared]
-        self._passes: dict[Strides, Passes] = {usual: self._cut(*backward)} if training else {}
+        self._passes: dict[Strides, _Passes] = {usual: self._cut(*backward)} if training else {}
 
-        homes = [value.root for value in outputs[: len(y.tensors)]]
-        linked = [inputs[0][at] for at in x.aliased]
-        aliased = tuple([at for at, root in enumerate(homes) if homes.count(root) > 1 or root in linked])
-        lone = y.form is not None and y.form.structure.spec.is_leaf() and not y.form.structure.records and y.tensors
-        self._y = Packet((), None if lone else y.form, y.wanted, aliased)
-        self._after = after._replace(tensors=()) if bound.stage.state is not None else None
-        self._sizes = len(y.tensors), len(outputs)
-        # A view would hide from the input's owner that a later stage changes it, and parameters may be freed.
+        # A view would hide from an input's owner that a later stage changes it, and parameters may be freed.
         for at, value in enumerate(outputs):
-            if value.root.op is None and not value.root.writes and value not in inputs[0] + inputs[1]:
+            if value.root.op is None and not value.root.writes and value not in x_in + batch_in:
                 outputs[at] = Value(value.like)
                 forward.append(Op(Tensor.clone, (value,), outputs[at]))
-        given = [value for group in inputs for value in group] + recorder.values(self._captured)
-        self._forward = self._part(forward, given, outputs + self._held, given)
+        given = x_in + batch_in + state_in + params_in + captured
+        self._forward = self._part(forward, given, outputs + self._held, x_in)
+
+    def _record_forward(
+        self, bound: Bound, x: Packet, batch: Tree, state: Tree, groups: list[Any], training: bool
+    ) -> tuple[list[list[Value]], list[Value]]:
+        """The values of each group of inputs, and of the tensors in the output and the new state."""
+        recorder = self._recorder
+        fakes = [
+            {id(t): recorder.blank(Layout.of(t), guarded).requires_grad_(t.requires_grad) for t in group}
+            for group, guarded in zip(groups[1:], ("the batch", None, "a parameter"), strict=True)
+        ]
+        batch, state, params, trained = (
+            tree_map(lambda leaf, at=at: fakes[at].get(id(leaf), leaf), tree)  # type: ignore[misc]
+            for at, tree in ((0, batch), (1, state), (2, bound.params), (2, bound.trained))
+        )
+        linked = "an entry of its input that shares memory with another"
+        tensors = [recorder.blank(Layout.of(t), linked if at in x.aliased else None) for at, t in enumerate(x.tensors)]
+        inputs = recorder.values([tensors, *(list(group.values()) for group in fakes)])
+        states = {bound.number: state}
+        run = partial(invoke, bound._replace(params=params), batch=batch, states=states)
+        with recorder.recording(), torch.set_grad_enabled(training):
+            x = x._replace(tensors=tuple(tensors), wanted=x.wanted if training else ())
+            y, self._tape = tape.record(run, {id(leaf): leaf for leaf in trained}, x)
+        after, outputs = pack(states[bound.number]), recorder.values(list(y.tensors))
+        roots = [value.root for value in outputs]
+        aliased = tuple([at for at, root in enumerate(roots) if roots.count(root) > 1 or root.guarded == linked])
+        self._y = Packet((), None if isinstance(y.tree(), Tensor) else y.form, y.wanted, aliased)
+        self._after = None if bound.stage.state is None else after._replace(tensors=())
+        self._sizes = len(y.tensors), len(y.tensors) + len(after.tensors)
+        self._cotangents = [outputs[at].like for at in y.wanted]
+        return inputs, outputs + recorder.values(list(after.tensors))
 
     def fits(self) -> bool:
         """Whether the captured tensors are laid out as they were."""
@@ -128,11 +140,11 @@ class Trace:
         del rest[: self._wanted]
         return dx, partial(_weight_pass, passes, rest, _stamp(rest, passes.exposed))
 
-    def _record_backward(self, strides: Strides) -> tuple[list[Value], list[Op], list[Any], list[Op]]:
+    def _record_backward(self, strides: Strides) -> _Backward:
         recorder = self._recorder
         dy = [
             None if found is None else recorder.blank(like._replace(strides=found, conjugated=False))
-            for like, found in zip(self._outputs, strides, strict=True)
+            for like, found in zip(self._cotangents, strides, strict=True)
         ]
         cotangents = recorder.values([cotangent for cotangent in dy if cotangent is not None])
         with recorder.recording(), torch.no_grad():
@@ -141,16 +153,16 @@ class Trace:
             weight_pass(sums)
         weight_ops = recorder.take()
         recorder.forget(input_ops + weight_ops)
-        return cotangents, input_ops, results, weight_ops
+        return _Backward(cotangents, input_ops, results, weight_ops)
 
-    def _cut(self, cotangents: list[Value], input_ops: list[Op], dx: list[Any], weight_ops: list[Op]) -> Passes:
+    def _cut(self, cotangents: list[Value], input_ops: list[Op], dx: list[Any], weight_ops: list[Op]) -> _Passes:
         weight_ops, carried = cuts.prune(weight_ops, ())
         roots, shared = {value.root for value in carried}, [*self._held, *cotangents, *filter(None, dx)]
         reachable = [x for x in shared if x.root in roots and (x in self._shared or x not in self._held)]
         carried = list(dict.fromkeys(carried + reachable))
         given = self._held + cotangents
         input_ops = cuts.with_recomputation(cuts.prune(input_ops, dx + carried)[0], dx + carried, given)
-        return Passes(
+        return _Passes(
             self._part(input_ops, given, dx + carried, cotangents),
             self._part(weight_ops, carried, [], []),
             [at for at, value in enumerate(carried) if value in reachable],
@@ -170,7 +182,7 @@ def _copy(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
-def _weight_pass(passes: Passes, carried: list[Any], stamp: int, sums: Sums) -> None:
+def _weight_pass(passes: _Passes, carried: list[Any], stamp: int, sums: Sums) -> None:
     _check(carried, passes.exposed, stamp)
     passes.weight_part(carried, sums)
 
