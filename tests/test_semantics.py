@@ -40,7 +40,8 @@ def with_dropout(**options):
 @promise
 def dropout_depends_on_the_key_alone(world, name):
     stages, params = with_dropout()
-    expected = fp.sequential(stages, params, tokens(), microbatches=4, key=7)
+    with fp.local(1) as alone:
+        expected = step(alone, stages, fp.schedules.gpipe(1, 4), params, tokens(), key=7)
     before = torch.get_rng_state()
     close(step(world, stages, schedule(name, world.size, 4), params, tokens(), key=7), expected)
     assert torch.equal(torch.get_rng_state(), before)
@@ -237,6 +238,10 @@ def test_the_sequential_meaning_is_autograds():
     close(
         fp.sequential(stages, params, tokens(), frozen=["blocks.1"]), autograd(stages, params, tokens(), ["blocks.1"])
     )
+    stages[1:-1] = [fp.Stage(lambda *args: F.dropout(block(*args)), stage.params) for stage in stages[1:-1]]
+    with fp.local(2) as world:
+        expected = step(world, stages, fp.schedules.zbv(2, 3), params, tokens(), key=5)
+    close(fp.sequential(stages, params, tokens(), microbatches=3, key=5), expected)
     stages, params, state = with_batch_norm()
     batch = fp.Microbatches(tokens(3, seed=seed) for seed in range(4))
     close(fp.sequential(stages, params, batch, state=state), microbatch_loop(stages, params, state, batch.parts))

@@ -110,7 +110,7 @@ class Sharded(Resident):
             for at, part in zip(sizes, rows.split(list(sizes.values()), 1), strict=True):
                 storage = self.leaves[action.stage][at].untyped_storage()
                 storage.resize_(part.nbytes)
-                rows.new_empty(0).set_(storage, 0, part.shape).copy_(part)
+                rows.new_empty(0).set_(storage, 0, part.shape, (part.shape[1], 1)).copy_(part)
 
     def reshard(self, action: Action) -> None:
         for at in self._shards(action.stage):

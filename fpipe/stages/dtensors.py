@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 
 class Spread(NamedTuple):
@@ -52,4 +52,4 @@ def join(part: Tensor, spread: Spread, mesh: Any) -> Any:
 
     if mesh.mesh_dim_names != spread.dimensions:
         mesh = mesh[spread.dimensions]
-    return DTensor.from_local(part, mesh, spread.placements, shape=spread.shape, stride=spread.stride)
+    return DTensor.from_local(part, mesh, spread.placements, shape=Size(spread.shape), stride=spread.stride)

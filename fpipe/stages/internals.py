@@ -17,7 +17,10 @@ def grad(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[A
 
 def version(tensor: Tensor) -> int:
     """A number that every in-place change raises. Inference tensors have none."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def hooks_registered() -> int:

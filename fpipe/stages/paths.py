@@ -55,7 +55,7 @@ def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name
                 picked.append(None if name is None else subtree(places, name))
             except KeyError:
                 picked.append(None)
-                faults.append((who, name))
+                faults.append((who, str(name)))
         found, inner = flatten(shape.unflatten(picked))
         selections.append(Selection(tuple(found), inner))
     if faults:

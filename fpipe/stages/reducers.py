@@ -16,7 +16,7 @@ class Mean(NamedTuple):
     """The sum of all totals over the sum of all counts."""
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 class Sum(NamedTuple):

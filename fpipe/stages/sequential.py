@@ -30,6 +30,7 @@ def sequential(
     """What `Pipeline.value_and_grad` must return for the whole parameter tree, to check a pipeline against.
 
     The number of microbatches matters only to stages that draw random numbers, keep state or mix examples.
+    Under `torch.func`, dropout draws another mask than it does elsewhere if its input is not contiguous.
     """
     leaves, structure = flatten(params)
     state_leaves, state_structure = flatten(state)
@@ -39,7 +40,7 @@ def sequential(
     parts = cut(batch, len(batch.parts) if isinstance(batch, Microbatches) else microbatches, device)
     key = keys.fresh_key() if key is None else key
 
-    def objective(trained: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def objective(trained: dict[int, Tensor]) -> tuple[Any, list[Tensor]]:
         current = [trained.get(at, leaf) for at, leaf in enumerate(leaves)]
         carried = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in state_leaves]
         values = []

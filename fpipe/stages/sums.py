@@ -56,7 +56,7 @@ class Sums:
         """Add `left @ right`, where possible with no temporary."""
         total = self._sums.get(id(leaf))
         if type(total) is Tensor and total.dtype is left.dtype:
-            total.addmm_(left, right)
+            torch.addmm(total, left, right, out=total)  # unlike addmm_, FLOP counters see this
         else:
             self.add((leaf,), (torch.mm(left, right),), owned=True)
 

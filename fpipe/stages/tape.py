@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ InputPass = Callable[[Cotangents, Sums], tuple[Cotangents, WeightPass]]
 
 # In an unsplit backward, adding a product straight into its sum pays only for weights of at least this many elements.
 _WORTH_FUSING = 1 << 15
+_UNOBSERVED: AbstractContextManager[Mapping[int, Tensor | None]] = nullcontext(MappingProxyType({}))
 
 
 class _Enter(torch.autograd.Function):
@@ -62,7 +64,7 @@ class Tape(NamedTuple):
             products = [product(site, self.hooked) for site in sites]
             inputs = [GradientEdge(self.entry, at) for at in range(self.inputs)] if reaches_input else []
             targets = [*early, *inputs, *[GradientEdge(site.node, 0) for site in sites]]
-            with _observed(sites) if self.hooked else nullcontext({}) as hooked:
+            with _observed(sites) if self.hooked else _UNOBSERVED as hooked:
                 grads = internals.grad(roots, cotangents, targets, retain) if targets else ()
             sums.add(early, grads[: len(early)])
         first = len(early) + len(inputs)
@@ -80,7 +82,7 @@ class Tape(NamedTuple):
         sums.add(self.leaves.values(), [leaf.grad for leaf in self.leaves.values()])
         for leaf in self.leaves.values():
             leaf.grad = None
-        dx: Cotangents = vars(self.entry).pop("cotangents", (None,) * self.inputs) if self.inputs else ()
+        dx: Cotangents = self.entry.__dict__.pop("cotangents", (None,) * self.inputs) if self.inputs else ()
         return dx
 
 
@@ -129,7 +131,8 @@ def without_autocast() -> AbstractContextManager[Any]:
 def _weight_pass(jobs: list[tuple[Product, Tensor, int]], shared: bool, sums: Sums, retain: bool = False) -> None:
     """`shared` says that the graph was retained, so another input pass may need the weights' part of it."""
     jobs = list(jobs) if retain else jobs
-    roots, cotangents, leaves = [], [], {}
+    roots, cotangents = [], []
+    leaves: dict[int, Tensor] = {}
     with without_autocast():
         while jobs:
             job, cotangent, version = jobs.pop()
@@ -144,7 +147,7 @@ def _weight_pass(jobs: list[tuple[Product, Tensor, int]], shared: bool, sums: Su
 
 
 @contextmanager
-def _observed(sites: list[Site]) -> Iterator[dict[int, Tensor | None]]:
+def _observed(sites: list[Site]) -> Iterator[Mapping[int, Tensor | None]]:
     """The engine reports a cotangent as it was before the tensor's hooks ran, so look again after them."""
     seen: dict[int, Tensor | None] = {}
     with ExitStack() as stack:

@@ -115,7 +115,7 @@ def fields_of(node: Any) -> dict[Any, Any] | None:
 
 def _record(cls: Any, fields: dict[Any, Any]) -> Any:
     if issubclass(cls, Mapping):
-        return cls(**fields) if dataclasses.is_dataclass(cls) else cls(fields)
+        return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
     record = object.__new__(cls)  # __post_init__ has had its turn
     for name, value in fields.items():
         object.__setattr__(record, name, value)

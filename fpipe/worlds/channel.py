@@ -40,7 +40,7 @@ class _End:
 class Outlet(_End):
     def post(self, buffer: Tensor) -> list[Any]:
         """Returns the handles, each of which must be waited on once."""
-        size = len(buffer)
+        size = buffer.numel()
         self._count += 1
         self._largest = max(self._largest, size)
         if size <= self._capacity:
@@ -70,12 +70,12 @@ class Inlet(_End):
         """Wait for a buffer, which may be longer than its prefix says."""
         posted.work.wait()
         buffer = posted.buffer
-        size = wire.sizes(buffer)[0]
+        size, capacity = wire.sizes(buffer)[0], buffer.numel()
         self._largest = max(self._largest, size)
-        if size > len(buffer):
+        if size > capacity:
             buffer = buffer.new_empty(size)
             self._group.recv([buffer], self._peer, self._second_tag(posted.number)).wait()
-        elif len(buffer) > max(2 * size, _SMALLEST):
+        elif capacity > max(2 * size, _SMALLEST):
             buffer = buffer[:size].clone()
         return buffer
 

@@ -4,9 +4,11 @@ The groups are built on the job's store, not through `new_group`, so only their 
 dropped and built again after a failure.
 """
 
+import os
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple
@@ -173,9 +175,11 @@ class Links:
         store = dist.PrefixStore(f"{kind}{derive(*members)}", self._store)
         rank, timeout = members.index(self._me), timedelta(seconds=self._settings.timeout)
         if backend == "gloo":
-            return dist.ProcessGroupGloo(store, rank, len(members), timeout)
+            with _threads_that_do_not_preempt():
+                return dist.ProcessGroupGloo(store, rank, len(members), timeout)
         # NCCL's watchdog ends the process at its timeout. The alarm, which raises an error, gets to go first.
-        return dist.ProcessGroupNCCL(store, rank, len(members), timeout + timedelta(seconds=30))  # type: ignore[call-overload]
+        nccl: Any = dist.ProcessGroupNCCL
+        return nccl(store, rank, len(members), timeout + timedelta(seconds=30))
 
     def _sever(self) -> None:
         for group in list(self._groups.values()):
@@ -184,6 +188,21 @@ class Links:
             mesh = self._settings.mesh
             for name in set(mesh.mesh_dim_names) - {"pp", "dp"}:
                 sever(mesh.get_group(name))
+
+
+@contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads started in here get Linux's batch policy.
+
+    gloo's socket thread spins on a lock that a send holds. With every core busy, it would preempt the sender and spin
+    for a whole time slice.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _bytes(tensor: Tensor) -> Tensor:

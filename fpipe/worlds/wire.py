@@ -8,6 +8,7 @@ import ctypes
 import io
 import pickle
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -33,8 +34,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Tensor):  # torch's own pickling takes ten times as long
             dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             return _tensor, (dense.dtype, tuple(dense.shape), ctypes.string_at(dense.data_ptr(), dense.nbytes))
-        if isinstance(value, type) and "<locals>" in value.__qualname__:
-            return _local_class, (value.__mro__[1], value.__module__, value.__qualname__)
+        if (
+            isinstance(value, type)
+            and not _importable(value)
+            and (hasattr(value, "_fields") or "<" in value.__qualname__)
+        ):
+            return _local_class, (value.__mro__[1], _identity(value))
         return NotImplemented
 
 
@@ -44,12 +49,21 @@ def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: bytes) -> Tensor:
     return tensor
 
 
-def _local_class(base: type, module: str, name: str) -> type:
+def _importable(cls: type) -> bool:
+    return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+
+
+def _identity(cls: type) -> tuple[Any, ...]:
+    return cls.__qualname__, cls.__module__, getattr(cls, "_fields", None)
+
+
+def _local_class(base: type, identity: tuple[Any, ...]) -> type:
     """A named tuple or dataclass that a function defined: every rank has run that function, and has its own."""
-    for cls in reversed(type.__subclasses__(base)):
-        if cls.__qualname__ == name and cls.__module__ == module:
+    classes: list[type] = type.__subclasses__(base)
+    for cls in reversed(classes):
+        if _identity(cls) == identity:
             return cls
-    raise Error(f"A value of the class {name} arrived, and this rank has not defined it. Define it at module level.")
+    raise Error(f"A {identity[0]} arrived, and this rank has not defined that class. Define it at module level.")
 
 
 def frame(header: bytes, body: int = 0, device_size: int = 0) -> Tensor:
@@ -90,8 +104,12 @@ def encode(packet: Packet, apart: Callable[[Tensor], bool]) -> tuple[Tensor, Ten
     plain = packet.form is None and all(entry[-1] is None for entry in entries)
     host = frame(pickle.dumps(fields) if plain else dumps(fields), *ends)
     rest = torch.empty(ends[1], dtype=torch.uint8, device=device) if device else None
+    start = host.numel() - ends[0]
     for tensor, entry in zip(tensors, entries, strict=True):
-        _view(host, len(host) - ends[0], rest, entry).copy_(tensor)
+        if entry[0] or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            _view(host, start, rest, entry).copy_(tensor)
+        else:
+            ctypes.memmove(host.data_ptr() + start + entry[1], tensor.data_ptr(), tensor.nbytes)
     return host, rest
 
 

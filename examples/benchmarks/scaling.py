@@ -1,0 +1,44 @@
+"""Time and memory as microbatches and steps grow, on two ranks."""
+
+import gc
+import resource
+
+import torch
+from common import Allocations, device_for, launch, our_step, problem, race
+
+import fpipe as fp
+
+
+def microbatches(world, name):
+    steps, peaks = {}, {}
+    for count in (8, 80):
+        step = steps[count] = our_step(name, *problem(64, 4, 64, count, world.device), world, count)
+        step()
+        with Allocations(world.device) as allocations:
+            step()
+        peaks[count] = max(world.exchange(allocations.peak))
+    times = race(steps, 4)
+    return f"{name}, 80 microbatches over 8: time {times[80] / times[8]:.2f}, peak memory {peaks[80] / peaks[8]:.2f}"
+
+
+def steps(world):
+    stages, params, _ = problem(64, 4, 1, 1, world.device)
+    pipe = fp.Pipeline(stages, fp.schedules.zbv(2, 4), world)
+    params, peaks = pipe.shard(params), {}
+    gc.disable()
+    for step in range(1, 1001):
+        parts = [torch.randn(1, length, 64) for length in torch.randint(1, 65, (4,)).tolist()]
+        pipe.value_and_grad(params, fp.Microbatches({"x": x, "y": x} for x in parts))
+        if step in (100, 500, 1000):
+            peaks[step] = max(world.exchange(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)) / 1024
+    listed = ", ".join(f"{peak:.1f} MiB after {step}" for step, peak in peaks.items())
+    return f"steps with changing shapes and no garbage collector, peak resident memory: {listed}"
+
+
+if __name__ == "__main__":
+    launch(2)
+    with fp.connect(device=device_for(2)) as world:
+        # The steps come first: the profiler that counts allocations would hide their peak.
+        lines = [steps(world), microbatches(world, "one_f_one_b"), microbatches(world, "zbv")]
+        if world.process == 0:
+            print("\n".join(lines))

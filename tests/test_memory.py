@@ -1,0 +1,83 @@
+"""With the garbage collector off, memory follows the microbatches in flight."""
+
+import gc
+
+import optree
+import pytest
+import torch
+from launch import job
+from models import SCHEDULES, head, model, schedule, tokens
+
+import fpipe as fp
+
+
+def allocations(fn):
+    """The most bytes that tensors made by `fn` held at once, and what they hold after it."""
+    gc.disable()
+    try:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            fn()
+    finally:
+        gc.enable()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    held = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0)
+    return int(held.max()), int(held[-1])
+
+
+def peaks(world, name, method):
+    stages, params = model()
+    stages[-1] = fp.Stage(lambda t, h, b: (head(t, h, b), fp.Concat((h @ t.T)[:, 0, 0])), "wte")
+    found = []
+    for count in (8, 80):
+        pipe = fp.Pipeline(stages, schedule(name, world.size, count), world)
+        own, batch = pipe.shard(params), fp.Microbatches([tokens(1, 2000)] * count)
+        peak, left = allocations(lambda: getattr(pipe, method)(own, batch))  # noqa: B023
+        assert left == 0
+        found.append(peak)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("one_f_one_b", "value_and_grad"), ("zbv", "value_and_grad"), ("zbv", "apply")]
+)
+def test_ten_times_the_microbatches_have_the_same_peak(name, method):
+    with fp.local(2) as world:
+        results = [peaks(world, name, method)]
+    hidden = 2000 * 6 * 8
+    for few, many in results + job(2).run(peaks, name, method):
+        assert many < few + 3 * hidden  # the receives that are posted ahead have grown to their size
+
+
+def leftovers(world, name):
+    stages, params = model()
+    stages[2] = fp.Stage(stages[2].fn, stages[2].params, remat=True)
+    pipe = fp.Pipeline(stages, schedule(name, world.size, 4), world, sharded=True)
+    own = pipe.shard(params)
+    return allocations(lambda: pipe.value_and_grad(own, tokens(8)))[1]
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_nothing_outlives_a_step(name):
+    with fp.local(2, replicas=2) as world:
+        assert leftovers(world, name) == 0
+    assert job(2).run(leftovers, name) == [0, 0]
+
+
+def objects_after_steps(world):
+    stages, params = model(2)
+    pipe = fp.Pipeline(stages, fp.schedules.zbv(2, 2), world)
+    own, counts = optree.tree_map(torch.Tensor.float, pipe.shard(params)), []
+    gc.disable()
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            for step in range(200):
+                pipe.value_and_grad(own, tokens(2 + step % 5, 1 + step))
+                if step % 100 == 99:
+                    counts.append(len(gc.get_objects()))
+    finally:
+        gc.enable()
+    return counts[1] - counts[0]
+
+
+def test_steps_with_changing_shapes_leave_no_objects_behind():
+    assert max(job(2).run(objects_after_steps)) < 50
