@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from random_stages import random_stage
+from torch.nn.attention.flex_attention import flex_attention
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
@@ -485,6 +486,7 @@ def test_a_change_to_one_of_two_linked_entries_is_an_error():
         run(Tracer()(stages, True), trainable(randn(4, 6)), turn_for(), Sums())
 
 
+sparse = torch.eye(4).to_sparse()
 counter, memory = torch.zeros(()), {"mean": torch.zeros(())}
 UNTRACEABLE = {
     "value in Python": lambda p, x, _: x if x.sum() > 0 else -x,
@@ -495,6 +497,8 @@ UNTRACEABLE = {
     "data pointer": lambda p, x, _: x * (x.data_ptr() > 0),
     "own random generator": lambda p, x, _: x * torch.rand(6, generator=torch.Generator()),
     "seeds": lambda p, x, _: (torch.manual_seed(0), x * torch.rand(6))[1],
+    "flex_attention": lambda p, x, _: flex_attention(*[x.detach()[None, None]] * 3),
+    "sparse": lambda p, x, _: sparse @ x,
     "offset": lambda p, x, _: x.as_strided((2,), (1,), x.storage_offset() + 1),
     "the batch": lambda p, x, batch: x * batch.add_(1),
     "a parameter": lambda p, x, _: x * p["b"].detach().add_(1),

@@ -104,6 +104,8 @@ class _Functions(TorchFunctionMode):
 class Recorder(TorchDispatchMode):
     """Appends to `ops` while it is `recording`."""
 
+    supports_higher_order_operators = True  # in order to refuse them clearly
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
@@ -149,6 +151,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace == "higher_order":
+            raise NotImplementedError(f"{func.__name__} runs a function of its own")
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
@@ -195,7 +199,7 @@ class Recorder(TorchDispatchMode):
                 return leaf
             raise NotImplementedError("it reads a tensor that it stored during an earlier trace")
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout is not torch.strided:
-            raise NotImplementedError(f"it captures a {type(leaf).__name__} that is not a plain dense tensor")
+            raise NotImplementedError("it reads a sparse tensor, or a tensor subclass such as DTensor")
         if id(leaf) not in self.captured:
             self.captured[id(leaf)] = leaf, self.blank(Layout.of(leaf), "a captured tensor")
         return self.captured[id(leaf)][1]
