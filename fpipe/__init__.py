@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fpipe.modules import from_module as from_module
     from fpipe.modules import meta_parameters as meta_parameters
     from fpipe.pipeline import Pipeline as Pipeline
+    from fpipe.planner import Plan as Plan
     from fpipe.planner import plan as plan
     from fpipe.programs import passes as passes
     from fpipe.programs import pictures as pictures
@@ -44,6 +45,7 @@ _HOMES = {
     "Mean": "stages.reducers",
     "Microbatches": "stages.microbatches",
     "Pipeline": "pipeline",
+    "Plan": "planner",
     "Schedule": "programs.schedule",
     "Shard": "stages.trees",
     "Stage": "stages.stage",

@@ -84,7 +84,7 @@ class Runner:
             facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
             if not self._alone:
                 facts["batch"] = describe_batch(batch)
-            own = keys.fresh_key() if key is None else key, list(map(_size, batches)) if self._costs else []
+            own = keys.fresh_key() if key is None else key, list(map(size_of, batches)) if self._costs else []
             said = agree(world, call, self.facts | facts, own)
             program = self._steered(train, [size for _, sizes in said for size in sizes])
 
@@ -172,5 +172,5 @@ def _integer(key: Any) -> int | None:
         raise Error(f"`key` must be an integer, such as the step's number, not {key!r}.") from None
 
 
-def _size(microbatch: Tree) -> int:
+def size_of(microbatch: Tree) -> int:
     return max((leaf.numel() for leaf in flatten(microbatch)[0] if isinstance(leaf, Tensor)), default=1)

@@ -14,7 +14,7 @@ from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
-from fpipe.pipeline.runner import _size as size_of
+from fpipe.pipeline.runner import size_of as size_of
 from fpipe.planner.measure import PROBE_BYTES, Model, link
 from fpipe.planner.plans import Plan, PlannedPipeline
 from fpipe.programs.simulate import Costs, amounts, simulate
