@@ -89,7 +89,7 @@ def train(world, data, options):
     pipe = fp.Pipeline(stages, schedule, world, jit=options.jit)
     params = pipe.init(shapes, initialise)
     rate = fp.optim.warmup_cosine(4e-3, options.steps // 10, options.steps)
-    optimizer = fp.optim.adamw(rate, weight_decay=0.01, clip=1.0, norm=pipe.global_norm)
+    optimizer = fp.optim.adamw(rate, weight_decay=0.01, clip=1.0, norm=pipe.global_norm, donate=True)
     state = optimizer.init(params)
     if world.process == 0:
         print(f"{options.schedule} on {world.size} ranks ({world.device.type}), {len(data):,} bytes of text")

@@ -43,7 +43,5 @@ if __name__ == "__main__":
             whole, share = (resident_bytes(world, stages, params, batch, sharded) for sharded in (False, True))
             if world.process == 0:
                 peer, ours = (min(t for (side, _), t in times.items() if side == which) for which in ("peer", "fpipe"))
-                print(
-                    f"{size}: the peer's best over ours {peer / ours:.2f}; resident bytes {share / whole:.3f} of unsharded"
-                )
+                print(f"{size}: best of the peer over ours {peer / ours:.2f}; bytes {share / whole:.3f} of unsharded")
                 print("  " + ", ".join(f"{side} {name} {t * 1e3:.0f} ms" for (side, name), t in times.items()))

@@ -100,7 +100,7 @@ def _with_state(bound: Bound, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, 
 def eager(stages: Sequence[Bound]) -> Segment:
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
     # The stages of one module offer to share a run of its Python.
-    join = getattr(stages[0].stage.fn, "join", None) if len(stages) > 1 else None
+    join = getattr(stages[0].stage.fn, "join", None)
     joined = join and join([bound.stage for bound in stages])
 
     def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
