@@ -74,7 +74,10 @@ def problem(width, layers, tokens, rows, device="cpu"):
 
 
 def our_step(name, stages, params, batch, world, microbatches, **options):
-    pipe = fp.Pipeline(stages, getattr(fp.schedules, name)(world.size, microbatches), world, **options)
+    if name == "plan":  # with as much memory as the peer's GPipe may take
+        pipe = fp.plan(stages, params, batch, world, microbatches=microbatches, memory_limit=float("inf"), **options)
+    else:
+        pipe = fp.Pipeline(stages, fp.schedules.BY_NAME[name](world.size, microbatches), world, **options)
     own = pipe.shard(params)
     return lambda: pipe.value_and_grad(own, batch, key=0)
 

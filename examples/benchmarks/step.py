@@ -11,7 +11,7 @@ from common import PEER, Block, device_for, launch, our_step, peer_step, problem
 import fpipe as fp
 
 SIZES = ["32,4,16,16", "64,8,32,8", "128,8,64,8", "256,8,128,4", "768,4,128,4"]
-OURS = ["gpipe", "one_f_one_b", "zb_h1", "zb_h2", "interleaved_zb", "zbv", "dualpipe_v"]
+OURS = ["one_f_one_b", "zb_h1", "zb_h2", "interleaved_zb", "zbv", "dualpipe_v", "plan"]
 
 
 def floor(params, batch):
