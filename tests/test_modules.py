@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import itertools
 import random
@@ -85,6 +86,10 @@ class Block(nn.Linear):
 
     def forward(self, x, *rest):
         return self.body(self, super().forward(x), *rest)
+
+
+def recomputed(layer, x):
+    return checkpoint(layer, x, use_reentrant=False)
 
 
 def unet(m, x):
@@ -178,9 +183,9 @@ BODIES = {
     "a Function before a cut": lambda m, x: m.d(m.c(m.b(Reverse.apply(m.a(x), torch.sin)))),
     "a Function that returns a view": lambda m, x: m.d(m.c(m.b(Reverse.apply(m.a(x), lambda h: h.view_as(h))))),
     "a Function that returns its input": lambda m, x: m.d(m.c(m.b(Reverse.apply(m.a(x), lambda h: h)))),
-    "checkpointed layers": lambda m, x: m.d(checkpoint(m.c, checkpoint(m.b, m.a(x), use_reentrant=False), use_reentrant=False)),
+    "checkpointed layers": lambda m, x: m.d(recomputed(m.c, recomputed(m.b, m.a(x)))),
     "a reentrant checkpoint between cuts": lambda m, x: m.d(m.c(m.b(checkpoint(m.a, m.a(x), use_reentrant=True)))),
-    "a Function, then a checkpoint": lambda m, x: m.d(m.c(checkpoint(m.b, Reverse.apply(m.a(x), torch.sin), use_reentrant=False))),
+    "a Function, then a checkpoint": lambda m, x: m.d(m.c(recomputed(m.b, Reverse.apply(m.a(x), torch.sin)))),
     "a weight read far from its layer": lambda m, x: chain(m, x @ m.d.weight) @ m.a.weight,
     "weight decay by hand": lambda m, x: chain(m, x) + sum(p.square().sum() for p in m.parameters() if p.requires_grad),
     "the model twice": lambda m, x: chain(m, x) * chain(m, x.flip(0)),
@@ -191,7 +196,7 @@ BODIES = {
     "a loop as long as the batch": lambda m, x: m.d(m.c(torch.stack([m.b(row) for row in m.a(x)]))),
     "a distribution": lambda m, x: torch.distributions.Normal(m.a(x), 1).log_prob(m.d(m.c(m.b(x)))),
     "several results": lambda m, x: (top := m.a(x).topk(2)).values.sum() * m.d(m.c(m.b(x))).gather(1, top.indices),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -215,6 +220,11 @@ def keeps(self, y):
 def appends(self, y, losses):
     losses.append(y)
     return y
+
+
+@functools.cache
+def ramp(rows):
+    return torch.arange(rows)[:, None] + 1
 
 
 def caches(self, y):
@@ -257,6 +267,7 @@ LAYERS = {
         lambda: {"a": Block(lambda _, y: torch.distributions.Normal(y, 1))},
     ),
     "a compiled layer": (chain, lambda: {"b": torch.compile(nn.Sequential(nn.Linear(4, 4)), backend="eager")}),
+    "a global cache": (chain, lambda: {"b": Block(lambda _, y: y * ramp(len(y)))}),
     "an LSTM": (lambda m, x: m.d(m.c(m.b(m.a(x))[0])), lambda: {"b": nn.LSTM(4, 4)}),
     "a transformer layer": (chain, lambda: {"b": nn.TransformerEncoderLayer(4, 2, 8, dropout=0)}),
     "spectral norm": (chain, lambda: {"b": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))}),
@@ -289,6 +300,10 @@ def test_random_graphs_with_random_cuts_give_the_unsplit_gradients(seed):
     check(Net(body), loss_fn, batches(), cuts, [rng.choice(["1f1b", "zbv"])])
 
 
+def test_vmap_works_beside_dropout():
+    check_random(Net(lambda m, x: torch.vmap(torch.sin)(x) * chain(m, F.dropout(x))), loss_fn, batches(), CUTS)
+
+
 def test_random_numbers_drawn_between_the_layers_are_drawn_once():
     def body(m, x):
         noise, h = torch.randn_like(x), m.a(x)
@@ -311,6 +326,30 @@ def test_every_stage_sees_the_same_draws_from_python_and_numpy(draw):
     assert len(metrics["factors"].unique()) == 4
     assert repr((random.getstate(), np.random.get_state())) == before
     assert_same_grads(grads, plain(module, lambda m, batch: fp.Sum(m(batch["x"]).sum()), batches())[1])
+
+
+def test_layers_that_draw_from_python_get_different_numbers():
+    draws = []
+    layers = {name: Block(lambda _, y: draws.append(random.random()) or y) for name in "abcd"}
+    split = fp.from_module(Net(chain, **layers), loss_fn, batches()[0], cuts=CUTS)
+    draws.clear()
+    piped(split, batches()[:1])
+    assert len(set(draws)) == 4
+
+
+def test_a_hook_can_fill_an_object_that_loss_fn_reads():
+    class Recorder:
+        def hook(self, layer, args, y):
+            self.features = y
+
+    def with_features(module, batch):
+        return fp.Sum(module(batch["x"]).sum() + recorder.features.square().sum())
+
+    module, recorder = Net(chain, a=nn.Sequential(nn.Linear(4, 4), nn.Tanh())), Recorder()
+    module.a[0].register_forward_hook(recorder.hook)
+    sum(with_features(module, batch).total for batch in batches()).backward()
+    grads = piped(fp.from_module(module, with_features, batches()[0], cuts=CUTS), batches())[1]
+    assert_same_grads(grads, {name: param.grad for name, param in module.named_parameters()})
 
 
 def test_dropout_does_not_depend_on_which_stages_share_a_rank_or_on_remat():

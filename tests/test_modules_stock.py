@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from module_checks import assert_same_grads, check, check_random, piped, plain
 
 import fpipe as fp
-from fpipe.modules import meta_parameters
 
 hf = pytest.importorskip("transformers")
 
@@ -64,6 +63,11 @@ MODELS = {
         "bert.encoder.layer.*",
     ),
     "t5": (lambda: make("Seq2SeqLM", "t5", **T5, dropout_rate=0.0), texts, "*.block.*"),
+    "t5 with its encoder whole": (
+        lambda: make("Seq2SeqLM", "t5", **T5, dropout_rate=0.0),
+        texts,
+        ["decoder", "decoder.block.1", "lm_head"],
+    ),
     "vit": (
         lambda: make("ImageClassification", "vit", **SMALL, image_size=16, patch_size=4),
         lambda: images((2, 16), (3, 16), (1, 16)),
@@ -132,7 +136,7 @@ def test_stages_can_be_traced(name):
 
 
 def test_a_model_on_the_meta_device_trains_with_weights_given_later():
-    with meta_parameters():
+    with fp.meta_parameters():
         empty = lm("llama", tie_word_embeddings=True)
     model = lm("llama", tie_word_embeddings=True)
     split = fp.from_module(empty, loss_fn, texts()[0], cuts="model.layers.*")

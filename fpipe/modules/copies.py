@@ -41,11 +41,18 @@ class Blueprint:
         self.leaves: dict[str, Absent] = {}
         # deepcopy refuses a tensor with a history, such as one that an earlier forward left in an attribute.
         attributes = tensors_in([vars(part) for part in module.modules()])
-        memo = {id(tensor): tensor.detach() for tensor in attributes if tensor.grad_fn is not None}
+        memo: dict[int, Any] = {id(tensor): tensor.detach() for tensor in attributes if tensor.grad_fn is not None}
         for name in (name for name, part in module.named_modules() if isinstance(part, jit.ScriptModule)):
             raise Error(
                 f"{name or 'The module'!r} is TorchScript, which keeps its parameters to itself. Pass its source."
             )
+        parts = set(map(id, module.modules()))
+        for part in module.modules():
+            for hook in chain(part._forward_hooks.values(), part._forward_pre_hooks.values()):
+                # A hook often fills an object that loss_fn reads, so it is shared, unless it is bound to the module.
+                bound = getattr(hook, "__self__", hook), *getattr(hook, "args", ())
+                if parts.isdisjoint(map(id, bound)):
+                    memo[id(hook)] = lambda *args, _hook=hook: _hook(*args)
         for name, leaf in chain(module.named_parameters(), module.named_buffers()):
             if nn.parameter.is_lazy(leaf):
                 raise Error(f"{name!r} has no shape yet. Call the module once before from_module.")

@@ -61,7 +61,7 @@ class Part:
             merged = {name: leaf for each in params for name, leaf in each.items()}
             return part.run(merged, x, batch, {}, lambda stage: begin(stage - first), spare)[0]
 
-        weakref.finalize(joined, lambda: [copy.close() for copy in spare])
+        weakref.finalize(joined, lambda: spare.pop().close() if spare else None)
         return joined
 
     def run(

@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from fpipe.errors import Error, nearest
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.layout import Layout, resolve
 from fpipe.modules.parts import LossFn, Model, Part
-from fpipe.modules.survey import Call, Observer, Survey
+from fpipe.modules.survey import Call, Observer, Survey, python_generators
 from fpipe.modules.tape import Route, Run, Site
 from fpipe.modules.values import tensors_in
 from fpipe.stages import keys
@@ -47,7 +47,7 @@ def from_module(
 
     A cut may be a pattern, such as "layers.*"; an `nn.Sequential` is by default cut at each child. `state` names
     buffers to pass as state although this `loss_fn` leaves them alone, such as BatchNorm's in eval mode.
-    The example runs twice, without a graph, so keep it small. The module is not changed, and may be on the meta device.
+    The example runs at least twice, without a graph, so keep it small. The module may be on the meta device.
     """
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
@@ -68,7 +68,7 @@ def from_module(
         if buffer.is_meta and whole.reads[name] and name not in state:
             raise Error(
                 f"The buffer {name!r} is on the meta device, so its values are lost. Build the module within "
-                "fpipe.modules.meta_parameters(), which keeps buffers, or name the buffer in state and load it."
+                "fp.meta_parameters(), which keeps buffers, or name the buffer in state and load it."
             )
     constants = {
         name: b.clone() for name, b in example.buffers.items() if name not in state and not buffers[name].is_meta
@@ -130,7 +130,7 @@ class _Whole:
     changed: set[str]  # buffers
     draws: bool  # from `random` or NumPy
     outcome: str
-    operations: Mapping[int, str]
+    observer: Observer
 
 
 class _Example:
@@ -156,13 +156,14 @@ class _Example:
         }
 
     @contextmanager
-    def _observed(self, buffers: dict[str, Tensor]) -> Iterator[Observer]:
+    def _observed(self, buffers: dict[str, Tensor], earlier: Observer | None = None) -> Iterator[Observer]:
         """Watch a run that has the same random numbers as every other, and leaves the caller's generators alone."""
         leaves, structure = flatten(self.batch)
         batch = {f"batch.{path}": leaf for path, leaf in zip(structure.paths(), leaves, strict=True)}
         batch = {name: leaf for name, leaf in batch.items() if isinstance(leaf, Tensor)}
         readonly = dict.fromkeys(self.params.values(), "a parameter") | dict.fromkeys(batch.values(), "the batch")
         observer = Observer(self.params | buffers | batch, readonly, self.module)
+        observer.labels.update(earlier.labels if earlier else {})  # for what a cache has kept
         with keys.borrowed(self.device) as generators, _python_seed(0), torch.enable_grad(), observer:
             for generator in generators:
                 generator.manual_seed(0)
@@ -177,9 +178,9 @@ class _Example:
         with self._observed(buffers) as observer:
             copy = Copy(self.blueprint, self.params | buffers, self.blueprint.nodes)
             survey = Survey(observer, copy)
-            fresh, generators = observer.attributes(copy), repr((random.getstate(), np.random.get_state()))
+            fresh, generators = observer.attributes(copy), python_generators()
             outcome = observer.outcome(Run(Route(), range(1), None, self.device, trainable)(loss_fn, copy, self.batch))
-            draws = generators != repr((random.getstate(), np.random.get_state()))
+            draws = generators != python_generators()
             reads = {name: set(observer.reads.get(leaf, ())) for name, leaf in copy.leaves.items()}
             calls, once = list(survey.calls), observer.attributes(copy)
         for name, param in self.params.items():
@@ -198,8 +199,7 @@ class _Example:
             & {leaf for owner in owners for leaf in self.blueprint.nodes[owner].leaves}
         )
         if once != fresh:  # a cache stays as it is on a second run, and may be dropped; a counter does not
-            with self._observed(buffers) as again:
-                again.labels.update({t: label for t, label in observer.labels.items() if t not in again.labels})
+            with self._observed(buffers, observer) as again:
                 Run(Route(), range(1), None, self.device, trainable)(loss_fn, copy, self.batch)
                 for name in (name for name, label in again.attributes(copy).items() if label != once.get(name)):
                     raise Error(
@@ -207,7 +207,7 @@ class _Example:
                         "Make it a persistent buffer, which becomes state, or pass it in the batch."
                     )
         copy.close()
-        return _Whole(calls, reads, changed, draws, outcome, observer.places)
+        return _Whole(calls, reads, changed, draws, outcome, observer)
 
     def fit(self, model: Model, layout: Layout, whole: _Whole) -> Model:
         """The model with the fastest route on which the stages compute what the whole did.
@@ -235,7 +235,8 @@ class _Example:
         sites: dict[Site, int] = {}
         bases: set[int] = set()
         received = []
-        with self._observed(state | dict(model.constants)) as observer:
+        with self._observed(state | dict(model.constants), whole.observer) as observer:
+            observer.in_stages = True
             for stage, leaves in enumerate(model.held):
                 observer.now = stage
                 params, own = ({n: t for n, t in tree.items() if n in leaves} for tree in (self.params, state))
@@ -245,9 +246,10 @@ class _Example:
                     views = x["values"].values()
                     bases |= {n for n, value in x["values"].items() if any(view._base is value for view in views)}
                     x["values"] = {number: value.detach() for number, value in x["values"].items()}
+                    observer.births.update(dict.fromkeys(x["values"].values(), stage + 1))
                     received += [(stage + 1, number, value) for number, value in x["values"].items()]
             if observer.outcome(x) != whole.outcome:
-                strays = (place for label, place in observer.places.items() if label not in whole.operations)
+                strays = (place for label, place in observer.places.items() if label not in whole.observer.places)
                 raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
         # Masks and indices that the code holds travel to the end: they are small, and other batches may read them.
         until = {

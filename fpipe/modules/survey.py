@@ -1,10 +1,12 @@
 """Watching the example run: which modules are called, which tensors are read, and what is computed from what."""
 
 import inspect
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +17,11 @@ from fpipe.modules.copies import INTERNAL, Copy
 from fpipe.modules.values import describe, place, tensors_in
 from fpipe.stages.packets import PLAIN
 from fpipe.stages.trees import flatten
+
+
+def python_generators() -> Any:
+    """The state of `random` and of NumPy's global generator."""
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -43,7 +50,8 @@ class Observer(TorchDispatchMode):
     def __init__(self, leaves: Mapping[str, Tensor], readonly: Mapping[Tensor, str], module: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.now = self.draws = 0
-        self.reads = WeakIdKeyDictionary()
+        self.reads, self.births = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.in_stages = False  # then `now` is the stage, and no tensor may outlive the one that made it
         self.labels = WeakIdKeyDictionary({leaf: name for name, leaf in leaves.items()})
         self.writes = WeakIdKeyDictionary()
         self.readonly = WeakIdKeyDictionary({_storage(tensor): name for tensor, name in readonly.items()})
@@ -58,13 +66,18 @@ class Observer(TorchDispatchMode):
     def read(self, value: Any) -> None:
         for tensor in tensors_in(value):
             self.reads.setdefault(tensor, set()).add(self.now)
+            if self.in_stages and self.births.get(tensor, self.now) < self.now:
+                raise Error(f"{place()} reads a tensor that an earlier stage left in a global or a helper object.")
             if id(tensor) in self.originals:
                 raise Error(
                     f"{place()} reads {self.originals[id(tensor)]!r} of the original module, through a closure or a "
                     "global. Use only the module that loss_fn is given."
                 )
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and torch.is_grad_enabled():
-                raise Error(f"{place()} reads a parameter that is not in the module. Add it there, or freeze it.")
+            outside = isinstance(tensor, nn.Parameter) or (tensor.grad_fn is not None and tensor not in self.labels)
+            if outside and tensor.requires_grad and torch.is_grad_enabled():
+                raise Error(
+                    f"{place()} reads a trainable tensor that is not in the module. Add it there, or detach it."
+                )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # the tape must not see this
@@ -72,9 +85,11 @@ class Observer(TorchDispatchMode):
 
     def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.read((args, kwargs, _function_inputs()))  # a Function's backward may use what its forward ignores
-        self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        label = hash(repr((str(func), self.draws, describe((args, kwargs), self.label))))
-        self.places[label] = place()
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.draws += draws
+        label = hash(repr((str(func), draws and self.draws, describe((args, kwargs), self.label))))
+        if func is not torch.ops.aten.detach.default:  # which a cut adds, and which keeps a tensor's label
+            self.places[label] = place()
         schema = func._schema.arguments if hasattr(func, "_schema") else []
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         for tensor in tensors_in([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]):
@@ -83,6 +98,8 @@ class Observer(TorchDispatchMode):
             self.writes[_storage(tensor)] = label
         result = func(*args, **kwargs)
         for at, tensor in enumerate(tensors_in(result)):
+            if tensor not in self.labels:
+                self.births[tensor] = self.now
             self.labels.setdefault(
                 tensor, self.labels[args[0]] if func is torch.ops.aten.detach.default else (label, at)
             )
@@ -130,10 +147,11 @@ class Survey:
         self.observer.now += 1
         call = Call(name, self.observer.now, in_function=bool(_function_inputs()))
         self.calls.append(call)
-        changed = self.copy.watch(name, args, kwargs)
+        changed, generators = self.copy.watch(name, args, kwargs), python_generators()
         try:
             result = forward(*args, **kwargs)
         finally:
             call.end = self.observer.now = self.observer.now + 1
-        call.skippable = not changed() and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
+        pure = not changed() and generators == python_generators()
+        call.skippable = pure and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
         return result

@@ -35,7 +35,7 @@ def place() -> str:
 
 
 def items_of(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, dict) else container
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
