@@ -1,8 +1,10 @@
 """`fp.plan`: right gradients, no side effects, true memory figures, and plans that last."""
 
 import json
+import time
 import weakref
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import optree
@@ -120,18 +122,35 @@ def test_memory_stays_within_the_limit_which_by_default_is_that_of_1f1b():
         peak(memory_limit=activation)
 
 
+def test_a_compiled_stage_is_measured_and_stays_compiled():
+    stages, params = chain(1)
+    calls = []
+
+    def backend(graph, _):
+        return lambda *inputs: calls.append(1) or graph(*inputs)
+
+    stages[1] = replace(stages[1], fn=torch.compile(layer, backend=backend, fullgraph=True))
+    with fp.local(1) as world:
+        pipe = fp.plan(stages, params, torch.ones(10, 32), world, microbatches=1)
+        calls.clear()
+        pipe.value_and_grad(params, torch.ones(10, 32))
+    assert pipe.costs.held_after_forward == (2 * 10 * 32 * 4,)
+    assert calls == [1]
+
+
 def noisy(_, h, batch, state):
     state["calls"] += 1
     return F.dropout(h.mul_(2)), state
 
 
-def test_planning_leaves_parameters_state_and_generators_alone():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_planning_leaves_parameters_state_and_generators_alone(ranks):
     stages, params = model(3)
     stages.insert(2, fp.Stage(noisy, state={"calls": "calls"}))
     params = optree.tree_map(torch.Tensor.requires_grad_, params)
     given = params, {"calls": torch.zeros(())}, list(uneven().parts)
     before, generator = optree.tree_map(torch.clone, given), torch.get_rng_state()
-    with fp.local(2) as world:
+    with fp.local(ranks) as world:
         pipe = fp.plan(stages, params, fp.Microbatches(given[2]), world, microbatches=6, state=given[1])
         assert torch.equal(generator, torch.get_rng_state())
         close(given, before, 0)
@@ -151,9 +170,8 @@ def test_a_model_on_the_meta_device_is_never_whole():
 
     stages[1:-1] = [replace(stage, fn=watched) for stage in stages[1:-1]]
     with fp.local(4) as world:
-        plan = fp.plan(stages, params, torch.ones(8, 32), world, microbatches=8).plan
-    assert most[:8] == [1] * 8
-    assert max(most) <= max(b - a for a, b in zip((0, *plan.cuts), (*plan.cuts, 10), strict=True))
+        fp.plan(stages, params, torch.ones(8, 32), world, microbatches=8)
+    assert set(most) == {1}
 
 
 def test_a_module_with_batch_norm_can_be_planned():
@@ -171,9 +189,10 @@ def test_a_module_with_batch_norm_can_be_planned():
 
 def plan_and_step(world, folder):
     stages, params = model()
-    pipe = fp.plan(stages, params, uneven(world.replica), world, microbatches=6)
+    shapes = optree.tree_map(lambda leaf: leaf.to("meta"), params) if world.replicas > 1 else params
+    pipe = fp.plan(stages, shapes, uneven(world.replica), world, microbatches=6, sharded=True)
     pipe.plan.save(folder / "plan.json")
-    again = Plan.load(folder / "plan.json").pipeline(stages, world)
+    again = Plan.load(folder / "plan.json").pipeline(stages, world, sharded=True)
     loss, grads = again.value_and_grad(again.shard(params), uneven(world.replica))
     joined = fp.Microbatches(part for replica in range(world.replicas) for part in uneven(replica).parts)
     close((loss, again.gather(grads)), autograd(stages, params, joined))
@@ -186,6 +205,19 @@ def test_all_processes_get_one_plan(replicas, tmp_path):
     assert set(plans) == {Plan.load(tmp_path / "plan.json")}
     assert plans[0].costs.latency > 0
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
+
+
+def plan_a_slow_model(world):
+    stages, params = model(2)
+    slowed = [replace(stage, fn=lambda *args, fn=stage.fn: time.sleep(0.002) or fn(*args)) for stage in stages]
+    return fp.plan(slowed, params, tokens(), world, microbatches=4).plan
+
+
+def test_the_costs_after_a_rehearsal_cover_every_stage_of_each_slot():
+    plan = job(2).run(plan_a_slow_model)[0]
+    sizes = [b - a for a, b in pairwise((0, *plan.cuts, 4))]
+    assert all(seconds >= 0.002 * size for seconds, size in zip(plan.costs.forward, sizes, strict=True))
+    assert plan.seconds >= 4 * 0.002 * 2
 
 
 def plan_badly(world, fault):

@@ -37,20 +37,26 @@ def compare(world, size, options):
     width, layers, vocabulary, tokens, microbatches = map(int, size.split(","))
     stages, params = language_model(width, layers, vocabulary, options.tied)
     batch = {name: torch.randint(vocabulary, (microbatches, tokens)) for name in ("tokens", "labels")}
+    plan = partial(fp.plan, stages, params, batch, world, microbatches=microbatches, jit=options.jit)
     start = time.perf_counter()
-    planned = fp.plan(stages, params, batch, world, microbatches=microbatches, jit=options.jit)
+    plans = {"plan": plan()}
     planning = time.perf_counter() - start
-    pipes = {"plan": planned} | {
+    held = max(fp.simulate(plans["plan"].schedule, plans["plan"].costs).peak_memory)
+    plans["plan with twice the memory"] = plan(memory_limit=2 * held)
+    pipes = plans | {
         name: fp.Pipeline(stages, fp.schedules.BY_NAME[name](world.size, microbatches), world, jit=options.jit)
-        for name in ("one_f_one_b", "zb_h1", "zbv")
+        for name in ("one_f_one_b", "zbv")
     }
     steps = {name: partial(pipe.value_and_grad, pipe.shard(params), batch, key=0) for name, pipe in pipes.items()}
     times = race(steps, options.seconds, least=3, warm=1)
     if world.process == 0:
-        ours = times.pop("plan")
-        print(f"width, layers, vocabulary, tokens, microbatches = {size}: plan took {planning:.1f} s\n{planned.plan}")
-        print(f"  measured {ours * 1e3:.1f} ms; the prediction is off by {planned.plan.seconds / ours - 1:+.1%}")
-        print("  the even cut takes", ", ".join(f"{t / ours:.2f}x under {name}" for name, t in times.items()))
+        print(f"width, layers, vocabulary, tokens, microbatches = {size}: planning took {planning:.1f} s")
+        for name, seconds in times.items():
+            if name in plans:
+                error = plans[name].plan.seconds / seconds - 1
+                print(f"{name}: {seconds * 1e3:.1f} ms, predicted {error:+.1%}\n{plans[name].plan}")
+            else:
+                print(f"even cut under {name}: {seconds * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

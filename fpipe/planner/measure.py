@@ -1,8 +1,11 @@
-"""Measures the time and memory of stages, with one group's parameters on the device at a time, and the link."""
+"""Measures the time and memory of stages, with one stage's parameters on the device at a time, and the link."""
 
+import math
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise, product
@@ -16,16 +19,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fpipe.interpreter.effects import Effects, Open, Recv, Send, Wait
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.pipeline.layout import Layout
-from fpipe.stages import dtensors
+from fpipe.pipeline.pipeline import Pipeline
+from fpipe.programs.timeline import Timeline
+from fpipe.stages import dtensors, keys
 from fpipe.stages.packets import Packet, pack
 from fpipe.stages.segments import Backward, Bound, Compiler, Segment, States, Turn, compose
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
-from fpipe.stages.trees import Tree, flatten
+from fpipe.stages.trees import Shard, Tree, data_of, flatten, tree_map, with_data
 
 PROBE_BYTES = 4 << 20
-_ROUND_TRIPS = 7
+_REPEATS, _ROUND_TRIPS = 3, 7
 
 # Runs F, I and W into the sums, and returns what a gauge read before and after each.
 Run = Callable[[Sums, Callable[[], float]], list[float]]
@@ -41,30 +46,25 @@ class Model:
     state_layout: Layout
     state: Sequence[Any]
     device: torch.device
-    generators: tuple[torch.Generator, ...]
 
     def trains(self, at: int) -> bool:
         return at not in self.layout.frozen and differentiable(self.leaves[at])
 
-    def times(self, groups: Sequence[range], batch: Tree, repeats: int, microbatches: int) -> list[list[float]]:
-        """For each group: the seconds of F, I and W, and the bytes of its output.
+    def times(self, batch: Tree, microbatches: int) -> list[list[float]]:
+        """For each stage: the seconds of F, I and W, and the bytes of its output.
 
-        W includes its share of what a step does once, which is to make the gradient sums and to scale them.
+        W includes its share of what a step does once, which is to make the gradient sums.
         """
         clock = partial(_clock, self.device)
 
         def measure(run: Run, trained: Sequence[Tensor], y: Packet) -> list[float]:
-            run(Sums(), clock)  # to warm up
             sums = Sums()
-            first, *later = [run(sums, clock) for _ in range(1 + repeats)]
+            first, *later = [run(sums, clock) for _ in range(1 + _REPEATS)]
             f, i, w = (median(marks[n + 1] - marks[n] for marks in later) for n in range(3))
-            start = clock()
-            for leaf in trained:
-                sums.pop(leaf).mul_(0.5)
-            once = max(0, first[3] - first[1] - i - w) + clock() - start
+            once = max(0, first[3] - first[1] - i - w)
             return [f, i, w + once / microbatches, sum(dtensors.local(tensor).nbytes for tensor in y.tensors)]
 
-        return list(self._walk(groups, batch, measure))
+        return list(self._walk(batch, measure))
 
     def memory(self, batch: Tree) -> list[list[float]]:
         """For each stage: the bytes that it holds after F and after I."""
@@ -73,36 +73,29 @@ class Model:
             sums = Sums()
             for leaf in trained:
                 sums.total(leaf)
-            with _Allocations() as allocations:
-                return run(sums, allocations.alive)[1:3]
+            with _new_bytes(self.device) as gauge:
+                return run(sums, gauge)[1:3]
 
-        # Compiled kernels allocate out of sight, but hold what the plain trace holds.
+        # Inductor and CUDA graphs allocate out of sight, but hold what the plain trace holds.
         plain = [replace(stage, jit=bool(stage.jit)) for stage in self.stages]
-        model = self if plain == list(self.stages) else replace(self, stages=plain)
-        return list(model._walk([range(n, n + 1) for n in range(len(self.stages))], batch, measure))
+        return list((self if plain == list(self.stages) else replace(self, stages=plain))._walk(batch, measure))
 
-    def _walk(self, groups: Sequence[range], batch: Tree, measure: Callable[..., list[float]]) -> Iterator[list[float]]:
-        turn = Turn(batch, Backward.SPLIT, self.generators, (0, 0, 0))
+    def _walk(self, batch: Tree, measure: Callable[..., list[float]]) -> Iterator[list[float]]:
+        turn = Turn(batch, Backward.SPLIT, keys.generators(self.device), (0, 0, 0))
         x = pack(None)
-        for group in groups:
-            segment, states, trained = self._load(group)
+        for number, stage in enumerate(self.stages):
+            reads, keeps = self.layout.selections[number], self.state_layout.selections[number]
+            leaves = {at: real(self.leaves[at], self.device) for at in reads.used}
+            trained = tuple(leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at))
+            states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
+            bound = Bound(number, stage, reads.take(leaves), trained, number == len(self.stages) - 1)
+            segment = compose([bound], lambda *arguments: self._tracer(*arguments))
             y = segment(_copy(x), turn, dict(states))[0]
             run = partial(_run, segment, x, turn, states, y)
+            run(Sums(), float)  # to warm up
             yield measure(run, trained, x := y)
-            del segment, states, trained, run
+            del leaves, trained, states, bound, segment, run
             torch.clear_autocast_cache()
-
-    def _load(self, group: range) -> tuple[Segment, States, list[Tensor]]:
-        reads, keeps = self.layout.selections, self.state_layout.selections
-        leaves = {at: self._here(self.leaves[at]) for at in sorted({at for n in group for at in reads[n].used})}
-        trained = {at: leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at)}
-        bounds, states = [], {}
-        for n in group:
-            own = tuple(trained[at] for at in reads[n].used if at in trained)
-            bounds.append(Bound(n, self.stages[n], reads[n].take(leaves), own, n == len(self.stages) - 1))
-            if self.stages[n].state is not None:
-                states[n] = keeps[n].take({at: self._here(self.state[at]) for at in keeps[n].used})
-        return compose(bounds, lambda *args: self._tracer(*args)), states, list(trained.values())
 
     @cached_property
     def _tracer(self) -> Compiler:
@@ -110,14 +103,28 @@ class Model:
 
         return Tracer()
 
-    def _here(self, leaf: Any) -> Any:
-        """A leaf on the device. Stand-ins for meta leaves are small and positive, which suits variances as well."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if not leaf.is_meta:
-            return leaf.detach().to(self.device)
-        noise = torch.rand(leaf.shape, device=self.device).div_(leaf.shape[-1] if leaf.ndim > 1 else 1)
-        return torch.empty_like(leaf, device=self.device).copy_(noise)
+
+def rehearse(pipe: Pipeline, params: Tree, batch: Tree, state: Tree, device: torch.device) -> tuple[float, Timeline]:
+    """The seconds and the timeline of the median of a few real steps, after one to warm up."""
+    own, kept = tree_map(partial(real, device=device), (pipe.shard(params), state))
+    steps = []
+    for _ in range(1 + _REPEATS):
+        start = _clock(device)
+        timeline = pipe.record(own, batch, key=0, state=kept)
+        steps.append((_clock(device) - start, timeline))
+    return sorted(steps[1:], key=lambda step: step[1].makespan)[_REPEATS // 2]
+
+
+def real(leaf: Any, device: torch.device) -> Any:
+    """A leaf on the device. Stand-ins for meta leaves are small and positive, which suits variances as well."""
+    if not isinstance(data := data_of(leaf), Tensor):
+        return leaf
+    if not data.is_meta:
+        return with_data(leaf, data.detach().to(device))
+    stand_in = torch.empty_like(data, device=device)
+    shape, part = leaf.extent.shape if isinstance(leaf, Shard) else leaf.shape, dtensors.local(stand_in)
+    part.copy_(torch.rand(part.shape, device=device).div_(math.prod(shape[1:])))
+    return with_data(leaf, stand_in)
 
 
 def _run(
@@ -148,12 +155,26 @@ def _clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
+@contextmanager
+def _new_bytes(device: torch.device) -> Iterator[Callable[[], float]]:
+    """A gauge of the memory that was allocated within the block and is still alive."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        yield lambda: max(0, torch.cuda.memory_allocated(device) - before)
+        return
+    stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with stance, _Allocations() as allocations:
+        yield lambda: sum(storage.nbytes() for storage in allocations.storages)
+
+
 class _Allocations(TorchDispatchMode):
-    """Keeps track of the memory that operations allocate. The CPU's allocator has no counter to ask."""
+    """Keeps track of what uncompiled operations allocate. The CPU's allocator has no counter to ask."""
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -161,11 +182,8 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._storages |= _storages(result) - _storages((args, kwargs))
+        self.storages |= _storages(result) - _storages((args, kwargs))
         return result
-
-    def alive(self) -> float:
-        return sum(storage.nbytes() for storage in self._storages)
 
 
 def _storages(tree: Tree) -> set[torch.UntypedStorage]:

@@ -1,8 +1,9 @@
 """`plan`: measure, then search the cut, the placement and the order."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain
 from math import inf
 from statistics import fmean, median
 from typing import Any
@@ -14,10 +15,13 @@ from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
-from fpipe.pipeline.runner import size_of as size_of
-from fpipe.planner.measure import PROBE_BYTES, Model, link
+from fpipe.pipeline.runner import size_of
+from fpipe.planner.measure import PROBE_BYTES, Model, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
+from fpipe.programs.actions import F
+from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
+from fpipe.programs.timeline import Timeline
 from fpipe.schedules import one_f_one_b, search
 from fpipe.schedules.cuts import Layout, Profile, arrange
 from fpipe.schedules.steer import steer
@@ -48,9 +52,10 @@ def plan(
     """
     options: dict[str, Any] = {"frozen": frozen, "sharded": sharded, "jit": jit}
     even = Pipeline(stages, one_f_one_b(getattr(world, "size", 1), microbatches), world, **options)
-    with world.guard(), torch.inference_mode(False), torch.no_grad():
+    with world.guard(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         limit = memory_limit if memory_limit in (None, inf) else amounts("memory_limit", [memory_limit])[0]
         model = _model(even, params, state, frozen, jit)
+        stack.enter_context(keys.borrowed(model.device))
         parts = cut(batch, microbatches, model.device, world.replicas if world.processes == 1 else 1)
         facts = {"stages": describe_stages(stages), "parameters": model.layout.description}
         facts["options"] = f"microbatches={microbatches}, memory_limit={limit}, sharded={sharded}"
@@ -59,29 +64,44 @@ def plan(
         typical = min(parts, key=lambda part: abs(size_of(part) - fmean(sizes)))
         factor = fmean(sizes) / size_of(typical) if size_of(typical) else 1
 
-        def times(bounds: Sequence[int], repeats: int) -> list[list[float]]:
-            rows = model.times([range(*span) for span in pairwise(bounds)], typical, repeats, microbatches)
-            return _pooled(world, [[value * factor for value in row] for row in rows], median)
-
-        with keys.borrowed(model.device):
-            f, i, w, output_bytes = times(range(len(stages) + 1), 3)
-            after_f, after_i = _pooled(world, model.memory(max(parts, key=size_of)), max)
-            profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
-            if limit is None:
-                plain = Layout((0, *even.cuts, len(stages)), even.schedule.placement)
-                limit = max(simulate(even.schedule, profile.costs(plain)).peak_memory)
-            layout = arrange(profile, world.size, microbatches, limit)
-            # Stages that share a slot also share overheads and caches, so time the slots as they will run.
-            costs = profile.costs(layout, times(layout.bounds, 5)[:3] + profile.columns(layout)[3:])
-
-        schedule = search(costs, layout.placement, microbatches, limit)
+        rows = [[value * factor for value in row] for row in model.times(typical, microbatches)]
+        f, i, w, output_bytes = _pooled(world, rows, median)
+        after_f, after_i = _pooled(world, model.memory(max(parts, key=size_of)), max)
+        profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
+        if limit is None:
+            plain = Layout((0, *even.cuts, len(stages)), even.schedule.placement)
+            limit = max(simulate(even.schedule, profile.costs(plain)).peak_memory)
+        layout = arrange(profile, world.size, microbatches, limit)
         totals = [sum(sizes[microbatch::microbatches]) for microbatch in range(microbatches)]
-        stateful = any(stage.state is not None for stage in stages)
-        order, scale = steer(schedule, costs, totals, keep_order=stateful) if len(set(totals)) > 1 else (schedule, None)
-        predicted = simulate(order, costs, scale=scale).makespan + profile.after(layout)
-        found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, predicted)
+
+        def simulated(schedule: Schedule, costs: Costs) -> float:
+            stateful = any(stage.state is not None for stage in stages)
+            order, scale = steer(schedule, costs, totals, keep_order=stateful)
+            return simulate(order if len(set(totals)) > 1 else schedule, costs, scale=scale).makespan
+
+        costs, rest = profile.costs(layout), profile.after(layout)
+        schedule = search(costs, layout.placement, microbatches, limit)
+        if len(world.members) == 1:  # Otherwise this process would hold the parameters of every rank.
+            # In a step, stages share overheads and compete for caches and the allocator, so correct their times.
+            draft = Pipeline(stages, schedule, world, cuts=layout.bounds[1:-1], costs=costs, **options)
+            seconds, timeline = rehearse(draft, params, batch, state, model.device)
+            costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, microbatches))
+            rest = seconds - simulated(schedule, costs)
+            again = search(costs, layout.placement, microbatches, limit)
+            schedule = min(schedule, again, key=lambda order: simulated(order, costs))
+        found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, simulated(schedule, costs) + rest)
         first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
         return first.pipeline(stages, world, **options)
+
+
+def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int) -> list[list[float]]:
+    """The slots' columns with the times of a real step. I and W keep their ratio, since a B does not show it."""
+    _, input_grad, weight_grad, *held = columns
+    forward, backward = [0.0] * len(input_grad), [0.0] * len(input_grad)
+    for action, start, end in chain(*timeline.rows):
+        (forward if action.kind is F else backward)[action.stage] += (end - start) / microbatches
+    input_grad = [time * i / (i + w or 1) for time, i, w in zip(backward, input_grad, weight_grad, strict=True)]
+    return [forward, input_grad, [max(0, time - i) for time, i in zip(backward, input_grad, strict=True)], *held]
 
 
 def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> Model:
@@ -98,7 +118,7 @@ def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit
             raise Error(f"plan() takes whole trees, and {path!r} is not whole. Gather it, or pass meta tensors.")
     device = world.target or next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_meta), world.device)
     stages = tuple(replace(stage, jit=jit) if stage.jit is None else stage for stage in stages)
-    return Model(stages, layout, leaves, state_layout, kept, device, keys.generators(device))
+    return Model(stages, layout, leaves, state_layout, kept, device)
 
 
 def _profile(world: World, model: Model, layers: Costs, output_bytes: Sequence[float]) -> Profile:

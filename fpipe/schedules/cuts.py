@@ -26,9 +26,8 @@ class Layout(NamedTuple):
 class Profile:
     """What a model's layers cost.
 
-    `transfers` has the time for each layer's output to reach another rank. If they are `blocking`, the two ranks spend
-    that time between them. Each of the `ties` has the layers that share some leaves, and the time to sum their
-    gradients over ranks.
+    `transfers` has the time for each layer's output to reach another rank. If they are `blocking`, both ranks spend
+    that time. Each of the `ties` has the layers that share some leaves, and the time to sum their gradients over ranks.
     """
 
     layers: Costs
@@ -54,8 +53,8 @@ class Profile:
                 time = self.transfers[layout.bounds[slot + 1] - 1]
                 latency = max(latency, time)
                 for column in (forward, input_grad) if self.blocking else ():
-                    column[slot] += time / 2
-                    column[slot + 1] += time / 2
+                    column[slot] += time
+                    column[slot + 1] += time
         return Costs(forward, input_grad, weight_grad, after_forward, after_input_grad, latency)
 
     def after(self, layout: Layout) -> float:
