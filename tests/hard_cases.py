@@ -198,6 +198,45 @@ def reentrant_checkpoint():
     return variant(lambda p, h, b: checkpoint(lambda h: block(p, h, b), h, use_reentrant=True), at=3)
 
 
+class Reversible(torch.autograd.Function):
+    """Runs its layer again in its backward, and calls `backward` there, out of the graph's sight."""
+
+    @staticmethod
+    def forward(ctx, anchor, h, layer):
+        ctx.layer = layer
+        ctx.save_for_backward(h)
+        return layer(h)
+
+    @staticmethod
+    def backward(ctx, grad):
+        h = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(h).backward(grad)
+        return None, h.grad, None
+
+
+@case
+def backward_within_a_backward():
+    def fn(p, h, b):
+        return Reversible.apply(torch.empty(0, requires_grad=True), h, lambda h: block(p, h, b))
+
+    return variant(fn, fn, at=1, frozen=("wte",))
+
+
+@case
+def cotangent_without_memory():
+    return carried(lambda h: (h, h.sin()), lambda x: x[0] * x[1].sgn())
+
+
+@case
+def a_librarys_mean_times_its_count():
+    def last(table, h, batch):
+        count = (batch["labels"] != -100).sum()
+        return fp.Mean(F.cross_entropy((h @ table.T).flatten(0, 1), batch["labels"].flatten()) * count, count)
+
+    return variant(last, at=7, batch=uneven_masks().batch)
+
+
 @case
 def compiled():
     return variant(torch.compile(block, backend="aot_eager", dynamic=True), at=3, batch=tokens(8))
@@ -373,9 +412,9 @@ def input_changed_in_place():
 @case
 def batch_with_strings_and_scalars():
     def fn(p, h, batch):
-        lengths = h.new_tensor([len(text) for text in batch["texts"]])
+        lengths = h.new_tensor([len(text) + sum(ids) for text, ids in zip(batch["texts"], batch["ids"], strict=True)])
         assert batch["task"] == "lm"
         return block(p, h, batch) * batch["scale"] * batch["rate"] + lengths[:, None, None] / 9
 
     extra = {"texts": ["x" * n for n in range(10)], "task": "lm", "rate": 0.5, "scale": torch.tensor(1.5), "none": None}
-    return variant(fn, at=4, batch=tokens() | extra)
+    return variant(fn, at=4, batch=tokens() | extra | {"ids": [[1] * (n % 3) for n in range(10)]})

@@ -134,3 +134,42 @@ def raise_between_steps(world):
 def test_an_exception_between_steps_reaches_the_others():
     results = job(2).attempt(raise_between_steps)
     assert results[1].kind is OSError and "rank 1: OSError: no such data" in results[0].text
+
+
+def fail_during_large_transfers(world):
+    def last(w, h, batch):
+        return boom() if batch[0] == 3 and not world.replica else fp.Sum((h * w).sum())
+
+    stages = [fp.Stage(lambda w, _, batch: w * batch, "large"), fp.Stage(last, "small")]
+    pipe = fp.Pipeline(stages, fp.schedules.zb_h1(world.size, 4), world)
+    own, seconds = pipe.shard({"large": torch.ones(1 << 22), "small": torch.ones(())}), []
+    for _ in range(5):
+        start = time.monotonic()
+        with pytest.raises((ValueError, fp.Error), match="boom"):
+            pipe.value_and_grad(own, torch.arange(4.0))
+        seconds.append(time.monotonic() - start)
+    return max(seconds)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_transfer_that_is_cut_off_half_way_does_not_wait_for_the_timeout(replicas):
+    assert max(job(2 * replicas).run(fail_during_large_transfers, replicas=replicas, timeout=30)) < 30
+
+
+def skip_short_batches(world):
+    pipe, _, own = troubled(world, "zbv", boom)
+    if world.rank == 1:  # it is still in the last exchange of a step when the others begin the next
+        wait = world._links._waiter.wait
+        world._links._waiter.wait = lambda *args: time.sleep(0.01) or wait(*args)
+    log = ""
+    for rows in (8, 3, 8, 3 if world.rank == 2 else 8, 8):
+        try:
+            pipe.value_and_grad(own, tokens(rows))
+            log += "."
+        except fp.Error:
+            log += "x"
+    return log
+
+
+def test_ranks_that_skip_a_bad_batch_stay_in_step():
+    assert job(4).run(skip_short_batches) == [".x.x."] * 4

@@ -346,7 +346,7 @@ def test_autocast_around_the_call_is_part_of_the_signature():
             exact = x @ x.t() @ x
         return linear(p, x) @ captured, exact
 
-    tracer, captured = Tracer(), torch.nn.Parameter(randn(6, 6))
+    tracer, captured = Tracer(), torch.nn.Parameter(randn(6, 6), requires_grad=False)
     for enabled in True, False, True:
         with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
             check(fn, tracer=tracer, rtol=0.02, atol=0.05)

@@ -1,5 +1,6 @@
 """A mistake is an error that names its cause."""
 
+import random
 import types
 
 import pytest
@@ -43,6 +44,8 @@ def decaying(p, h, batch):
     return block(p, h, batch)
 
 
+CAPTURED = torch.nn.Linear(6, 6).double()
+
 MISTAKES = {
     r"a bare tensor. Return fp.Mean\(total, count\).* or fp.Sum\(total\)": stage(7, lambda *args: head(*args).total),
     "at '1.accuracy'. Say how it combines": stage(7, lambda *args: (head(*args), {"accuracy": torch.ones(())})),
@@ -69,6 +72,13 @@ MISTAKES = {
     "3 examples cannot fill 4 microbatches": given(batch=tokens(3)),
     "has 2 microbatches, and 4 are needed": given(batch=fp.Microbatches([tokens(), tokens()])),
     "Cannot cut the SimpleNamespace at 'graph'": given(batch=tokens() | {"graph": types.SimpleNamespace()}),
+    "'blocks.0.w' and 'blocks.5.w' are one tensor": lambda call: call["params"]["blocks"][5].update(
+        w=call["params"]["blocks"][0]["w"].detach()
+    ),
+    "have a Linear at 'blocks.2'": lambda call: call["params"]["blocks"].__setitem__(2, torch.nn.Linear(2, 2)),
+    "captures an nn.Parameter of shape": stage(3, lambda p, h, b: CAPTURED(h)),
+    "A stage captures an nn.Parameter": stage(3, lambda p, h, b: CAPTURED(h), jit=True),
+    "gave another result when it ran again": stage(3, lambda p, h, b: h * random.random(), remat=True),
     "`key` must be an integer": given(key=0.5),
     "schedule is for 3 ranks": given(schedule=fp.schedules.gpipe(3, 4)),
     "4 slots, and there are only 3 stages": lambda call: call.update(stages=call["stages"][:3]),
@@ -167,3 +177,29 @@ def test_the_whole_tree_is_refused_where_a_part_is_meant():
     assert all(
         "shard()" in result.text and "belongs on rank" in result.text for result in job(2).attempt(forget_to_shard)
     )
+
+
+def let_copies_differ(world):
+    stages, params = model(seed=world.process)
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 2), world)
+    if world.replicas == 1:
+        params = pipe.shard(params)
+        params["wte"] *= 1 + world.rank / 100
+    pipe.value_and_grad(params, tokens())
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_copies_that_differ_are_noticed(replicas):
+    assert all(
+        "copies of the parameter 'wte' differ" in r.text for r in job(2).attempt(let_copies_differ, replicas=replicas)
+    )
+
+
+def use_after_the_end():
+    with fp.connect(device="cpu") as world:
+        pipe = fp.Pipeline(model()[0], fp.schedules.gpipe(2, 2), world)
+    pipe.shard(model()[1])
+
+
+def test_a_world_that_has_ended_says_so():
+    assert all("This world has ended" in r.text for r in job(2).attempt(use_after_the_end, connect=False))

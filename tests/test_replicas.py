@@ -170,18 +170,19 @@ def check_tensor_parallel(world, mesh, folder):
     stages = [fp.Stage(embed, "wte"), *(fp.Stage(mlp, f"layers.{i}") for i in (0, 1, 2, 0)), fp.Stage(last, "wte")]
     placed = {"up": Shard(0), "bias": Shard(0), "down": Shard(1)}
     spread = [{k: distribute_tensor(v, mesh["tp"], [placed[k]]) for k, v in layer.items()} for layer in layers]
-    expected = autograd(stages, params, tokens())
+    batch = tokens(10, 5 if torch.__version__ >= "2.13" else 6)  # older ones mislay the strides of uneven shards
+    expected = autograd(stages, params, batch)
     for name in THREE:
         pipe = fp.Pipeline(stages, schedule(name, 2, 4), world)
         own = pipe.shard(params | {"layers": spread})
-        loss, grads = pipe.value_and_grad(own, tokens())
+        loss, grads = pipe.value_and_grad(own, batch)
         close((loss, pipe.gather(grads)), expected)
         close(pipe.global_norm(grads), torch.cat([g.flatten() for g in optree.tree_leaves(expected[1])]).norm())
     optimizer = fp.optim.sgd(0.1)
     pipe.save(folder, optimizer.update(grads, optimizer.init(own), own)[0])
     close(pipe.gather(pipe.load(folder, own)), optree.tree_map(lambda p, g: p - 0.1 * g, params, expected[1]))
     with pytest.raises((fp.Error, ValueError), match="one lane"):
-        pipe.value_and_grad(own, tokens() | {"fail": True})
+        pipe.value_and_grad(own, batch | {"fail": True})
 
 
 def test_tensor_parallel_stages_and_a_failure_in_one_lane(tmp_path):

@@ -48,6 +48,24 @@ def dropout_depends_on_the_key_alone(world, name):
     close(step(world, with_dropout(remat=True)[0], schedule(name, world.size, 4), params, tokens(), key=7), expected)
 
 
+@promise
+def strides_survive_cuts_and_remat(world, name):
+    """Kernels choose by strides, so dropout's mask may depend on them."""
+
+    def views(h):
+        return h[:, :1].expand_as(h), h[:, 1:], h.permute(2, 0, 1)[::2], h.unfold(1, 2, 1)
+
+    def reader(_, x, batch):
+        assert [view.stride() for view in x] == [view.stride() for view in views(torch.empty(x[0].shape))]
+        return x
+
+    stages, params = model(0)
+    last = fp.Stage(lambda table, x, batch: head(table, x[0] * sum(view.sum() for view in x).sin(), batch), "wte")
+    stages = [stages[0], fp.Stage(lambda _, h, b: views(h)), *[fp.Stage(reader, remat=True)] * 5, last]
+    batch = fp.Microbatches(tokens(2, seed=seed) for seed in range(2))
+    close(step(world, stages, schedule(name, world.size, 2), params, batch), autograd(stages, params, batch))
+
+
 def normalising(p, h, batch, state):
     y = F.batch_norm(block(p, h, batch).flatten(0, 1), state["mean"], state["var"], training=True)
     return y.view(h.shape), state | {"count": state["count"] + 1}
@@ -205,6 +223,22 @@ def test_random_numbers_differ_by_stage_microbatch_replica_and_key():
         assert torch.equal(pipe.apply(None, torch.zeros(6)), first)
 
 
+def test_concat_keeps_examples_whole():
+    def last(_, x, batch):
+        names = tuple(batch["names"])
+        return fp.Concat(
+            {"rows": batch["x"].tolist(), "array": batch["x"].numpy(), "each": list(batch["x"]), "names": names}
+        )
+
+    x = torch.arange(8).view(4, 2)
+    with fp.local(1) as world:
+        found = fp.Pipeline([fp.Stage(last)], fp.schedules.gpipe(1, 2), world).apply(
+            None, {"x": x, "names": tuple("abcd")}
+        )
+    assert found["rows"] == found["array"].tolist() == torch.stack(found["each"]).tolist() == x.tolist()
+    assert found["names"] == list("abcd")
+
+
 def count_flops(stages, params, **options):
     with fp.local(2) as world, FlopCounterMode(display=False) as counter:
         step(world, stages, fp.schedules.zbv(2, 2), params, tokens(), **options)
@@ -273,7 +307,9 @@ def shard_and_gather(world):
     pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
     tree = {"model": params, "moments": [params], "step": torch.tensor(3)}
     own = pipe.shard(tree)
-    close(pipe.gather(own), tree, 0)
+    snapshot = pipe.gather(own)
+    close(snapshot, tree, 0)
+    assert not {x.data_ptr() for x in optree.tree_leaves(snapshot)} & {x.data_ptr() for x in optree.tree_leaves(own)}
     assert own["moments"][0]["blocks"][0 if world.rank else -1]["w"] == fp.Elsewhere()
     return len(optree.tree_leaves(own)), pipe.record(own["model"], tokens())
 

@@ -66,7 +66,7 @@ def share(offer: dict[K, Tree], me: int, device: torch.device, label: object) ->
             continue
         leaves, structure = flatten(new, lambda node: type(node) is _Pending)
         pending = [at for at, leaf in enumerate(leaves) if type(leaf) is _Pending]
-        if process == me:
+        if process == me:  # its own values, which have not been through the host
             leaves = flatten({key: offer[key] for key in new})[0]
         leaves = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if pending and len(everyone) > 1:

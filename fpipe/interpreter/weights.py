@@ -11,7 +11,7 @@ from torch import Tensor
 from fpipe.interpreter.collectives import buckets, complete, post
 from fpipe.interpreter.effects import Collective, Effects, Group, Wait
 from fpipe.programs.actions import Action
-from fpipe.stages import dtensors
+from fpipe.stages import dtensors, strides
 from fpipe.stages.packets import Packet
 from fpipe.stages.sums import Sums
 from fpipe.stages.trees import Extent, Shard
@@ -119,7 +119,7 @@ class Sharded(Resident):
     def outliving(self, slot: int, y: Packet) -> Packet:
         """The slot's output, with a copy of whatever is a view of a parameter that will be freed."""
         freed = {self.leaves[slot][at].data_ptr() for at in self._shards(slot)}
-        copies = [t.clone() if t.untyped_storage().data_ptr() in freed else t for t in y.tensors]
+        copies = [strides.copy(t) if t.untyped_storage().data_ptr() in freed else t for t in y.tensors]
         return y._replace(tensors=tuple(copies))
 
     def reduce(self, action: Action) -> Effects[None]:

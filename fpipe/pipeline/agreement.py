@@ -52,8 +52,8 @@ def digest(value: Any) -> str:
 def describe_stages(stages: Sequence[Stage]) -> str:
     def identity(stage: Stage) -> tuple[Any, ...]:
         fn, bound = stage.fn, []
-        while isinstance(fn, partial):
-            bound += [value for value in (*fn.args, *fn.keywords.values()) if isinstance(value, int | float | str)]
+        while isinstance(fn, partial):  # integers and strings may rightly name a rank or a device
+            bound += [value for value in (*fn.args, *fn.keywords.values()) if isinstance(value, bool | float)]
             fn = fn.func
         code = getattr(fn, "__code__", None)
         return stage.name, code and (code.co_firstlineno, code.co_names), bound, stage.params, stage.state

@@ -1,15 +1,19 @@
 """Which leaves each stage reads, and so which ranks hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Module
 
 from fpipe.errors import Error, nearest
 from fpipe.pipeline.agreement import digest
+from fpipe.stages import dtensors
 from fpipe.stages.paths import Selection, frozen_places, select_for
+from fpipe.stages.samples import alike, sample
+from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Structure, flatten
+from fpipe.stages.trees import Elsewhere, Shard, Structure, data_of, flatten
 
 
 class Layout(NamedTuple):
@@ -50,10 +54,57 @@ def resolve(
 
 def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) -> None:
     """A parameter that no stage names would never be trained."""
+    for path, leaf in zip(layout.paths, leaves, strict=True):
+        if type(leaf) is not Tensor and isinstance(leaf, Module):
+            raise Error(
+                f"The parameters have a {type(leaf).__name__} at {path or 'the top'!r}, whose weights would get no "
+                "gradient. Pass tensors, as in dict(module.named_parameters()), or use fp.from_module."
+            )
     if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], Tensor | Shard | Elsewhere)]:
         named = [path for stage in stages for path in flatten(stage.params)[0] if path]
         listed = ", ".join(map(repr, orphans[:8])) + f" and {len(orphans) - 8} more" * (len(orphans) > 8)
         raise Error(f"No stage names the parameter {listed}. Name it or remove it.{nearest(orphans[0], named)}")
+
+
+def check_distinct(layout: Layout, leaves: Sequence[Any]) -> None:
+    """Two paths are two leaves. On two ranks, they would not stay tied."""
+    paths: dict[Any, str] = {}
+    for path, leaf in zip(layout.paths, leaves, strict=True):
+        if isinstance(leaf, Tensor) and leaf.numel() and all(leaf.stride()) and differentiable(leaf):
+            memory = id(leaf) if leaf.is_meta or dtensors.is_dtensor(leaf) else (leaf.data_ptr(), leaf.numel())
+            if (first := paths.setdefault(memory, path)) != path:
+                raise Error(
+                    f"The parameters {first!r} and {path!r} are one tensor. To tie them, keep one path and name it in "
+                    "both stages. Otherwise clone one."
+                )
+
+
+def sample_copies(layout: Layout, leaves: Sequence[Any], replicas: int) -> dict[tuple[int, int], list[Any]]:
+    """Samples of this rank's leaves that other processes hold too: the largest for each set of holders."""
+    largest: dict[tuple[int, ...], int] = {}
+    for at, (holders, leaf) in enumerate(zip(layout.holders, leaves, strict=True)):
+        copied = len(holders) > 1 or (replicas > 1 and type(leaf) is not Shard)
+        if not copied or at in layout.frozen or not differentiable(data := data_of(leaf)) or dtensors.is_dtensor(data):
+            continue
+        if data.numel() > data_of(leaves[largest.setdefault(holders, at)]).numel():
+            largest[holders] = at
+    picked = {at: leaves[at] for at in largest.values()}
+    return {
+        (at, x.extent.start if type(x) is Shard else 0): sample(data_of(x))
+        for at, x in picked.items()
+        if data_of(x).numel()
+    }
+
+
+def check_copies(layout: Layout, samples: Iterable[Mapping[tuple[int, int], list[Any]]]) -> None:
+    first: dict[tuple[int, int], list[Any]] = {}
+    for theirs in samples:
+        for place, values in theirs.items():
+            if not alike(first.setdefault(place, values), values):
+                raise Error(
+                    f"The copies of the parameter {layout.paths[place[0]]!r} differ between processes. Start from "
+                    "pipe.shard(params), and update all copies alike: clip by pipe.global_norm, not by a rank's own."
+                )
 
 
 def check_held(layout: Layout, leaves: Sequence[Any], ranks: frozenset[int], *, sharded: bool, exactly: bool) -> None:

@@ -13,6 +13,7 @@ from fpipe.errors import Error
 from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.differentiable import differentiable_loss
+from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.runner import Result, Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
@@ -107,6 +108,7 @@ class Pipeline:
         """This rank's part of the whole parameters, or of a tree that contains trees like them, on the world's device.
 
         A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
+        State needs no sharding.
         """
         with self.world.guard():
             leaves, structure = flatten(tree)
@@ -169,7 +171,13 @@ class Pipeline:
         parts = [(part, self._is_like_params(part)) for part in flatten(tree, self._is_like_params)[0]]
         if not any(alike for _, alike in parts):
             parts = [(tree, True)]  # resolving it says what is missing
-        return [ranks for part, alike in parts for ranks in (self._step.parameters(part)[2].holders if alike else [()])]
+        holders: list[tuple[int, ...]] = []
+        for part, alike in parts:
+            if alike:
+                leaves, _, layout = self._step.parameters(part)
+                check_distinct(layout, leaves)
+            holders += layout.holders if alike else [()]
+        return holders
 
     def _is_like_params(self, tree: Tree) -> bool:
         try:

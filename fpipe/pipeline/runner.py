@@ -12,7 +12,7 @@ from torch import Tensor
 from fpipe.errors import Error
 from fpipe.interpreter.weights import shard_of
 from fpipe.pipeline.agreement import agree, describe_batch, describe_stages, digest
-from fpipe.pipeline.layout import Layout, check_held, check_named, resolve
+from fpipe.pipeline.layout import Layout, check_copies, check_held, check_named, resolve, sample_copies
 from fpipe.pipeline.recording import Recorder
 from fpipe.pipeline.step import Outcome, Program, Step, run
 from fpipe.programs.lower import lower
@@ -84,15 +84,20 @@ class Runner:
             facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
             if not self._alone:
                 facts["batch"] = describe_batch(batch)
-            own = keys.fresh_key() if key is None else key, list(map(size_of, batches)) if self._costs else []
-            said = agree(world, call, self.facts | facts, own)
-            program = self._steered(train, [size for _, sizes in said for size in sizes])
+            own = (
+                keys.fresh_key() if key is None else key,
+                list(map(size_of, batches)) if self._costs else [],
+                {} if self._alone else sample_copies(layout, leaves, world.replicas),
+            )
+            drawn, sizes, samples = zip(*agree(world, call, self.facts | facts, own), strict=True)
+            check_copies(layout, samples)
+            program = self._steered(train, [size for theirs in sizes for size in theirs])
 
             recorder = Recorder(device) if call == "record" else None
             with keys.borrowed(device) as generators:
                 step = Step(
                     self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
-                    train, self.sharded, said[0][0], device, generators, self._compile, recorder,
+                    train, self.sharded, drawn[0], device, generators, self._compile, recorder,
                 )  # fmt: skip
                 try:
                     outcomes = world.run(

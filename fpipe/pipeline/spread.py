@@ -82,7 +82,8 @@ def gather(world: World, leaves: Sequence[Any], paths: Sequence[str]) -> list[An
 
 def _offer(leaves: Sequence[Any]) -> dict[tuple[int, Extent | None], Any]:
     def plain(leaf: Any) -> Any:
-        return dtensors.whole(leaf.detach()) if isinstance(leaf, Tensor) else leaf
+        """A copy, as the other ranks' leaves are, so that an update in place leaves the whole result alone."""
+        return dtensors.whole(leaf.detach()).clone() if isinstance(leaf, Tensor) else leaf
 
     held = [(at, leaf) for at, leaf in enumerate(leaves) if type(leaf) is not Elsewhere]
     return {(at, leaf.extent if type(leaf) is Shard else None): plain(data_of(leaf)) for at, leaf in held}

@@ -130,8 +130,10 @@ def run(
     shared = yield from share(offer, me.process, step.device, "the end of the step")
     total = reduce(Tally.merge, (shared[replica] for replica in range(grid.replicas)))
     if grid.replicas > 1:
-        paths = step.state_layout.paths
-        new_state = {at: _mean([shared[p, "state"][at] for p in replicas], paths[at]) for at in new_state}
+        for rank in range(grid.ranks):  # all of them, so that a fault is raised everywhere
+            ends = [shared.get((p, "state"), {}) for p in grid.group([rank], range(grid.replicas), [me.lane])]
+            means = {at: _mean([end[at] for end in ends], step.state_layout.paths[at]) for at in ends[0]}
+            new_state = means if rank == me.rank else new_state
     if grads and (scale := gradient_scale(total)) != 1:
         internals.scale_each(list(grads.values()), scale)
     return Outcome(total, grads, new_state)
@@ -165,7 +167,10 @@ def _mean(values: list[Any], path: str) -> Any:
     """The state that all replicas go on with."""
     first = values[0]
     if differentiable(first) or isinstance(first, float):
-        return first + sum(value - first for value in values[1:]) / len(values)
+        mean = sum(values[1:], first) / len(values)
+        if isinstance(first, float):
+            return first if len(set(values)) == 1 else mean
+        return torch.where((torch.stack(values) == first).all(0), first, mean)  # what is constant stays so exactly
     if not all(torch.equal(first, value) if isinstance(first, Tensor) else first == value for value in values):
         raise Error(f"The replicas end with different values of the state {path!r}. Only floating state is averaged.")
     return first

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages.packets import PLAIN
-from fpipe.stages.reducers import is_column
 from fpipe.stages.trees import Structure, Tree, flatten
 
 Flat = tuple[list[Any], Structure]
@@ -61,7 +60,13 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
 def _holds_plain_values(node: Any) -> bool:
     if type(node) is tuple:  # torch's DataLoader gathers the strings of tuple samples into a tuple
         return bool(node) and all(isinstance(item, str) for item in node)
-    return is_column(node) and bool(node)
+    return type(node) is list and bool(node) and _is_plain(node)
+
+
+def _is_plain(node: Any) -> bool:
+    if type(node) in (list, tuple):
+        return all(map(_is_plain, node))
+    return isinstance(node, str | bytes | int | float | None)
 
 
 def _has_rows(leaf: Any) -> bool:

@@ -42,6 +42,7 @@ class Site(NamedTuple):
 class Survey(NamedTuple):
     sites: list[Site]
     early: list[Tensor]  # leaves whose gradients are taken during I
+    foreign: list[Tensor]  # leaves that require grad and are not the stage's
     reaches_input: bool
     reentrant: bool
 
@@ -50,26 +51,30 @@ def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor], sma
     """Walk the graph once. `entry` is the inputs' node; weights with fewer than `smallest` elements do not wait."""
     seen = {None, *roots}
     stack = [node for node in seen if node is not None]
-    sites, early, reentrant = [], {}, False
+    sites, early, foreign, reentrant = [], {}, [], False
     while stack:
         node = stack.pop()
         name = type(node).__name__
         if name == "AccumulateGrad":
             if (key := id(node.variable)) in leaves:
                 early[key] = leaves[key]
+            else:
+                foreign.append(node.variable)
             continue
         edges = node.next_functions
         if name in _OPERANDS:
             if site := _site(node, name, edges, entry, leaves, smallest):
                 sites.append(site)
                 edges = edges[: site.operand] + edges[site.operand + 1 :]
+        elif node is entry:
+            continue
         elif name == _REENTRANT:
             reentrant = True
         for child, _ in edges:
             if child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return Survey(*settle(sites, early), entry is not None and entry in seen, reentrant)
+    return Survey(*settle(sites, early), foreign, entry is not None and entry in seen, reentrant)
 
 
 def settle(sites: list[Site], early: dict[int, Tensor]) -> tuple[list[Site], list[Tensor]]:
@@ -116,7 +121,9 @@ def _sources(node: Node, entry: Node, leaves: Mapping[int, Tensor]) -> tuple[tup
         name = type(node).__name__
         if node is entry or name in _OPERANDS or name == _REENTRANT or len(order) > _LONGEST_TRANSFORM:
             return (), None
-        if name == "AccumulateGrad" and id(node.variable) in leaves:
+        if name == "AccumulateGrad":
+            if id(node.variable) not in leaves:
+                return (), None
             found.append(node.variable)
         for child, _ in node.next_functions:
             if child is not None and child not in order:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,8 +79,14 @@ class Tally(NamedTuple):
         for at, leaf in enumerate(leaves):
             if type(leaf) is Concat:
                 parts.append(Concat({position: tree_map(_own, leaf.x)}))
-            elif type(leaf) in (Mean, Sum):
-                parts.append(type(leaf)(*map(_number, leaf)))
+            elif type(leaf) is Sum:
+                parts.append(Sum(_number(leaf.total)))
+            elif type(leaf) is Mean:
+                total, count = map(_number, leaf)
+                if isinstance(total, Tensor) and (isinstance(count, Tensor) or not np.all(count)):
+                    # A library's mean over nothing is NaN, and stays so when multiplied by its count.
+                    total = torch.where(torch.as_tensor(count).to(total.device) == 0, total.nan_to_num(), total)
+                parts.append(Mean(total, count))
             elif leaf is None:
                 parts.append(None)
             else:
@@ -154,23 +161,25 @@ def _own(leaf: Any) -> Any:
     return leaf.clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
 
 
-def is_column(node: Any) -> bool:
-    """Whether this is a list with a plain value per example, such as a string."""
-    return type(node) is list and all(isinstance(item, str | bytes | int | float | None) for item in node)
+def _is_sequence(node: Any) -> bool:
+    """Within a `Concat`, a list has an item for each example, and so has a tuple of strings."""
+    return type(node) is list or (type(node) is tuple and bool(node) and all(isinstance(x, str) for x in node))
 
 
 def _join(values: Iterable[Tree]) -> Tree:
-    flat = [flatten(value, is_column) for value in values]
+    flat = [flatten(value, _is_sequence) for value in values]
     if any(structure != flat[0][1] for _, structure in flat):
         raise ValueError("their structures differ")
     joined: list[Any] = []
     for column in zip(*(leaves for leaves, _ in flat), strict=True):
         if isinstance(column[0], Tensor):
             joined.append(torch.cat(torch.atleast_1d(column)))
+        elif isinstance(column[0], np.ndarray):
+            joined.append(np.concatenate([np.atleast_1d(part) for part in column]))
         elif all(item is None for item in column):
             joined.append(None)
         else:
-            joined.append([item for part in column for item in (part if type(part) is list else [part])])
+            joined.append([item for part in column for item in (part if _is_sequence(part) else [part])])
     return flat[0][1].unflatten(joined)
 
 

@@ -4,16 +4,17 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages import tape
+from fpipe.stages import strides, tape
 from fpipe.stages.keys import derive
 from fpipe.stages.packets import Packet
 from fpipe.stages.reducers import only_loss_differentiable
+from fpipe.stages.samples import alike, sample
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass, WeightPass
@@ -97,7 +98,8 @@ def _with_state(bound: Bound, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, 
     return result[0], found.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in after])
 
 
-def eager(stages: Sequence[Bound]) -> Segment:
+def eager(stages: Sequence[Bound], *, trial: bool = False) -> Segment:
+    """No backward follows a `trial`, so its graph is checked at once."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
     # The stages of one module offer to share a run of its Python.
     join = getattr(stages[0].stage.fn, "join", None)
@@ -117,7 +119,9 @@ def eager(stages: Sequence[Bound]) -> Segment:
         if turn.backward is Backward.NONE:
             return tape.call(run, x).detached(), None
         with torch.enable_grad():
-            y, recorded = tape.record(run, leaves, x)
+            y, recorded = tape.record(run, leaves, x, strict=True)
+        if trial:
+            recorded.survey(recorded.roots)
         return y, partial(recorded.pull, split=turn.backward is Backward.SPLIT)
 
     return segment
@@ -128,16 +132,28 @@ def _rematerialised(inner: Segment, x: Packet, turn: Turn, states: States) -> tu
         return inner(x, turn, states)
     before = dict(states)
     # The first run records a graph only to drop it. That way both runs choose the same kernels.
-    y, _ = inner(x._replace(tensors=tuple(tensor.clone() for tensor in x.tensors)), turn, states)
+    y, _ = inner(x._replace(tensors=tuple(map(strides.copy, x.tensors))), turn, states)
+    seen = _samples(y)
 
     def input_pass(dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:
         if all(cotangent is None for cotangent in dy):
             return (None,) * len(x.wanted), tape.nothing_left
-        pull = inner(x, turn, before)[1]
+        again, pull = inner(x, turn, before)
         assert pull is not None
+        if len(found := _samples(again)) != len(seen) or not all(map(alike, seen, found)):
+            raise Error(
+                "A stage with remat=True gave another result when it ran again. It must be a pure function, and draw "
+                "random numbers from torch's default generator only."
+            )
+        del again
         return pull(dy, sums)
 
     return y, input_pass
+
+
+def _samples(y: Packet) -> list[list[Any]]:
+    """Of the host's tensors only: reading a device's would make the schedule wait for it."""
+    return [sample(y.tensors[at]) for at in y.wanted if type(y.tensors[at]) is Tensor and y.tensors[at].is_cpu]
 
 
 def chained(segments: Sequence[Segment], x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:

@@ -1,6 +1,6 @@
 """The eager engine: one forward under autograd, and its backward in two halves."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fpipe.errors import Error
 from fpipe.stages import internals
 from fpipe.stages.packets import Packet, pack
-from fpipe.stages.products import Node, Product, Site, product, settle, survey
+from fpipe.stages.products import Node, Product, Site, Survey, product, settle, survey
 from fpipe.stages.sums import Sums
 from fpipe.stages.trees import Tree
 
@@ -48,14 +48,22 @@ class Tape(NamedTuple):
     inputs: int
     leaves: Mapping[int, Tensor]
     hooked: bool
+    strict: bool  # whether a captured `nn.Parameter` is a mistake
+
+    def survey(self, roots: Sequence[GradientEdge], smallest: int = 0) -> Survey:
+        found = survey([root.node for root in roots], self.entry, self.leaves, smallest)
+        if self.strict and (captured := [x for x in found.foreign if isinstance(x, torch.nn.Parameter)]):
+            raise Error(
+                f"A stage captures an nn.Parameter of shape {tuple(captured[0].shape)}, which would get no gradient. "
+                "To train it, name it in the stage's params or use fp.from_module. Else set requires_grad_(False)."
+            )
+        return found
 
     def pull(self, dy: Cotangents, sums: Sums, *, split: bool, retain: bool = False) -> tuple[Cotangents, WeightPass]:
         """The input pass. Cheap and opaque weight gradients go into `sums` now; the products wait for the result."""
         roots = [root for root, cotangent in zip(self.roots, dy, strict=True) if cotangent is not None]
         cotangents = [cotangent for cotangent in dy if cotangent is not None]
-        sites, early, reaches_input, reentrant = survey(
-            [root.node for root in roots], self.entry, self.leaves, 0 if split else _WORTH_FUSING
-        )
+        sites, early, foreign, reaches_input, reentrant = self.survey(roots, 0 if split else _WORTH_FUSING)
         with without_autocast():
             if reentrant:
                 return self._pull_whole(roots, cotangents, sums, retain), nothing_left
@@ -64,9 +72,11 @@ class Tape(NamedTuple):
             products = [product(site, self.hooked) for site in sites]
             inputs = [GradientEdge(self.entry, at) for at in range(self.inputs)] if reaches_input else []
             targets = [*early, *inputs, *[GradientEdge(site.node, 0) for site in sites]]
+            targets += foreign  # A function that hides its parameters may hang on such a leaf alone, and must run.
             with _observed(sites) if self.hooked else _UNOBSERVED as hooked:
                 grads = internals.grad(roots, cotangents, targets, retain) if targets else ()
             sums.add(early, grads[: len(early)])
+            _collect(self.leaves.values(), sums)
         first = len(early) + len(inputs)
         jobs = [
             (job, cotangent, internals.version(job.other) + internals.version(cotangent))
@@ -79,14 +89,14 @@ class Tape(NamedTuple):
     def _pull_whole(self, roots: list[GradientEdge], dy: list[Tensor], sums: Sums, retain: bool) -> Cotangents:
         """A reentrant checkpoint hides its parameters from the graph, and works only under `backward`."""
         torch.autograd.backward(roots, dy, retain_graph=retain)
-        sums.add(self.leaves.values(), [leaf.grad for leaf in self.leaves.values()])
-        for leaf in self.leaves.values():
-            leaf.grad = None
+        _collect(self.leaves.values(), sums)
         dx: Cotangents = self.entry.__dict__.pop("cotangents", (None,) * self.inputs) if self.inputs else ()
         return dx
 
 
-def record(fn: Callable[[Tree], Tree], leaves: Mapping[int, Tensor], x: Packet) -> tuple[Packet, Tape]:
+def record(
+    fn: Callable[[Tree], Tree], leaves: Mapping[int, Tensor], x: Packet, strict: bool = False
+) -> tuple[Packet, Tape]:
     """Run `fn(x)`. `leaves` has, by id, the private leaf tensors that `fn` reads and that get gradients."""
     entry = None
     if x.wanted:
@@ -98,7 +108,7 @@ def record(fn: Callable[[Tree], Tree], leaves: Mapping[int, Tensor], x: Packet) 
     hooks = internals.hooks_registered()
     y = call(fn, x)
     roots = tuple([get_gradient_edge(y.tensors[at]) for at in y.wanted])
-    return y.detached(), Tape(roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks)
+    return y.detached(), Tape(roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks, strict)
 
 
 def call(fn: Callable[[Tree], Tree], x: Packet) -> Packet:
@@ -126,6 +136,14 @@ def without_autocast() -> AbstractContextManager[Any]:
     for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         stack.enter_context(torch.autocast(device, enabled=False))
     return stack
+
+
+def _collect(leaves: Iterable[Tensor], sums: Sums) -> None:
+    """Take what a `backward` call has left in the leaves, such as one within a reversible layer's own backward."""
+    for leaf in leaves:
+        if leaf.grad is not None:
+            sums.add((leaf,), (leaf.grad,))
+            leaf.grad = None
 
 
 def _weight_pass(jobs: list[tuple[Product, Tensor, int]], shared: bool, sums: Sums, retain: bool = False) -> None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import optree
 from torch import Tensor
 
+from fpipe.errors import Error
+
 Tree = Any
 
 
@@ -115,7 +117,10 @@ def fields_of(node: Any) -> dict[Any, Any] | None:
 
 def _record(cls: Any, fields: dict[Any, Any]) -> Any:
     if issubclass(cls, Mapping):
-        return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
+        try:
+            return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
+        except TypeError as error:
+            raise Error(f"Cannot build a {cls.__name__} from its items ({error}). Use a dict.") from error
     record = object.__new__(cls)  # __post_init__ has had its turn
     for name, value in fields.items():
         object.__setattr__(record, name, value)

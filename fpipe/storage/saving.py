@@ -5,7 +5,6 @@ import math
 import os
 import secrets
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages.samples import alike, sample
 from fpipe.stages.trees import Elsewhere, Tree, flatten
 from fpipe.storage import files, manifest
 from fpipe.storage.blocks import Box, blocks, has_data, held, is_blank, shape_of
@@ -77,23 +77,8 @@ def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]
     data = held(leaf)
     if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
         raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
-    marks = {box: None if is_blank(data) else _sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
+    marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
     return Entry(shape_of(leaf), data.dtype), marks
-
-
-def _sample(x: Tensor) -> list[Any]:
-    """A few values by which to tell whether two processes hold the same thing."""
-    flat = x.detach().reshape(-1)
-    if x.is_floating_point() or x.is_complex():
-        return flat[:: len(flat) // 16 | 1].tolist()
-    return [str(zlib.crc32(flat.cpu().contiguous().numpy().data))]
-
-
-def _alike(a: list[Any] | None, b: list[Any] | None) -> bool:
-    """Copies that GPU kernels rounded differently must not cost a run its checkpoint."""
-    if a == b or not a or not b or isinstance(a[0], str):
-        return a == b
-    return np.allclose(a, b, rtol=0, atol=1e-3 * np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max(), equal_nan=True)
 
 
 def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str, Box], tuple[int, str]]]:
@@ -119,7 +104,7 @@ def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str
             faults.append(f"The parts of {path!r} do not make up the whole leaf.")
         for box, marks in holders.items():
             at = min(marks, key=loads.__getitem__)
-            if not all(_alike(marks[at], mark) for mark in marks.values()):
+            if not all(alike(marks[at], mark) for mark in marks.values()):
                 faults.append(f"The copies of {path!r} differ between processes {list(marks)}.")
             if marks[at] is not None:
                 writers[path, box] = at, f"{at}-{loads[at] // FILE_BYTES}.safetensors"

@@ -30,7 +30,8 @@ class Report(NamedTuple):
 def sever(group: Any) -> None:
     """Close a group's connections, from any thread. gloo's `abort` does nothing, but a timed-out wait does."""
     if group.name() != "gloo":
-        group.abort()
+        # Each on its own thread: aborting one communicator waits for the kernels of the others.
+        threading.Thread(target=group.abort, daemon=True).start()
         return
     for peer in range(group.size()):
         if peer != group.rank():

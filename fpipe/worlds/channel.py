@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fpipe.worlds import wire
+from fpipe.worlds.waiter import Waiter
 
 _SMALLEST = 4096
 _AHEAD = 2  # receives posted before they are asked for, so that a sender seldom has to wait
@@ -38,22 +39,23 @@ class _End:
 
 
 class Outlet(_End):
-    def post(self, buffer: Tensor) -> list[Any]:
-        """Returns the handles, each of which must be waited on once."""
+    def post(self, buffer: Tensor) -> list[tuple[Any, int]]:
+        """Returns the handles, each of which must be waited on once, and their sizes."""
         size = buffer.numel()
         self._count += 1
         self._largest = max(self._largest, size)
         if size <= self._capacity:
-            return [self._group.send([buffer], self._peer, self._tag)]
+            return [(self._group.send([buffer], self._peer, self._tag), size)]
         return [
-            self._group.send([buffer[: wire.PREFIX.size]], self._peer, self._tag),
-            self._group.send([buffer], self._peer, self._second_tag(self._count)),
+            (self._group.send([buffer[: wire.PREFIX.size]], self._peer, self._tag), wire.PREFIX.size),
+            (self._group.send([buffer], self._peer, self._second_tag(self._count)), size),
         ]
 
 
 class Inlet(_End):
-    def __init__(self, group: Any, peer: int, lane: int) -> None:
+    def __init__(self, group: Any, peer: int, lane: int, waiter: Waiter) -> None:
         super().__init__(group, peer, lane)
+        self._waiter = waiter
         self._ahead: deque[Posted] = deque()
         self._promised = 0
 
@@ -68,13 +70,13 @@ class Inlet(_End):
 
     def take(self, posted: Posted) -> Tensor:
         """Wait for a buffer, which may be longer than its prefix says."""
-        posted.work.wait()
-        buffer = posted.buffer
-        size, capacity = wire.sizes(buffer)[0], buffer.numel()
+        buffer, capacity = posted.buffer, posted.buffer.numel()
+        self._waiter.wait(posted.work, capacity)
+        size = wire.sizes(buffer)[0]
         self._largest = max(self._largest, size)
         if size > capacity:
             buffer = buffer.new_empty(size)
-            self._group.recv([buffer], self._peer, self._second_tag(posted.number)).wait()
+            self._waiter.wait(self._group.recv([buffer], self._peer, self._second_tag(posted.number)), size)
         elif capacity > max(2 * size, _SMALLEST):
             buffer = buffer[:size].clone()
         return buffer

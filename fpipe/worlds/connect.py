@@ -18,6 +18,11 @@ from fpipe.worlds.links import Settings
 from fpipe.worlds.local import LocalWorld
 from fpipe.worlds.world import World
 
+_WAYS_OUT = (
+    "Start fewer processes (--nproc-per-node), run all ranks on one GPU with fp.local(ranks, device='cuda'), or use "
+    "the CPUs with fp.connect(device='cpu')."
+)
+
 
 @contextmanager
 def connect(
@@ -31,7 +36,7 @@ def connect(
     """
     adopted = dist.is_available() and dist.is_initialized()
     count = dist.get_world_size() if adopted else int(os.environ.get("WORLD_SIZE", 1))
-    if not timeout > 0:
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise Error(f"The timeout must be a positive number of seconds, not {timeout!r}.")
     grid = _plain_grid(count, replicas) if mesh is None else _mesh_grid(count, replicas, mesh)
     where = choose_device(device or (mesh and mesh.device_type), dist.get_backend() if adopted else None)
@@ -53,7 +58,9 @@ def connect(
             stack.callback(dist.destroy_process_group)
         world = DistributedWorld(store, Settings(grid, process, where, timeout, mesh, where.type != "cpu"))
         try:
-            layouts = world.exchange((grid, where.type), "fp.connect()")
+            layouts, gpus = zip(*world.exchange(((grid, where.type), _gpu(where)), "fp.connect()"), strict=True)
+            if where.type == "cuda" and len(set(gpus)) < count:
+                raise Error(f"Several ranks have the same GPU, and NCCL needs one for each. {_WAYS_OUT}")
             if other := next((p for p, layout in enumerate(layouts) if layout != layouts[0]), None):
                 raise Error(f"Process 0 connects as {layouts[0]}, and process {other} as {layouts[other]}.")
             yield world
@@ -72,13 +79,16 @@ def choose_device(asked: torch.device | str | None, backend: str | None) -> torc
         return device
     gpus, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
     if (here := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) > gpus:
-        raise Error(
-            f"This host has {gpus} GPUs for {here} ranks, and NCCL needs one for each. Start fewer processes "
-            "(--nproc-per-node), run all ranks on one GPU with fp.local(ranks, device='cuda'), or use the CPUs with "
-            "fp.connect(device='cpu')."
-        )
+        raise Error(f"This host has {gpus} GPUs for {here} ranks, and NCCL needs one for each. {_WAYS_OUT}")
     chosen = torch.cuda.current_device() if backend else 0  # the owner of an adopted group may have chosen already
     return torch.device("cuda", chosen or index)
+
+
+def _gpu(device: torch.device) -> tuple[str | None, str] | None:
+    """What NCCL tells GPUs apart by."""
+    if device.type != "cuda":
+        return None
+    return os.environ.get("NCCL_HOSTID"), str(torch.cuda.get_device_properties(device).uuid)
 
 
 def _plain_grid(count: int, replicas: int) -> Grid:

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -21,12 +21,19 @@ class RankError(Error):
     """A call ended here because another rank raised, died or stalled."""
 
 
+class _Refusal(NamedTuple):
+    """What a rank says in place of the opening exchange of a call that it could not begin."""
+
+    cause: str
+
+
 class DistributedWorld(World):
     def __init__(self, store: dist.Store, settings: Settings) -> None:
         super().__init__(settings.grid, [settings.grid.member(settings.process)], settings.device)
         self._store, self._settings = store, settings
         self._name = settings.grid.name(settings.process)
-        self._failures, self._failed, self._guarded = 0, False, False
+        self._calls = self._failures = 0
+        self._failed = self._guarded = self._begun = self._left = False
         self._links = Links(dist.PrefixStore("0", store), settings)
 
     def run(self, programs: Sequence[Effects[T]]) -> list[T]:
@@ -49,15 +56,21 @@ class DistributedWorld(World):
         if self._guarded:
             yield
             return
+        if self._left:
+            raise Error("This world has ended. Use its pipelines within `with fp.connect() as world:`.")
         if self._failed:
             self._rejoin()
-        self._guarded = True
+        self._guarded, self._begun, self._calls = True, False, self._calls + 1
         try:
             yield
         except BaseException as error:
             self._failed = True
+            if not self._begun and isinstance(error, Exception):
+                # An alarm now could end the previous call on a slower rank, and put the ranks out of step.
+                with suppress(RuntimeError):
+                    self._links.perform(Exchange(_Refusal(self._describe(error)), "the start of a call"))
             lanes = self.grid.lanes > 1  # The alarm also breaks the mesh's groups, which are not ours to build again.
-            if lanes and isinstance(error, RuntimeError) and (report := self._links.alarm.heard(0.5)):
+            if lanes and self._begun and isinstance(error, RuntimeError) and (report := self._links.alarm.heard(0.5)):
                 raise self._error(report) from error
             if not isinstance(error, RankError):
                 self._links.alarm.sound(self._describe(error), final=lanes)
@@ -73,12 +86,14 @@ class DistributedWorld(World):
                 self._describe(error) if error else f"The job was left by {self._name}.", final=True
             )
         elif self._links.alarm.report is None:
+            self._links.leaving = True
             with suppress(RuntimeError):
                 self._links.perform(Exchange(({"call": "the end of fp.connect()"}, None), "the end of fp.connect()"))
+        self._left = True
         self._links.close()
 
     def _perform(self, effect: Effect) -> Any:
-        links = self._links
+        links, self._begun = self._links, True
         if type(effect) is Compute:
             links.doing = effect.label, None, None
             if links.alarm.report is not None:
@@ -91,6 +106,8 @@ class DistributedWorld(World):
                 raise
             raise self._lost(error) from None
         links.doing = links.doing[0], None, None
+        if type(effect) is Exchange and (refusals := [said for said in answer if type(said) is _Refusal]):
+            raise self._error(links.alarm.sound(refusals[0].cause, final=self.grid.lanes > 1))
         return answer
 
     def _lost(self, error: RuntimeError | None) -> RankError:
@@ -120,7 +137,7 @@ class DistributedWorld(World):
         deadline = time.monotonic() + self._settings.timeout
         report = self._links.alarm.report
         if report is None or not report.final:
-            store.set(everyone[self.process], "")
+            store.set(everyone[self.process], str(self._calls))
         while True:
             report = self._links.alarm.report  # read first: a rank that has seen all come back closes its old alarm
             with suppress(RuntimeError):  # the store may have gone with its host
@@ -129,6 +146,8 @@ class DistributedWorld(World):
             if report is not None and (report.final or time.monotonic() > deadline):
                 raise RankError(f"Not every rank has come back from an earlier failure. {report.cause}")
             time.sleep(0.01)
+        if len(set(store.multi_get(everyone))) > 1:
+            raise RankError("A call failed on some ranks after it had ended on others. Restart from a checkpoint.")
         self._links.close()
         self._links = Links(store, self._settings)
         self._failures, self._failed = self._failures + 1, False

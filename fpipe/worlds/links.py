@@ -6,6 +6,7 @@ dropped and built again after a failure.
 
 import os
 import pickle
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,7 @@ from fpipe.stages.keys import derive
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Alarm, sever
 from fpipe.worlds.channel import Inlet, Outlet, Posted
+from fpipe.worlds.waiter import Waiter
 
 _PACKETS, _EXCHANGES = range(2)
 
@@ -39,7 +41,7 @@ class Settings(NamedTuple):
 
 class _Ticket(NamedTuple):
     peer: int | None
-    works: Sequence[Any]
+    works: Sequence[tuple[Any, int]]  # with the bytes that each moves on the host
     posted: Posted | None = None  # a host buffer that is on its way
     host: Tensor | None = None
     rest: Tensor | None = None
@@ -53,8 +55,10 @@ class Links:
         self.doing: tuple[object, int | None, float | None] = ("no call", None, None)  # what, for whom, waiting since
         everyone = tuple(range(self._count))
         host = self._groups["host", everyone] = self._create("host", everyone, "gloo")
+        self._waiter = waiter = Waiter()
+        self.leaving = False
         self._outlet = cache(lambda peer, lane: Outlet(host, peer, lane))
-        self._inlet = cache(lambda peer, lane: Inlet(host, peer, lane))
+        self._inlet = cache(lambda peer, lane: Inlet(host, peer, lane, waiter))
         self._apart: Callable[[Tensor], bool] = wire.on_device
         if settings.apart and settings.device.type == "cpu":
             self._apart = lambda _: True
@@ -68,10 +72,13 @@ class Links:
 
     def close(self) -> None:
         self.alarm.close()
+        self._waiter.close()
         if self.alarm.report is None:
             for group in self._groups.values():
                 group.shutdown()
-        self._groups.clear()
+            self._groups.clear()
+        else:  # Dropping a group waits for a collective that was cut off half-way.
+            threading.Thread(target=self._groups.clear, daemon=True).start()
 
     def perform(self, effect: Effect) -> Any:
         match effect:
@@ -83,14 +90,14 @@ class Links:
                 self.doing = label, peer, time.monotonic()
                 works = self._outlet(peer, _PACKETS).post(host)
                 if rest is not None:
-                    works.append(self._groups["edge", (self._me, peer)].send([rest], 1, 0))
+                    works.append((self._groups["edge", (self._me, peer)].send([rest], 1, 0), _on_host(rest)))
                 return _Ticket(peer, works)
             case Recv(peer, label):
                 self.doing = label, peer, time.monotonic()
                 return self._receive(peer)
             case Collective():
                 self.doing = effect.label, None, time.monotonic()
-                return _Ticket(None, [self._collective(effect)])
+                return _Ticket(None, [(self._collective(effect), _on_host(effect.tensor) * len(effect.group))])
             case Exchange(value, label):
                 return self._exchange(value, label)
             case Open(edges, groups):
@@ -107,11 +114,12 @@ class Links:
         if not (size := wire.sizes(host)[2]):
             return _Ticket(peer, (), None, host)
         rest = torch.empty(size, dtype=torch.uint8, device=self._settings.device)
-        return _Ticket(peer, [self._groups["edge", (peer, self._me)].recv([rest], 0, 0)], None, host, rest)
+        work = self._groups["edge", (peer, self._me)].recv([rest], 0, 0)
+        return _Ticket(peer, [(work, _on_host(rest))], None, host, rest)
 
     def _wait(self, ticket: _Ticket) -> Any:
         for work in ticket.works:
-            work.wait()
+            self._waiter.wait(*work)
         host = self._inlet(ticket.peer, _PACKETS).take(ticket.posted) if ticket.posted else ticket.host
         return None if host is None else wire.decode(host, ticket.rest, self._settings.mesh)
 
@@ -138,7 +146,7 @@ class Links:
             known += pickle.loads(wire.header_of(inlet.take(inlet.post())))
             self.doing = label, target, self.doing[2]
             for work in works:
-                work.wait()
+                self._waiter.wait(*work)
         return [pickle.loads(known[(process - self._me) % self._count]) for process in range(self._count)]
 
     def _drain(self, label: object) -> None:
@@ -182,12 +190,12 @@ class Links:
         return nccl(store, rank, len(members), timeout + timedelta(seconds=30))
 
     def _sever(self) -> None:
-        for group in list(self._groups.values()):
+        self._waiter.close()
+        groups, mesh = list(self._groups.values()), self._settings.mesh
+        if self._settings.grid.lanes > 1 and not self.leaving:  # a stage may be waiting in a collective of its own
+            groups += [mesh.get_group(name) for name in set(mesh.mesh_dim_names) - {"pp", "dp"}]
+        for group in groups:
             sever(group)
-        if self._settings.grid.lanes > 1:  # a stage may be waiting in a collective of its own
-            mesh = self._settings.mesh
-            for name in set(mesh.mesh_dim_names) - {"pp", "dp"}:
-                sever(mesh.get_group(name))
 
 
 @contextmanager
@@ -203,6 +211,11 @@ def _threads_that_do_not_preempt() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def _on_host(tensor: Tensor) -> int:
+    """A wait on NCCL orders the calling thread's stream, and does not block."""
+    return tensor.nbytes if tensor.is_cpu else 0
 
 
 def _bytes(tensor: Tensor) -> Tensor:

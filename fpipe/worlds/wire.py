@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages import dtensors
+from fpipe.stages import dtensors, strides
 from fpipe.stages.packets import Packet
 
 PREFIX = struct.Struct("<3q")
@@ -25,14 +25,17 @@ _ALIGNMENT = 64  # as torch's own allocations, so that kernels round alike on a 
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    try:
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Error(f"A value cannot travel between ranks: {error}. Use a plain container.") from error
     return file.getvalue()
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # torch's own pickling takes ten times as long
-            dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
             return _tensor, (dense.dtype, tuple(dense.shape), ctypes.string_at(dense.data_ptr(), dense.nbytes))
         if (
             isinstance(value, type)
@@ -93,12 +96,12 @@ def encode(packet: Packet, apart: Callable[[Tensor], bool]) -> tuple[Tensor, Ten
             spread = dtensors.spread_of(tensor) if dtensors.is_dtensor(tensor) else None
             if type(tensor := dtensors.settled(dtensors.local(tensor))) is not Tensor:
                 raise Error(f"The {type(tensor).__name__} at {packet.path(at)!r} cannot travel between ranks.")
-        # The order of the dimensions in memory is kept: dropout's masks and a convolution's speed depend on it.
-        stride = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+        # It travels dense, and gets its own strides back on arrival.
+        dense = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
         if side := apart(tensor):
             device = tensor.device
         tensors.append(tensor)
-        entries.append((side, ends[side], str(tensor.dtype)[6:], tuple(tensor.shape), stride, spread))
+        entries.append((side, ends[side], str(tensor.dtype)[6:], tuple(tensor.shape), dense, tensor.stride(), spread))
         ends[side] += _aligned(tensor.nbytes or 1)
     fields = entries, ends[0], packet[1:]
     plain = packet.form is None and all(entry[-1] is None for entry in entries)
@@ -106,7 +109,7 @@ def encode(packet: Packet, apart: Callable[[Tensor], bool]) -> tuple[Tensor, Ten
     rest = torch.empty(ends[1], dtype=torch.uint8, device=device) if device else None
     start = host.numel() - ends[0]
     for tensor, entry in zip(tensors, entries, strict=True):
-        if entry[0] or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if entry[0] or not _is_plain_memory(tensor):
             _view(host, start, rest, entry).copy_(tensor)
         else:
             ctypes.memmove(host.data_ptr() + start + entry[1], tensor.data_ptr(), tensor.nbytes)
@@ -119,6 +122,8 @@ def decode(host: Tensor, rest: Tensor | None, mesh: Any = None) -> Packet:
     tensors = []
     for entry in entries:
         tensor = _view(host, start, rest, entry)
+        if entry[-2] != tensor.stride():
+            tensor = strides.copy(tensor, entry[-2])
         if entry[-1] is not None:
             if mesh is None:
                 raise Error("A DTensor can travel between ranks only in a world from fp.connect(mesh=...).")
@@ -127,9 +132,14 @@ def decode(host: Tensor, rest: Tensor | None, mesh: Any = None) -> Packet:
     return Packet(tuple(tensors), *fields)
 
 
+def _is_plain_memory(tensor: Tensor) -> bool:
+    """Autograd has tensors of zeros with no memory at all."""
+    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not tensor.is_conj() and not tensor.is_neg()
+
+
 def _view(host: Tensor, start: int, rest: Tensor | None, entry: tuple[Any, ...]) -> Tensor:
     """A tensor on a buffer's memory. It is no view to autograd, so it may change without invalidating its fellows."""
-    side, offset, name, shape, stride, _ = entry
+    side, offset, name, shape, stride, _, _ = entry
     buffer, offset = (rest, offset) if side and rest is not None else (host, start + offset)
     dtype = getattr(torch, name)
     return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset // dtype.itemsize, shape, stride)
