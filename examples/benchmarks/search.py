@@ -4,11 +4,16 @@ import argparse
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from random import Random
 from statistics import fmean
+from timeit import timeit
 
 import fpipe as fp
+from fpipe.schedules.cuts import Profile, arrange
 from fpipe.schedules.greedy import Problem
+from fpipe.schedules.steer import steer
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 import paper_cases
@@ -63,11 +68,24 @@ def uneven(cases):
     )
 
 
+def scaling():
+    """The host's time for the cut, which `plan` searches once, and for steering, which every uneven step pays."""
+    for ranks, microbatches in (2, 16), (8, 32), (16, 64):
+        times = [0.1, *[1] * (5 * ranks), 4]
+        profile = Profile(fp.Costs(*[times] * 5), [0.02] * len(times))
+        schedule, sizes = fp.schedules.zbv(ranks, microbatches), Random(0).choices(range(5, 100), k=microbatches)
+        cut = timeit(partial(arrange, profile, ranks, microbatches, 5 * ranks), number=1, timer=time.process_time)
+        step = partial(steer, schedule, fp.Costs.uniform(2 * ranks), sizes)
+        steering = timeit(step, number=10, timer=time.process_time) / 10
+        print(f"{ranks} ranks, {microbatches} microbatches: the cut {cut:.1f} s, steering {steering * 1e3:.1f} ms")
+
+
 if __name__ == "__main__":
     parts = {
         "paper": paper,
         "uneven": lambda: uneven(uneven_cases.CASES),
         "random": lambda: uneven(map(uneven_cases.random_case, range(24))),
+        "scaling": scaling,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
