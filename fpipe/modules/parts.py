@@ -12,6 +12,7 @@ from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.tape import ANOTHER_EXAMPLE, Route, Run
 from fpipe.modules.values import Absent, ReadAhead, tensors_in
+from fpipe.stages import internals
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten
 
@@ -79,7 +80,7 @@ class Part:
         if (self.stages, device) not in self._cache:
             self._cache[self.stages, device] = self._fixed(device)
         absent, constants, trainable = self._cache[self.stages, device]
-        versions = [constant._version for constant in constants.values()]
+        versions = list(map(internals.version, constants.values()))
         trainable = trainable | {id(leaf) for name, leaf in params.items() if name in model.trainable}
         run = Run(model.route, self.stages, x, device, trainable, begin)
         if spare and any(spare[0].leaves[name] is not leaf for name, leaf in params.items()):
@@ -89,7 +90,7 @@ class Part:
         try:
             y = run(model.loss_fn, copy, batch)
             for (name, constant), version in zip(constants.items(), versions, strict=True):
-                if constant._version != version or copy.buffer(name) is not constant:
+                if internals.version(constant) != version or copy.buffer(name) is not constant:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
             return y, {name: copy.buffer(name).detach() for name in state}, run
         finally:

@@ -18,7 +18,7 @@ from fpipe.modules.parts import LossFn, Model, Part
 from fpipe.modules.survey import Call, Observer, Survey, python_generators
 from fpipe.modules.tape import Route, Run, Site
 from fpipe.modules.values import tensors_in
-from fpipe.stages import keys
+from fpipe.stages import internals, keys
 from fpipe.stages.microbatches import Microbatches
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
@@ -189,7 +189,7 @@ class _Example:
         changed = {
             name
             for name, buffer in buffers.items()
-            if buffer._version or copy.buffer(name) is not buffer or not _equal(buffer, self.buffers[name])
+            if internals.version(buffer) or copy.buffer(name) is not buffer or not _equal(buffer, self.buffers[name])
         }
         # BatchNorm's kernel changes statistics unannounced, and stand-in weights may happen to leave some as they were.
         owners = {name.rpartition(".")[0] for name in changed}

@@ -29,7 +29,7 @@ def hooks_registered() -> int:
 
 
 def profiling() -> bool:
-    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    return torch.autograd._profiler_enabled()
 
 
 def add_each(totals: list[Tensor], terms: list[Tensor]) -> None:
