@@ -261,8 +261,7 @@ def sparse_embedding():
 
 
 @case
-def large_weights():
-    """Large enough for an unsplit backward to add its products straight into the sums."""
+def a_leaf_in_column_order():
     found = variant(*[lambda p, h, b: h + ((h @ p["up"]).tanh() @ p["wide"].T).tanh() @ p["up"].T] * 2, at=3)
     for layer in (2, 3):
         found.params["blocks"][layer] = {"up": randn(WIDTH, 192) / 9, "wide": randn(192, 192).T / 9}

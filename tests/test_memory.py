@@ -1,6 +1,7 @@
 """With the garbage collector off, memory follows the microbatches in flight."""
 
 import gc
+import time
 
 import optree
 import pytest
@@ -16,7 +17,9 @@ def allocations(fn):
     gc.disable()
     try:
         with torch.profiler.profile(profile_memory=True) as profile:
-            fn()
+            result = fn()
+            time.sleep(0.05)  # The profiler would miss a tensor that gloo's thread is the last to let go of.
+            del result
     finally:
         gc.enable()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

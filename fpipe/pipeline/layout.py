@@ -15,6 +15,8 @@ from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, data_of, flatten
 
+_PLACED = Elsewhere, Shard, Tensor
+
 
 class Layout(NamedTuple):
     """A tree's structure, resolved against the stages."""
@@ -60,7 +62,7 @@ def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) 
                 f"The parameters have a {type(leaf).__name__} at {path or 'the top'!r}, whose weights would get no "
                 "gradient. Pass tensors, as in dict(module.named_parameters()), or use fp.from_module."
             )
-    if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], Tensor | Shard | Elsewhere)]:
+    if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], _PLACED)]:
         named = [path for stage in stages for path in flatten(stage.params)[0] if path]
         listed = ", ".join(map(repr, orphans[:8])) + f" and {len(orphans) - 8} more" * (len(orphans) > 8)
         raise Error(f"No stage names the parameter {listed}. Name it or remove it.{nearest(orphans[0], named)}")
@@ -110,7 +112,7 @@ def check_copies(layout: Layout, samples: Iterable[Mapping[tuple[int, int], list
 def check_held(layout: Layout, leaves: Sequence[Any], ranks: frozenset[int], *, sharded: bool, exactly: bool) -> None:
     """The tree must have the leaves of `ranks`, as shards if `sharded`, and, if `exactly`, no others."""
     for path, holders, leaf in zip(layout.paths, layout.holders, leaves, strict=True):
-        if not holders or not isinstance(leaf, Tensor | Shard | Elsewhere):
+        if not holders or not isinstance(leaf, _PLACED):
             continue
         if ranks.isdisjoint(holders):
             fault = exactly and type(leaf) is not Elsewhere and f"is here, and belongs on rank {holders[0]}"

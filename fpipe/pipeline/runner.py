@@ -146,10 +146,10 @@ class Runner:
             leaf = leaves[at]
             if self.sharded and type(leaf) is not Shard:
                 grad = torch.cat([parts[at] for parts in by_replica.values()]).view(leaf.shape)
-            like = dtensors.local(data_of(leaf))
+            like = leaf if type(leaf) is Tensor else dtensors.local(data_of(leaf))
             if grad.dtype is not like.dtype or grad.stride() != like.stride():
                 grad = torch.empty_like(like).copy_(grad)
-            grads[at] = with_data(leaf, dtensors.from_local(grad, leaf))
+            grads[at] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
         return grads
 
     def _compile(self, bounds: Sequence[Bound], option: bool | str) -> Segment:

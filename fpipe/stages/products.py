@@ -47,8 +47,8 @@ class Survey(NamedTuple):
     reentrant: bool
 
 
-def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor], smallest: int) -> Survey:
-    """Walk the graph once. `entry` is the inputs' node; weights with fewer than `smallest` elements do not wait."""
+def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor]) -> Survey:
+    """Walk the graph once. `entry` is the inputs' node."""
     seen = {None, *roots}
     stack = [node for node in seen if node is not None]
     sites, early, foreign, reentrant = [], {}, [], False
@@ -63,7 +63,7 @@ def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor], sma
             continue
         edges = node.next_functions
         if name in _OPERANDS:
-            if site := _site(node, name, edges, entry, leaves, smallest):
+            if site := _site(node, name, edges, entry, leaves):
                 sites.append(site)
                 edges = edges[: site.operand] + edges[site.operand + 1 :]
         elif node is entry:
@@ -86,14 +86,14 @@ def settle(sites: list[Site], early: dict[int, Tensor]) -> tuple[list[Site], lis
     return sites, list(early.values())
 
 
-def _site(node: Node, name: str, edges: Any, entry: Node, leaves: Mapping[int, Tensor], smallest: int) -> Site | None:
+def _site(node: Node, name: str, edges: Any, entry: Node, leaves: Mapping[int, Tensor]) -> Site | None:
     for operand, saved in _OPERANDS[name]:
         top = edges[operand][0]
         # Nothing would keep a Python function's node alive until W.
         if top is None or isinstance(top, BackwardCFunction):
             continue
         found, transposed = _sources(top, entry, leaves)
-        if not found or (smallest and sum(leaf.numel() for leaf in found) < smallest):
+        if not found:
             continue
         # Reading a tensor that a checkpoint saved would run its region again.
         if getattr(node, "_raw_saved_" + saved).unpack_hook is not None:

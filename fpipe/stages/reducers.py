@@ -74,7 +74,7 @@ class Tally(NamedTuple):
     @staticmethod
     def of(value: Tree, position: tuple[int, int]) -> "Tally":
         """What one microbatch contributes. Its position is (replica, microbatch)."""
-        leaves, structure = flatten(value, lambda node: type(node) in (Mean, Sum, Concat))
+        leaves, structure = flatten(value, _is_reducer)
         parts: list[Any] = []
         for at, leaf in enumerate(leaves):
             if type(leaf) is Concat:
@@ -83,7 +83,7 @@ class Tally(NamedTuple):
                 parts.append(Sum(_number(leaf.total)))
             elif type(leaf) is Mean:
                 total, count = map(_number, leaf)
-                if isinstance(total, Tensor) and (isinstance(count, Tensor) or not np.all(count)):
+                if isinstance(total, Tensor) and (not isinstance(count, int) or not count):
                     # A library's mean over nothing is NaN, and stays so when multiplied by its count.
                     total = torch.where(torch.as_tensor(count).to(total.device) == 0, total.nan_to_num(), total)
                 parts.append(Mean(total, count))
@@ -141,6 +141,10 @@ def gradient_scale(tally: Tally) -> float:
     if type(loss) is Sum:
         return 1.0
     return 1 / count if (count := float(loss.count)) else 0.0
+
+
+def _is_reducer(node: Any) -> bool:
+    return type(node) in (Mean, Sum, Concat)
 
 
 def _number(x: Any) -> Any:

@@ -122,7 +122,7 @@ def eager(stages: Sequence[Bound], *, trial: bool = False) -> Segment:
             y, recorded = tape.record(run, leaves, x, strict=True)
         if trial:
             recorded.survey(recorded.roots)
-        return y, partial(recorded.pull, split=turn.backward is Backward.SPLIT)
+        return y, recorded.pull
 
     return segment
 

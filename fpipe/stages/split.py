@@ -56,7 +56,7 @@ def split_vjp(
         retain = keep or retain_graph
         cotangents, early = _cotangents(dy, outline, shapes), _Terms()
         with torch.no_grad():
-            dx, weight_pass = _take(held, retain, "input_vjp").pull(cotangents, early, split=True, retain=retain)
+            dx, weight_pass = _take(held, retain, "input_vjp").pull(cotangents, early, retain=retain)
         found = dict(zip(places, dx, strict=True))
         grads = [
             like and (torch.zeros(like[0], dtype=like[1], device=like[2]) if found[at] is None else found[at])

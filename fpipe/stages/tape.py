@@ -21,8 +21,6 @@ Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; Non
 WeightPass = Callable[[Sums], None]
 InputPass = Callable[[Cotangents, Sums], tuple[Cotangents, WeightPass]]
 
-# In an unsplit backward, adding a product straight into its sum pays only for weights of at least this many elements.
-_WORTH_FUSING = 1 << 15
 _UNOBSERVED: AbstractContextManager[Mapping[int, Tensor | None]] = nullcontext(MappingProxyType({}))
 
 
@@ -50,8 +48,8 @@ class Tape(NamedTuple):
     hooked: bool
     strict: bool  # whether a captured `nn.Parameter` is a mistake
 
-    def survey(self, roots: Sequence[GradientEdge], smallest: int = 0) -> Survey:
-        found = survey([root.node for root in roots], self.entry, self.leaves, smallest)
+    def survey(self, roots: Sequence[GradientEdge]) -> Survey:
+        found = survey([root.node for root in roots], self.entry, self.leaves)
         if self.strict and (captured := [x for x in found.foreign if isinstance(x, torch.nn.Parameter)]):
             raise Error(
                 f"A stage captures an nn.Parameter of shape {tuple(captured[0].shape)}, which would get no gradient. "
@@ -59,11 +57,11 @@ class Tape(NamedTuple):
             )
         return found
 
-    def pull(self, dy: Cotangents, sums: Sums, *, split: bool, retain: bool = False) -> tuple[Cotangents, WeightPass]:
+    def pull(self, dy: Cotangents, sums: Sums, *, retain: bool = False) -> tuple[Cotangents, WeightPass]:
         """The input pass. Cheap and opaque weight gradients go into `sums` now; the products wait for the result."""
         roots = [root for root, cotangent in zip(self.roots, dy, strict=True) if cotangent is not None]
         cotangents = [cotangent for cotangent in dy if cotangent is not None]
-        sites, early, foreign, reaches_input, reentrant = self.survey(roots, 0 if split else _WORTH_FUSING)
+        sites, early, foreign, reaches_input, reentrant = self.survey(roots)
         with without_autocast():
             if reentrant:
                 return self._pull_whole(roots, cotangents, sums, retain), nothing_left

@@ -42,6 +42,14 @@ class Shard(NamedTuple):
         return next(iter(self.part.values()))
 
 
+_MARKERS = frozenset({Elsewhere, Shard})
+_COMMON = _MARKERS | {Tensor, type(None), int, float, str}  # leaves that need no closer look
+
+
+def _is_marker(node: Any) -> bool:
+    return type(node) in _MARKERS
+
+
 def data_of(leaf: Any) -> Any:
     """The tensor inside a shard; any other leaf as it is."""
     return leaf.data if isinstance(leaf, Shard) else leaf
@@ -84,13 +92,11 @@ class Structure(NamedTuple):
 def flatten(tree: Tree, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves and structure of a tree. None, `Elsewhere`, a `Shard` and whatever `stop` accepts are leaves."""
 
-    def is_leaf(node: Any) -> bool:
-        return type(node) in (Elsewhere, Shard) or (stop is not None and stop(node))
-
+    is_leaf = _is_marker if stop is None else lambda node: type(node) in _MARKERS or stop(node)
     outer, spec = optree.tree_flatten(tree, is_leaf, none_is_leaf=True)
     leaves, records = [], []
     for at, leaf in enumerate(outer):
-        if isinstance(leaf, Tensor) or (fields := fields_of(leaf)) is None or is_leaf(leaf):
+        if type(leaf) in _COMMON or isinstance(leaf, Tensor) or (fields := fields_of(leaf)) is None or is_leaf(leaf):
             leaves.append(leaf)
         else:
             inner, structure = flatten(fields, stop)

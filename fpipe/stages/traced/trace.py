@@ -148,7 +148,7 @@ class Trace:
         ]
         cotangents = recorder.values([cotangent for cotangent in dy if cotangent is not None])
         with recorder.recording(), torch.no_grad():
-            dx, weight_pass = self._tape.pull(dy, sums := _Noted(recorder), split=True, retain=True)
+            dx, weight_pass = self._tape.pull(dy, sums := _Noted(recorder), retain=True)
             input_ops, results = recorder.take(), recorder.values(list(dx))
             weight_pass(sums)
         weight_ops = recorder.take()
