@@ -1,7 +1,10 @@
-"""Time and memory as microbatches and steps grow, on two ranks."""
+"""Time and memory as microbatches and steps grow, and the cost of the checks, on two ranks."""
 
 import gc
 import resource
+from contextlib import ExitStack
+from pkgutil import resolve_name
+from unittest import mock
 
 import torch
 from common import Allocations, device_for, launch, our_step, problem, race
@@ -19,6 +22,27 @@ def microbatches(world, name):
         peaks[count] = max(world.exchange(allocations.peak))
     times = race(steps, 4)
     return f"{name}, 80 microbatches over 8: time {times[80] / times[8]:.2f}, peak memory {peaks[80] / peaks[8]:.2f}"
+
+
+def checks(world, size):
+    """A step, beside one without agreement, checksums, seeding and the watch for changes in place."""
+    step = our_step("zbv", *problem(*size, world.device), world, size[-1])
+    off = {
+        "fpipe.pipeline.runner.agree": lambda world, call, facts, own: [own],
+        "fpipe.pipeline.runner.describe_batch": lambda batch: "",
+        "fpipe.pipeline.runner.sample_copies": lambda *_: {},
+        "fpipe.pipeline.step._watch": lambda *_: lambda: None,
+        "fpipe.stages.segments.Turn.seed": lambda *_: None,
+    }
+
+    def switched(patches):
+        with ExitStack() as stack:
+            for name, replacement in off.items():  # both sides pay for the patching
+                stack.enter_context(mock.patch(name, replacement if patches else resolve_name(name)))
+            step()
+
+    times = race({"checked": lambda: switched(False), "bare": lambda: switched(True)}, 20)
+    return f"width {size[0]}: a step takes {times['checked'] / times['bare']:.3f} times as long as one without checks"
 
 
 def steps(world):
@@ -40,5 +64,6 @@ if __name__ == "__main__":
     with fp.connect(device=device_for(2)) as world:
         # The steps come first: the profiler that counts allocations would hide their peak.
         lines = [steps(world), microbatches(world, "one_f_one_b"), microbatches(world, "zbv")]
+        lines += [checks(world, size) for size in ((256, 8, 128, 4), (768, 4, 128, 4))]
         if world.process == 0:
             print("\n".join(lines))

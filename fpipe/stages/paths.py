@@ -29,7 +29,10 @@ def subtree(tree: Tree, path: str) -> Tree:
     if isinstance(tree, dict) and path in tree:
         return tree[path]
     if isinstance(tree, tuple | list):
-        children = dict(enumerate(tree)) | dict(zip(getattr(tree, "_fields", ()), tree, strict=False))
+        first, _, rest = path.partition(".")
+        if first.isdecimal() and int(first) < len(tree):
+            return subtree(tree[int(first)], rest)
+        children = dict(zip(getattr(tree, "_fields", ()), tree, strict=False))
     else:
         children = fields_of(tree) or {}
     named = {str(key): child for key, child in children.items()}
