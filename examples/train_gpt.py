@@ -2,6 +2,8 @@
 
 torchrun --nproc-per-node 2 examples/train_gpt.py
 python examples/train_gpt.py --text book.txt
+
+It needs einops: `pip install '.[examples]'` in the checkout.
 """
 
 import argparse
@@ -92,7 +94,7 @@ def train(world, data, options):
     optimizer = fp.optim.adamw(rate, weight_decay=0.01, clip=1.0, norm=pipe.global_norm, donate=True)
     state = optimizer.init(params)
     if world.process == 0:
-        print(f"{options.schedule} on {world.size} ranks ({world.device.type}), {len(data):,} bytes of text")
+        print(f"{options.schedule} on {world.device.type}: ranks={world.size}, replicas={world.replicas}")
     start, shown = time.perf_counter(), 0
     for step in range(1, options.steps + 1):
         loss, grads = pipe.value_and_grad(params, batch_of(data, options, step, world.replica), key=step)

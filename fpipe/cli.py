@@ -44,6 +44,7 @@ _COSTS = [
 
 
 @click.group(epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fpipe")
 def main() -> None:
     """Draw, check, compare and search pipeline schedules."""
 

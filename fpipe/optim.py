@@ -1,7 +1,6 @@
 """Optimizers as pairs of pure functions. The arithmetic is `torch.optim`'s."""
 
 import fnmatch
-import functools
 import inspect
 import math
 from collections import defaultdict
@@ -62,9 +61,19 @@ def from_torch(
     return Optimizer(adapter.init, adapter.update)
 
 
-adam = functools.partial(from_torch, torch.optim.Adam)
-adamw = functools.partial(from_torch, torch.optim.AdamW)
-sgd = functools.partial(from_torch, torch.optim.SGD)
+def adam(lr: Rate, **options: Any) -> Optimizer:
+    """`torch.optim.Adam`. See `from_torch` for the options. The parameters go to `init`."""
+    return from_torch(torch.optim.Adam, lr, **options)
+
+
+def adamw(lr: Rate, **options: Any) -> Optimizer:
+    """`torch.optim.AdamW`. See `from_torch` for the options. The parameters go to `init`."""
+    return from_torch(torch.optim.AdamW, lr, **options)
+
+
+def sgd(lr: Rate, **options: Any) -> Optimizer:
+    """`torch.optim.SGD`. See `from_torch` for the options. The parameters go to `init`."""
+    return from_torch(torch.optim.SGD, lr, **options)
 
 
 def warmup_linear(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:

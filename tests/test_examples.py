@@ -40,6 +40,6 @@ def test_the_gpt_learns_alike_on_two_ranks_and_on_one_from_a_wheel(tmp_path):
     piped = run("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script)
     plain = run(*script, "--schedule=gpipe", "--microbatches=1")
     losses = [[float(loss) for loss in re.findall(r"loss (\S+)", output)] for output in (piped, plain)]
-    assert "zbv on 2 ranks" in piped and "tokens/s" in piped and "The " in piped.splitlines()[-1]
+    assert "zbv on cpu: ranks=2" in piped and "tokens/s" in piped and "The " in piped.splitlines()[-1]
     assert losses[0][-1] < losses[0][0] / 2
     assert max(abs(a - b) for a, b in zip(*losses, strict=True)) < 2e-3

@@ -72,6 +72,8 @@ def test_what_cannot_work_is_an_error_and_never_zeros():
             return pipe.loss(params | {"wte": table}, batch | {"weight": weight})
 
         table = params["wte"]
+        with pytest.raises(fp.Error, match="nothing would be trained"):
+            loss(table).backward()
         with pytest.raises(fp.Error, match="no second derivative"):
             torch.func.grad(lambda t: torch.func.grad(loss)(t).square().sum())(table)
         with pytest.raises(fp.Error, match="no second derivative"):

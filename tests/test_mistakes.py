@@ -76,6 +76,7 @@ MISTAKES = {
         w=call["params"]["blocks"][0]["w"].detach()
     ),
     "have a Linear at 'blocks.2'": lambda call: call["params"]["blocks"].__setitem__(2, torch.nn.Linear(2, 2)),
+    "have a generator at 'the top'": lambda call: call.update(params=CAPTURED.parameters()),
     "captures an nn.Parameter of shape": stage(3, lambda p, h, b: CAPTURED(h)),
     "A stage captures an nn.Parameter": stage(3, lambda p, h, b: CAPTURED(h), jit=True),
     "gave another result when it ran again": stage(3, lambda p, h, b: h * random.random(), remat=True),
@@ -192,6 +193,18 @@ def let_copies_differ(world):
 def test_copies_that_differ_are_noticed(replicas):
     assert all(
         "copies of the parameter 'wte' differ" in r.text for r in job(2).attempt(let_copies_differ, replicas=replicas)
+    )
+
+
+def save_another_tree_on_each_rank(world, folder):
+    fp.Pipeline(model()[0], fp.schedules.gpipe(2, 2), world).save(
+        folder, {"state": dict.fromkeys(range(world.rank + 1), 0)}
+    )
+
+
+def test_trees_that_differ_are_told_apart_by_a_path(tmp_path):
+    assert all(
+        "Only some ranks have 'state.1'" in r.text for r in job(2).attempt(save_another_tree_on_each_rank, tmp_path)
     )
 
 

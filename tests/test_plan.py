@@ -259,8 +259,8 @@ def test_a_plan_in_the_first_format_prints_and_runs():
     plan = Plan.load(FIRST_FORMAT)
     assert str(plan).splitlines() == [
         "8 stages on 2 ranks, 2 microbatches: 14.0 ms a step, bubble 14.3%",
-        "  rank 0: stages 0-2, 7; busy 12.0 ms; holds 3.0 MiB",
-        "  rank 1: stages 3-4, 5-6; busy 12.0 ms; holds 4.0 MiB",
+        "  rank 0: stages 0-2, 7; busy 12.0 ms; holds 3.00 MiB",
+        "  rank 1: stages 3-4, 5-6; busy 12.0 ms; holds 4.00 MiB",
     ]
     with fp.local(2) as world:
         check(plan.pipeline(stages, world), stages, params, tokens())

@@ -1,9 +1,12 @@
 """The built-in schedules against their papers and against torch."""
 
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
 from paper_cases import CASES
+from torch.distributed import pipelining
 from torch_schedules import PEERS, dump, torch_schedule
 
 from fpipe import schedules
@@ -90,3 +93,13 @@ def test_v_half_and_v_min_take_their_share_of_1f1bs_memory_and_bubble(ranks, bui
 def test_v_halfs_idle_time_does_not_grow_when_f_i_and_w_differ(ranks):
     timelines = [simulate(schedules.v_half(ranks, m), Costs.uniform(2 * ranks, 11, 12, 7)) for m in (32, 64)]
     assert len({timeline.makespan - timeline.busy[0] for timeline in timelines}) == 1
+
+
+@pytest.mark.parametrize(("name", "peer"), [("gpipe", "ScheduleGPipe"), ("one_f_one_b", "Schedule1F1B")])
+@pytest.mark.parametrize(("ranks", "microbatches"), [(1, 2), (2, 4), (4, 4), (5, 13)])
+def test_single_stage_schedules_have_torchs_order(name, peer, ranks, microbatches):
+    sizes = SimpleNamespace(_num_stages=ranks, _n_microbatches=microbatches)
+    theirs = getattr(pipelining, peer)._get_pipeline_order(sizes).values()
+    letters = [[re.sub(r"\d", "", str(action)) for action in row if action] for row in theirs]  # it misnumbers a row
+    ours = schedules.BY_NAME[name](ranks, microbatches).rows
+    assert [[action.kind for action in row] for row in ours] == [[k for k in row if k in "FB"] for row in letters]

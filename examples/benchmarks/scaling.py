@@ -28,7 +28,7 @@ def checks(world, size):
     """A step, beside one without agreement, checksums, seeding and the watch for changes in place."""
     step = our_step("zbv", *problem(*size, world.device), world, size[-1])
     off = {
-        "fpipe.pipeline.runner.agree": lambda world, call, facts, own: [own],
+        "fpipe.pipeline.runner.agree": lambda world, call, facts, own, paths: [own],
         "fpipe.pipeline.runner.describe_batch": lambda batch: "",
         "fpipe.pipeline.runner.sample_copies": lambda *_: {},
         "fpipe.pipeline.step._watch": lambda *_: lambda: None,

@@ -25,13 +25,17 @@ from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Split:
     """A module as stages. `params` is keyed as `named_parameters()`; `state` has the buffers that change."""
 
     stages: tuple[Stage, ...]
     params: dict[str, Tensor]
     state: dict[str, Tensor]
+
+    def __repr__(self) -> str:
+        names = ", ".join(stage.name for stage in self.stages)
+        return f"<Split into {names}; {len(self.params)} parameters, {len(self.state)} buffers as state>"
 
 
 @torch.inference_mode(False)

@@ -29,11 +29,14 @@ def _storage(tensor: Tensor) -> Any:
 
 
 def _function_inputs() -> list[Any]:
-    """The arguments of each `autograd.Function` whose forward is running."""
+    """The arguments of each `autograd.Function` whose forward is running: a `forward` that is not a module's."""
     frame, found = None if torch.is_grad_enabled() else inspect.currentframe(), []
     while frame:
-        if frame.f_code is torch.autograd.Function.apply.__code__:
-            found.append(frame.f_locals["args"])
+        if frame.f_code.co_name == "forward":  # `apply` itself has no frame from torch 2.14 on
+            names, rest, _, values = inspect.getargvalues(frame)
+            given = [values.get(name) for name in names] + list(values.get(rest or "", ()))
+            if given and not isinstance(given[0], nn.Module):
+                found.append(given)
         frame = frame.f_back
     return found
 

@@ -24,10 +24,10 @@ _ADVICE = {
 }
 
 
-def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None) -> list[Any]:
+def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None, paths: Sequence[str] = ()) -> list[Any]:
     """Raise on every rank unless all have the same facts. Returns each process's `extra`.
 
-    The fact "batch" is compared only within a replica.
+    The fact "batch" is compared only within a replica. `paths` are those of the call's tree, to say where it differs.
     """
     said = world.exchange(({"call": call, **facts}, extra), f"the start of {call}")
     faults: dict[str, str] = {}
@@ -40,8 +40,13 @@ def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None) 
             if (expected := said[other][0].get(name)) != value:
                 found = f"{world.grid.name(other)} has {expected}, and {world.grid.name(process)} has {value}"
                 faults.setdefault(name, f"The ranks disagree on the {name}: {found}.{_ADVICE.get(name, '')}")
+    if "call" in faults:
+        raise Error(faults["call"])
     if faults:
-        raise Error(faults.get("call") or "\n".join(faults.values()))
+        trees = [set(theirs) for theirs in world.exchange(paths)]
+        if odd := sorted(set.union(*trees) - set.intersection(*trees)):
+            faults["paths"] = f"Only some ranks have {odd[0]!r}. All need the same paths; a leaf may be fp.Elsewhere()."
+        raise Error("\n".join(faults.values()))
     return [extra for _, extra in said]
 
 

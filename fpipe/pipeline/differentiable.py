@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fpipe.errors import Error
 
-# Takes the parameters' tensors, and returns the loss and a gradient or None for each.
-ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None]]]
+# Takes the parameters' tensors, and returns the loss, a gradient or None for each, and whether any rank's require one.
+ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None], bool]]
 
 
 def differentiable_loss(step: ValueAndGrad, params: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
@@ -23,21 +23,27 @@ class _Loss(torch.autograd.Function):
     """The forward runs the whole step, since the schedule interleaves forwards and backwards."""
 
     @staticmethod
-    def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        loss, grads = step(tensors)
-        return loss, *grads
+    def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
+        loss, grads, tracked = step(tensors)
+        return loss, *grads, tracked
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.mark_non_differentiable(*(grad for grad in output[1:] if grad is not None))
+        ctx.tracked = output[-1]
+        ctx.mark_non_differentiable(*(grad for grad in output[1:-1] if grad is not None))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*output)
+        ctx.save_for_backward(*output[:-1])
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         loss, *grads = ctx.saved_tensors
         if any(ctx.needs_input_grad[2 + len(grads) :]):
             raise Error("pipe.loss has gradients for the parameters only, and a tensor of the batch requires one.")
+        if not ctx.tracked:
+            raise Error(
+                "No leaf that pipe.loss was given requires grad, so nothing would be trained. Give it the tensors that "
+                "the optimizer has, as in pipe.shard(dict(module.named_parameters()))."
+            )
         present = [grad for grad in grads if grad is not None]
         scaled = iter(_Scale.apply(cotangent, loss, *present) if cotangent is not None else ())  # type: ignore[no-untyped-call]
         results = [None if grad is None else next(scaled, None) for grad in grads]

@@ -1,6 +1,6 @@
 """Which leaves each stage reads, and so which ranks hold them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,14 +54,17 @@ def resolve(
     return Layout(paths, selections, holders, unnamed, fixed, description)
 
 
+def check_tensors(leaves: Sequence[Any], structure: Structure) -> None:
+    for at, leaf in enumerate(leaves):
+        if type(leaf) is not Tensor and isinstance(leaf, (Module, Iterator)):
+            raise Error(
+                f"The parameters have a {type(leaf).__name__} at {structure.paths()[at] or 'the top'!r}, and must be a "
+                "tree of tensors. Pass dict(module.named_parameters()), or use fp.from_module."
+            )
+
+
 def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) -> None:
     """A parameter that no stage names would never be trained."""
-    for path, leaf in zip(layout.paths, leaves, strict=True):
-        if type(leaf) is not Tensor and isinstance(leaf, Module):
-            raise Error(
-                f"The parameters have a {type(leaf).__name__} at {path or 'the top'!r}, whose weights would get no "
-                "gradient. Pass tensors, as in dict(module.named_parameters()), or use fp.from_module."
-            )
     if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], _PLACED)]:
         named = [path for stage in stages for path in flatten(stage.params)[0] if path]
         listed = ", ".join(map(repr, orphans[:8])) + f" and {len(orphans) - 8} more" * (len(orphans) > 8)

@@ -56,7 +56,7 @@ class Pipeline:
 
     def __repr__(self) -> str:
         slots = zip(self._slots, self.schedule.placement, strict=True)
-        places = ", ".join(f"{slot.start}-{slot[-1]} on rank {rank}" for slot, rank in slots)
+        places = ", ".join(f"{slot.start}{f'-{slot[-1]}' * (len(slot) > 1)} on rank {rank}" for slot, rank in slots)
         return f"<Pipeline of stages {places}; {self.schedule.microbatches} microbatches>"
 
     def value_and_grad(
@@ -81,18 +81,19 @@ class Pipeline:
         rest, rest_structure = flatten((batch, state))
         results: list[Result] = []
 
-        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
+        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any], bool]:
             plain = iter(tensors)
             given = [with_data(x, next(plain)) if isinstance(data_of(x), Tensor) else x for x in leaves]
             data, kept = rest_structure.unflatten([next(plain) if isinstance(x, Tensor) else x for x in rest])
-            result = self._step("loss" if train else "apply", structure.unflatten(given), data, key, kept)
+            result = self._step("loss" if train else "apply", structure.unflatten(given), data, key, kept, tracked)
             results.append(result._replace(grads=None))
             loss = result.value[0] if type(result.value) is tuple else result.value
             grads = flatten(result.grads)[0]
-            return loss, [data_of(grads[at]) if train else None for at in places]
+            return loss, [data_of(grads[at]) if train else None for at in places], result.flagged
 
         # Not "if a leaf requires grad": a rank whose leaves are all frozen must run the same program as the others.
         train = torch.is_grad_enabled()
+        tracked = any(data_of(leaves[at]).requires_grad for at in places)
         others = [leaf for leaf in rest if isinstance(leaf, Tensor)]
         loss = differentiable_loss(step, [data_of(leaves[at]) for at in places], others)
         new_state = results.pop().state
@@ -117,14 +118,20 @@ class Pipeline:
             holders = self._holders(tree)
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
             shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
-            agree(self.world, "shard", self._step.facts | {"tree": _describe(structure), "leaves' shapes": shapes})
+            agree(
+                self.world,
+                "shard",
+                self._step.facts | {"tree": _describe(structure), "leaves' shapes": shapes},
+                None,
+                structure.paths(),
+            )
             return structure.unflatten(spread.keep_own(self.world, leaves, holders, self._step.sharded))
 
     def gather(self, tree: Tree) -> Tree:
         """The whole of any tree that is spread over the ranks, on every rank."""
         with self.world.guard():
             leaves, structure = flatten(tree)
-            agree(self.world, "gather", {"tree": _describe(structure)})
+            agree(self.world, "gather", {"tree": _describe(structure)}, None, structure.paths())
             return structure.unflatten(spread.gather(self.world, leaves, structure.paths()))
 
     def global_norm(self, grads: Tree) -> Tensor:
@@ -151,7 +158,8 @@ class Pipeline:
 
     def save(self, path: Path, tree: Tree) -> None:
         """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
-        with self._together("save", {"tree": _describe(flatten(tree)[1])}):
+        structure = flatten(tree)[1]
+        with self._together("save", {"tree": _describe(structure)}, structure.paths()):
             storage.save(path, tree, self.world)
 
     def load(self, path: Path, like: Tree) -> Tree:
@@ -160,9 +168,9 @@ class Pipeline:
             return storage.load(path, like, self.world.device)
 
     @contextmanager
-    def _together(self, call: str, facts: Mapping[str, str]) -> Iterator[None]:
+    def _together(self, call: str, facts: Mapping[str, str], paths: Sequence[str] = ()) -> Iterator[None]:
         with self.world.guard():
-            agree(self.world, call, facts)
+            agree(self.world, call, facts, None, paths)
             yield
             self.world.exchange(None, f"the end of {call}")
 

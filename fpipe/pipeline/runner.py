@@ -12,7 +12,7 @@ from torch import Tensor
 from fpipe.errors import Error
 from fpipe.interpreter.weights import shard_of
 from fpipe.pipeline.agreement import agree, describe_batch, describe_stages, digest
-from fpipe.pipeline.layout import Layout, check_copies, check_held, check_named, resolve, sample_copies
+from fpipe.pipeline.layout import Layout, check_copies, check_held, check_named, check_tensors, resolve, sample_copies
 from fpipe.pipeline.recording import Recorder
 from fpipe.pipeline.step import Outcome, Program, Step, run
 from fpipe.programs.lower import lower
@@ -32,6 +32,7 @@ class Result(NamedTuple):
     grads: Tree
     state: Tree
     recorder: Recorder | None
+    flagged: bool  # whether any process passed `flag`
 
 
 class Runner:
@@ -67,11 +68,14 @@ class Runner:
 
     def parameters(self, params: Tree) -> tuple[list[Any], Structure, Layout]:
         leaves, structure = flatten(params)
+        check_tensors(leaves, structure)
         layout = self.layout("params", structure)
         check_named(layout, leaves, self._stages)
         return leaves, structure, layout
 
-    def __call__(self, call: str, params: Tree, batch: Tree, key: int | None, state: Tree) -> Result:
+    def __call__(
+        self, call: str, params: Tree, batch: Tree, key: int | None, state: Tree, flag: bool = False
+    ) -> Result:
         world, train, count = self._world, call != "apply", self._schedule.microbatches
         with world.guard(), torch.inference_mode(False), torch.no_grad():
             leaves, structure, layout = self.parameters(params)
@@ -88,8 +92,10 @@ class Runner:
                 keys.fresh_key() if key is None else key,
                 list(map(size_of, batches)) if self._costs else [],
                 {} if self._alone else sample_copies(layout, leaves, world.replicas),
+                flag,
             )
-            drawn, sizes, samples = zip(*agree(world, call, self.facts | facts, own), strict=True)
+            said = agree(world, call, self.facts | facts, own, layout.paths)
+            drawn, sizes, samples, flags = zip(*said, strict=True)
             check_copies(layout, samples)
             program = self._steered(train, [size for theirs in sizes for size in theirs])
 
@@ -109,7 +115,7 @@ class Runner:
             changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
             new = [changed.get(at, Elsewhere() if holders else leaf) for at, (leaf, holders) in held]
-            return Result(outcomes[0].tally.result(), grads, state_structure.unflatten(new), recorder)
+            return Result(outcomes[0].tally.result(), grads, state_structure.unflatten(new), recorder, any(flags))
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, Layout]:
         if self._stateful and state is None:
@@ -141,7 +147,7 @@ class Runner:
         by_replica: dict[int, dict[int, Tensor]] = {}
         for me, outcome in zip(self._world.members, outcomes, strict=True):
             by_replica.setdefault(me.replica, {}).update(outcome.grads)
-        grads = [leaf if type(leaf) is Elsewhere else None for leaf in leaves]
+        grads: list[Any] = [leaf if type(leaf) is Elsewhere else None for leaf in leaves]
         for at, grad in by_replica[self._world.replica].items():
             leaf = leaves[at]
             if self.sharded and type(leaf) is not Shard:

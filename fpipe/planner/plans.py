@@ -75,7 +75,7 @@ class Plan:
         slots = list(zip(schedule.placement, pairwise((0, *self.cuts, self.stages)), strict=True))
         for rank, (busy, peak) in enumerate(zip(timeline.busy, timeline.peak_memory, strict=True)):
             own = ", ".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for home, (a, b) in slots if home == rank)
-            lines.append(f"  rank {rank}: stages {own}; busy {busy * 1000:,.1f} ms; holds {peak / 2**20:,.1f} MiB")
+            lines.append(f"  rank {rank}: stages {own}; busy {busy * 1000:,.1f} ms; holds {peak / 2**20:,.2f} MiB")
         return "\n".join(lines)
 
 

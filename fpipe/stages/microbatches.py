@@ -49,8 +49,8 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
     rows = _rows(leaves, structure)
     if rows < count:
         raise Error(
-            f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer microbatches, or "
-            "leave out the short batch."
+            f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer, or pass "
+            f"fp.Microbatches(x.tensor_split({count})), whose parts may be empty."
         )
     spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
     columns = [[leaf[span] for span in spans] if _is_cut(leaf, rows) else [leaf] * count for leaf in leaves]

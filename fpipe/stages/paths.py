@@ -65,10 +65,11 @@ def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name
         known = {
             ".".join(parts[:n]) for p in structure.paths() for parts in [p.split(".")] for n in range(len(parts) + 1)
         }
+        names = sorted(known, key=lambda name: (name.count("."), name))
         lines = [
-            f"{who} names {name!r}, which is not in the {tree_name}.{nearest(name, known)}" for who, name in faults[:8]
+            f"{who} names {name!r}, which is not in the {tree_name}.{nearest(name, names)}" for who, name in faults[:4]
         ]
-        raise Error("\n".join(lines + [f"There are {len(faults) - 8} more."] * (len(faults) > 8)))
+        raise Error("\n".join(lines + [f"There are {len(faults) - 4} more."] * (len(faults) > 4)))
     return selections
 
 

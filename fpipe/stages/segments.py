@@ -108,9 +108,10 @@ def eager(stages: Sequence[Bound], *, trial: bool = False) -> Segment:
     def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
         def run(activation: Tree) -> Tree:
             if joined:
-                stage = Stage(partial(joined, begin=lambda at: turn.seed(stages[at].number)))
-                together = stages[-1]._replace(stage=stage, params=[bound.params for bound in stages])
-                return invoke(together, activation, turn.batch, states)
+                activation = joined(
+                    [b.params for b in stages], activation, turn.batch, lambda at: turn.seed(stages[at].number)
+                )
+                return only_loss_differentiable(activation) if stages[-1].gives_loss else activation
             for bound in stages:
                 turn.seed(bound.number)
                 activation = invoke(bound, activation, turn.batch, states)
