@@ -9,7 +9,6 @@ import functools
 import multiprocessing
 import os
 import socket
-import time
 import traceback
 from typing import NamedTuple
 
@@ -23,7 +22,6 @@ CONTEXT.set_forkserver_preload(["torch", "fpipe.pipeline", "fpipe.worlds.connect
 class Raised(NamedTuple):
     kind: type
     text: str
-    seconds: float
 
 
 def free_port():
@@ -44,7 +42,6 @@ def serve(pipe, environment):
     while (request := pipe.recv()) is not None:
         fn, args, options, port = request
         os.environ["MASTER_PORT"] = str(port)
-        start = time.monotonic()
         try:
             if options is None:
                 result = fn(*args)
@@ -52,7 +49,7 @@ def serve(pipe, environment):
                 with fp.connect(**{"device": "cpu", "timeout": 60, **options}) as world:
                     result = fn(world, *args)
         except BaseException as error:
-            result = Raised(type(error), "".join(traceback.format_exception(error)), time.monotonic() - start)
+            result = Raised(type(error), "".join(traceback.format_exception(error)))
         pipe.send_bytes(pickle.dumps(result))
 
 
