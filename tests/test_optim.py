@@ -251,7 +251,7 @@ def test_a_mismatch_is_named_and_nothing_is_overwritten():
         ((tree(1) | {"w": torch.ones(7, 5)}, state, params), r"gradient of 'w' must have shape \(5, 7\)"),
         ((tree(1) | {"w": Elsewhere()}, state, params), "gradient of 'w'"),
         ((tree(1) | {"extra": None}, state, params), "only one has 'extra'"),
-        ((tree(1), other, params), "slot 'exp_avg(_sq)?' of 'w'"),
+        ((tree(1), other, params), "slot 'exp_avg' of 'w'"),
         ((tree(1), params, state), r"\(grads, state, params\)"),
     ]:
         with pytest.raises(Error, match=message):

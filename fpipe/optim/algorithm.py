@@ -1,0 +1,115 @@
+"""Runs `torch.optim`'s arithmetic on lists of plain tensors."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+
+Options = Mapping[str, Any]
+
+ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+DIRECT = {"Adam", "AdamW", "SGD"}
+_FUSED = {"Adam": ("cpu", "cuda"), "AdamW": ("cpu", "cuda"), "SGD": ("cpu", "cuda"), "Adagrad": ("cpu",)}
+
+
+class Batch(NamedTuple):
+    """Leaves with the same options, kind and number of updates behind them, as tensors that may be overwritten."""
+
+    options: Options
+    example: dict[str, Any]
+    updates: int
+    params: list[Tensor]
+    grads: list[Tensor]
+    slots: dict[str, list[Any]]
+
+
+class Algorithm:
+    """Runs a torch optimizer for one step on plain tensors. Every private use of `torch.optim` is here."""
+
+    def __init__(self, cls: Any, elementwise: bool) -> None:
+        self.label = cls.__name__
+        self.name = self.label if cls in vars(torch.optim).values() else None  # only torch's own classes are known
+        self.elementwise = elementwise or self.name in ELEMENTWISE
+        self.cls, self.run = cls, cls.step
+        if self.name:  # the wrappers of these two methods import the compiler, which takes seconds
+            self.cls = type(self.name, (cls,), {"add_param_group": inspect.unwrap(cls.add_param_group)})
+            self.run = inspect.unwrap(cls.step)
+
+    def build(self, params: list[Tensor], options: Options, step: int) -> Any:
+        options = {**options, "lr": options["lr"](step) if callable(options["lr"]) else options["lr"]}
+        fits = params[0].is_floating_point() and params[0].device.type in _FUSED.get(self.name or "", ())
+        faulty = self.name == "SGD" and params[0].element_size() == 2  # torch 2.13's CPU kernel skips most elements
+        if fits and not faulty and not options.get("foreach"):
+            options.setdefault("fused", True)
+        return self.cls(params, **options)
+
+    def probe(self, options: Options, ndim: int, dtype: torch.dtype) -> dict[str, Any]:
+        """The state after one step on a leaf of shape (2, 3, ...). torch makes state only during a step."""
+
+        def numbers() -> dict[str, Any]:
+            return {k: v for k, v in (vars(optimizer) | optimizer.param_groups[0]).items() if type(v) in (int, float)}
+
+        leaf = torch.ones(tuple(range(2, 2 + max(ndim, 1))), dtype=dtype, device="cpu")
+        leaf.grad = torch.ones_like(leaf)
+        try:
+            optimizer = self.build([leaf], {**options, "capturable": False} if "capturable" in options else options, 0)
+            before = numbers()
+            with torch.no_grad():
+                self.run(optimizer)
+        except Exception as error:
+            raise Error(f"{self.label} refuses these options or this kind of leaf: {error}") from error
+        state: dict[str, Any] = optimizer.state[leaf]
+        plain = all(isinstance(value, Tensor | int | float | None) for value in state.values())
+        if not plain or len(optimizer.state) > 1 or numbers() != before:
+            raise Error(f"{self.label} keeps state other than tensors and numbers for each leaf, which would be lost.")
+        return state
+
+    def step(self, batch: Batch, step: int) -> None:
+        """Update the batch's parameters and slots, in place or by replacing entries of `batch.slots`."""
+        params = batch.params if not (self.name and batch.updates) else batch.params[:1]
+        optimizer = self.build([x.detach() for x in params], batch.options, step)
+        group, device = optimizer.param_groups[0], params[0].device
+        if batch.updates and self.name in DIRECT and group["fused"]:
+            return _call_kernel(batch, group)
+        if self.name and batch.updates:
+            group["params"] = [x.detach() for x in batch.params]
+        scalars_on = device if group.get("fused") or group.get("capturable") else "cpu"
+        for at, leaf in enumerate(group["params"]):
+            leaf.grad = batch.grads[at]
+            for name, example in batch.example.items() if batch.updates else ():
+                value = batch.slots[name][at] if name in batch.slots else batch.updates
+                if isinstance(example, Tensor) and not example.ndim:
+                    value = torch.full((), value, dtype=example.dtype, device=scalars_on)
+                optimizer.state[leaf][name] = value
+        self.run(optimizer)
+        states = [optimizer.state[leaf] for leaf in group["params"]]
+        if any(state.keys() != batch.example.keys() for state in states):
+            raise Error(f"The entries of {self.label}'s state change from step to step, so it cannot be a fixed tree.")
+        for name in batch.slots:
+            batch.slots[name] = [s[name] if is_array(batch.example[name]) else _number(s[name]) for s in states]
+
+
+def _call_kernel(batch: Batch, group: Options) -> None:
+    """torch's fused kernel, called directly: on small leaves, the optimizer object costs more than the arithmetic."""
+    options = {"lr": float(group["lr"]), "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
+    if "momentum" in group:
+        options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
+        buffers = batch.slots.get("momentum_buffer", [])
+        return torch._fused_sgd_(batch.params, batch.grads, buffers, is_first_step=False, **options)
+    options |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
+    first, second, most = (batch.slots.get(name, []) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
+    steps = [batch.params[0].new_full((), batch.updates + 1, dtype=torch.float32)] * len(first)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(batch.params, batch.grads, first, second, most, steps, eps=group["eps"], amsgrad=group["amsgrad"], **options)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value

@@ -1,0 +1,28 @@
+"""Learning rates as functions of the step."""
+
+import math
+from collections.abc import Callable
+
+from fpipe.errors import Error
+
+
+def warmup_linear(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:
+    """A rate that rises from 0 to `peak` at step `warmup`, falls in a line to `end` at `steps`, and stays there."""
+    return _warmup(peak, warmup, steps, end, lambda done: 1 - done)
+
+
+def warmup_cosine(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:
+    """As `warmup_linear`, but falling along half a cosine."""
+    return _warmup(peak, warmup, steps, end, lambda done: (1 + math.cos(math.pi * done)) / 2)
+
+
+def _warmup(peak: float, warmup: int, steps: int, end: float, left: Callable[[float], float]) -> Callable[[int], float]:
+    if not 0 <= warmup < steps:
+        raise Error(f"`warmup` must be at least 0 and less than `steps`, which includes it; got {warmup} and {steps}.")
+
+    def rate(step: int) -> float:
+        if step < warmup:
+            return peak * step / warmup
+        return end + (peak - end) * left(min((step - warmup) / (steps - warmup), 1))
+
+    return rate
