@@ -21,7 +21,7 @@ from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
 from fpipe.stages.paths import subtree
 from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
+from fpipe.stages.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
 
 Path = str | os.PathLike[str]
@@ -118,21 +118,15 @@ class Pipeline:
             holders = self._holders(tree)
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
             shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
-            agree(
-                self.world,
-                "shard",
-                self._step.facts | {"tree": _describe(structure), "leaves' shapes": shapes},
-                None,
-                structure.paths(),
-            )
+            self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, structure.paths())
             return structure.unflatten(spread.keep_own(self.world, leaves, holders, self._step.sharded))
 
     def gather(self, tree: Tree) -> Tree:
         """The whole of any tree that is spread over the ranks, on every rank."""
         with self.world.guard():
             leaves, structure = flatten(tree)
-            agree(self.world, "gather", {"tree": _describe(structure)}, None, structure.paths())
-            return structure.unflatten(spread.gather(self.world, leaves, structure.paths()))
+            self._agree("gather", {}, paths := structure.paths())
+            return structure.unflatten(spread.gather(self.world, leaves, paths))
 
     def global_norm(self, grads: Tree) -> Tensor:
         """The 2-norm of the whole model's gradients, the same on every rank. A tied leaf counts once."""
@@ -158,8 +152,7 @@ class Pipeline:
 
     def save(self, path: Path, tree: Tree) -> None:
         """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
-        structure = flatten(tree)[1]
-        with self._together("save", {"tree": _describe(structure)}, structure.paths()):
+        with self._together("save", {}, flatten(tree)[1].paths()):
             storage.save(path, tree, self.world)
 
     def load(self, path: Path, like: Tree) -> Tree:
@@ -167,10 +160,13 @@ class Pipeline:
         with self._together("load", {}):
             return storage.load(path, like, self.world.device)
 
+    def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
+        agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)
+
     @contextmanager
     def _together(self, call: str, facts: Mapping[str, str], paths: Sequence[str] = ()) -> Iterator[None]:
         with self.world.guard():
-            agree(self.world, call, facts, None, paths)
+            self._agree(call, facts, paths)
             yield
             self.world.exchange(None, f"the end of {call}")
 
@@ -195,7 +191,3 @@ class Pipeline:
         except (KeyError, AttributeError):
             return False
         return True
-
-
-def _describe(structure: Structure) -> str:
-    return f"{structure.size} leaves, {digest(structure.paths())}"

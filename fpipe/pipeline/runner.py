@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from fpipe.programs.simulate import Costs
 from fpipe.schedules.steer import steer
 from fpipe.stages import dtensors, keys
 from fpipe.stages.microbatches import cut
-from fpipe.stages.segments import Bound, Compiler, Segment
+from fpipe.stages.segments import Compiler
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
@@ -49,7 +49,7 @@ class Runner:
         jit: bool | str,
         costs: Costs | None,
     ) -> None:
-        self._stages = [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+        self._stages, self._compile = with_jit(stages, jit), lazy_tracer()
         self._slots, self._schedule, self._world, self._costs = slots, schedule, world, costs
         self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
         self._ranks = frozenset(member.rank for member in world.members)
@@ -158,14 +158,22 @@ class Runner:
             grads[at] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
         return grads
 
-    def _compile(self, bounds: Sequence[Bound], option: bool | str) -> Segment:
-        return self._tracer(bounds, option)
 
-    @cached_property
-    def _tracer(self) -> Compiler:
-        from fpipe.stages.traced import Tracer  # slow to import
+def lazy_tracer() -> Compiler:
+    """A compiler that imports the traced engine, which is slow, only if a stage asks for it."""
+
+    @cache
+    def tracer() -> Compiler:
+        from fpipe.stages.traced import Tracer
 
         return Tracer()
+
+    return lambda bounds, option: tracer()(bounds, option)
+
+
+def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
+    """The stages, with the pipeline's setting in those that have none of their own."""
+    return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
 
 
 def _lower(

@@ -20,6 +20,7 @@ from fpipe.interpreter.effects import Effects, Open, Recv, Send, Wait
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.pipeline.layout import Layout
 from fpipe.pipeline.pipeline import Pipeline
+from fpipe.pipeline.runner import lazy_tracer
 from fpipe.programs.timeline import Timeline
 from fpipe.stages import dtensors, keys
 from fpipe.stages.packets import Packet, pack
@@ -89,8 +90,8 @@ class Model:
             trained = tuple(leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at))
             states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
             bound = Bound(number, stage, reads.take(leaves), trained, number == len(self.stages) - 1)
-            segment = compose([bound], lambda *arguments: self._tracer(*arguments))
-            y = segment(_copy(x), turn, dict(states))[0]
+            segment = compose([bound], self._compiler)
+            y = segment(x.copied(), turn, dict(states))[0]
             run = partial(_run, segment, x, turn, states, y)
             run(Sums(), float)  # to warm up
             yield measure(run, trained, x := y)
@@ -98,10 +99,8 @@ class Model:
             torch.clear_autocast_cache()
 
     @cached_property
-    def _tracer(self) -> Compiler:
-        from fpipe.stages.traced import Tracer  # slow to import
-
-        return Tracer()
+    def _compiler(self) -> Compiler:
+        return lazy_tracer()
 
 
 def rehearse(pipe: Pipeline, params: Tree, batch: Tree, state: Tree, device: torch.device) -> tuple[float, Timeline]:
@@ -131,7 +130,7 @@ def _run(
     segment: Segment, x: Packet, turn: Turn, states: States, y: Packet, sums: Sums, gauge: Callable[[], float]
 ) -> list[float]:
     """The input and the cotangents are made anew and then let go of, as in a step."""
-    x = _copy(x)
+    x = x.copied()
     marks = [gauge()]
     input_pass = segment(x, turn, dict(states))[1]
     assert input_pass is not None
@@ -143,10 +142,6 @@ def _run(
     weight_pass(sums)
     del weight_pass
     return [*marks, gauge()]
-
-
-def _copy(x: Packet) -> Packet:
-    return x._replace(tensors=tuple(tensor.clone() for tensor in x.tensors))
 
 
 def _clock(device: torch.device) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import chain
 from math import inf
 from statistics import fmean, median
@@ -15,7 +14,7 @@ from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
-from fpipe.pipeline.runner import size_of
+from fpipe.pipeline.runner import size_of, with_jit
 from fpipe.planner.measure import PROBE_BYTES, Model, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
 from fpipe.programs.actions import F
@@ -117,8 +116,7 @@ def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit
         if isinstance(leaf, Elsewhere | Shard):
             raise Error(f"plan() takes whole trees, and {path!r} is not whole. Gather it, or pass meta tensors.")
     device = world.target or next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_meta), world.device)
-    stages = tuple(replace(stage, jit=jit) if stage.jit is None else stage for stage in stages)
-    return Model(stages, layout, leaves, state_layout, kept, device)
+    return Model(with_jit(stages, jit), layout, leaves, state_layout, kept, device)
 
 
 def _profile(world: World, model: Model, layers: Costs, output_bytes: Sequence[float]) -> Profile:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages.packets import PLAIN
-from fpipe.stages.trees import Structure, Tree, flatten
+from fpipe.stages.trees import Structure, Tree, flatten, is_strings
 
 Flat = tuple[list[Any], Structure]
 
@@ -58,9 +58,7 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
 
 
 def _holds_plain_values(node: Any) -> bool:
-    if type(node) is tuple:  # torch's DataLoader gathers the strings of tuple samples into a tuple
-        return bool(node) and all(isinstance(item, str) for item in node)
-    return type(node) is list and bool(node) and _is_plain(node)
+    return is_strings(node) or (type(node) is list and bool(node) and _is_plain(node))
 
 
 def _is_plain(node: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages import strides
 from fpipe.stages.trees import Structure, Tree, flatten
 
 # Values that cannot hide a tensor, whose gradient would be lost without a word.
@@ -54,6 +55,10 @@ class Packet(NamedTuple):
             return ""
         places = [leaf.at if type(leaf) is Ref else None for leaf in self.form.leaves]
         return self.form.structure.paths()[places.index(at)]
+
+    def copied(self) -> "Packet":
+        """For a run that may change its input in place, when the input is needed again."""
+        return self._replace(tensors=tuple(map(strides.copy, self.tensors)))
 
     def detached(self) -> "Packet":
         return Packet(tuple([tensor.detach() for tensor in self.tensors]), self.form, self.wanted, self.aliased)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fpipe.errors import Error
 from fpipe.stages import dtensors
 from fpipe.stages.sums import wide
-from fpipe.stages.trees import Structure, Tree, flatten, tree_map
+from fpipe.stages.trees import Structure, Tree, flatten, is_strings, tree_map
 
 
 class Mean(NamedTuple):
@@ -167,7 +167,7 @@ def _own(leaf: Any) -> Any:
 
 def _is_sequence(node: Any) -> bool:
     """Within a `Concat`, a list has an item for each example, and so has a tuple of strings."""
-    return type(node) is list or (type(node) is tuple and bool(node) and all(isinstance(x, str) for x in node))
+    return type(node) is list or is_strings(node)
 
 
 def _join(values: Iterable[Tree]) -> Tree:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages import strides, tape
+from fpipe.stages import tape
 from fpipe.stages.keys import derive
 from fpipe.stages.packets import Packet
 from fpipe.stages.reducers import only_loss_differentiable
@@ -133,7 +133,7 @@ def _rematerialised(inner: Segment, x: Packet, turn: Turn, states: States) -> tu
         return inner(x, turn, states)
     before = dict(states)
     # The first run records a graph only to drop it. That way both runs choose the same kernels.
-    y, _ = inner(x._replace(tensors=tuple(map(strides.copy, x.tensors))), turn, states)
+    y, _ = inner(x.copied(), turn, states)
     seen = _samples(y)
 
     def input_pass(dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:

@@ -110,6 +110,11 @@ def tree_map(fn: Callable[[Any], Any], tree: Tree) -> Tree:
     return structure.unflatten([fn(leaf) for leaf in leaves])
 
 
+def is_strings(node: Any) -> bool:
+    """Whether this is a tuple of strings, into which torch's DataLoader gathers those of tuple samples."""
+    return type(node) is tuple and bool(node) and all(isinstance(item, str) for item in node)
+
+
 def fields_of(node: Any) -> dict[Any, Any] | None:
     """The named children of a mapping or a dataclass; None for anything else."""
     if isinstance(node, Mapping):

@@ -14,7 +14,6 @@ import optree
 import torch
 
 from fpipe.errors import Error
-from fpipe.stages import strides
 from fpipe.stages.packets import Packet
 from fpipe.stages.segments import Backward, Bound, Segment, States, Turn, chained, eager
 from fpipe.stages.tape import InputPass
@@ -108,7 +107,7 @@ class Tracer:
         if self._counts[bound.number] == _SUSPICIOUS:
             warnings.warn(f"jit has traced stage {bound.number} ({bound.stage.name}) {_RETRACED}", stacklevel=1)
         # On real tensors first: the stage's own faults are raised as they are, and its caches fill with real values.
-        eager([bound], trial=True)(x._replace(tensors=tuple(map(strides.copy, x.tensors))), turn, dict(states))
+        eager([bound], trial=True)(x.copied(), turn, dict(states))
         watched = self._watched[id(bound.stage.fn)] = Surroundings(bound.stage.fn)
         drawn = _python_generators()
         try:
