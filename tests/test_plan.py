@@ -16,6 +16,7 @@ from models import autograd, close, model, tokens
 
 import fpipe as fp
 from fpipe.planner import Plan
+from fpipe.planner.measure import rehearse
 
 FIRST_FORMAT = Path(__file__).parent / "fixtures" / "plan-v1.json"
 
@@ -205,6 +206,17 @@ def test_all_processes_get_one_plan(replicas, tmp_path):
     assert set(plans) == {Plan.load(tmp_path / "plan.json")}
     assert plans[0].costs.latency > 0
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
+
+
+def rehearse_on_meta_leaves(world):
+    torch.manual_seed(world.process)
+    stages, params = model()
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)  # which ties "wte" across the ranks
+    return rehearse(pipe, optree.tree_map(lambda leaf: leaf.to("meta"), params), tokens(), None, world.device)[1]
+
+
+def test_stand_ins_for_tied_and_replicated_leaves_are_equal_on_all_processes():
+    assert all(len(timeline.rows[1]) == 4 for timeline in job(4).run(rehearse_on_meta_leaves, replicas=2))
 
 
 def plan_a_slow_model(world):

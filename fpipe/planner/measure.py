@@ -122,7 +122,8 @@ def real(leaf: Any, device: torch.device) -> Any:
         return with_data(leaf, data.detach().to(device))
     stand_in = torch.empty_like(data, device=device)
     shape, part = leaf.extent.shape if isinstance(leaf, Shard) else leaf.shape, dtensors.local(stand_in)
-    part.copy_(torch.rand(part.shape, device=device).div_(math.prod(shape[1:])))
+    generator = torch.Generator(device).manual_seed(0)  # copies of a leaf must be equal on all processes
+    part.copy_(torch.rand(part.shape, generator=generator, device=device).div_(math.prod(shape[1:])))
     return with_data(leaf, stand_in)
 
 
