@@ -209,8 +209,8 @@ def test_all_processes_get_one_plan(replicas, tmp_path):
 
 
 def rehearse_on_meta_leaves(world):
-    torch.manual_seed(world.process)
     stages, params = model()
+    torch.manual_seed(world.process)
     pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)  # which ties "wte" across the ranks
     return rehearse(pipe, optree.tree_map(lambda leaf: leaf.to("meta"), params), tokens(), None, world.device)[1]
 
