@@ -148,7 +148,7 @@ class Pipeline:
         hollow = [torch.empty(leaf, device="meta") if isinstance(leaf, torch.Size) else leaf for leaf in leaves]
         like = self.shard(structure.unflatten(hollow))
         with self._together("init", {"key": str(key)}):
-            return storage.initialise(like, source, key, self.world.device, rename)
+            return storage.initialise(like, source, key, self.world.device, rename, self.stages)
 
     def save(self, path: Path, tree: Tree) -> None:
         """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
@@ -158,7 +158,7 @@ class Pipeline:
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves of a checkpoint that `like`, this rank's tree, has. The layout that saved it does not matter."""
         with self._together("load", {}):
-            return storage.load(path, like, self.world.device)
+            return storage.load(path, like, self.world)
 
     def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
         agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)

@@ -20,8 +20,8 @@ from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.schedules.steer import steer
 from fpipe.stages import dtensors, keys
+from fpipe.stages.engines import Engines
 from fpipe.stages.microbatches import cut
-from fpipe.stages.segments import Compiler
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
@@ -49,7 +49,7 @@ class Runner:
         jit: bool | str,
         costs: Costs | None,
     ) -> None:
-        self._stages, self._compile = with_jit(stages, jit), lazy_tracer()
+        self._stages, self._engines = with_jit(stages, jit), Engines()
         self._slots, self._schedule, self._world, self._costs = slots, schedule, world, costs
         self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
         self._ranks = frozenset(member.rank for member in world.members)
@@ -103,7 +103,7 @@ class Runner:
             with keys.borrowed(device) as generators:
                 step = Step(
                     self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
-                    train, self.sharded, drawn[0], device, generators, self._compile, recorder,
+                    train, self.sharded, drawn[0], device, generators, self._engines, recorder,
                 )  # fmt: skip
                 try:
                     outcomes = world.run(
@@ -157,18 +157,6 @@ class Runner:
                 grad = torch.empty_like(like).copy_(grad)
             grads[at] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
         return grads
-
-
-def lazy_tracer() -> Compiler:
-    """A compiler that imports the traced engine, which is slow, only if a stage asks for it."""
-
-    @cache
-    def tracer() -> Compiler:
-        from fpipe.stages.traced import Tracer
-
-        return Tracer()
-
-    return lambda bounds, option: tracer()(bounds, option)
 
 
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:

@@ -18,8 +18,9 @@ from fpipe.interpreter.weights import Resident, Sharded
 from fpipe.pipeline.layout import Layout
 from fpipe.programs.actions import RECEIVES, SENDS, Action, Kind, Rows
 from fpipe.stages import internals
+from fpipe.stages.engines import Engines
 from fpipe.stages.reducers import Tally, gradient_scale
-from fpipe.stages.segments import Bound, Compiler, compose
+from fpipe.stages.segments import Bound
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, data_of, flatten
@@ -56,7 +57,7 @@ class Step(NamedTuple):
     key: int
     device: torch.device
     generators: tuple[torch.Generator, ...]
-    compiler: Compiler
+    engines: Engines
     timer: Timer | None
 
 
@@ -90,7 +91,7 @@ def run(
 
     weights = (Sharded if step.sharded else Resident)(leaves, trained, uses, replicas)
     segments = {
-        slot: compose([_bind(step, n, weights.leaves[slot], trained) for n in numbers], step.compiler)
+        slot: step.engines.segment([_bind(step, n, weights.leaves[slot], trained) for n in numbers])
         for slot, numbers in slots.items()
     }
     kept = {n: step.state_layout.selections[n] for ns in slots.values() for n in ns if step.stages[n].state is not None}

@@ -20,11 +20,11 @@ from fpipe.interpreter.effects import Effects, Open, Recv, Send, Wait
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.pipeline.layout import Layout
 from fpipe.pipeline.pipeline import Pipeline
-from fpipe.pipeline.runner import lazy_tracer
 from fpipe.programs.timeline import Timeline
 from fpipe.stages import dtensors, keys
+from fpipe.stages.engines import Engines
 from fpipe.stages.packets import Packet, pack
-from fpipe.stages.segments import Backward, Bound, Compiler, Segment, States, Turn, compose
+from fpipe.stages.segments import Backward, Bound, Segment, States, Turn
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
@@ -90,7 +90,7 @@ class Model:
             trained = tuple(leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at))
             states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
             bound = Bound(number, stage, reads.take(leaves), trained, number == len(self.stages) - 1)
-            segment = compose([bound], self._compiler)
+            segment = self._engines.segment([bound])
             y = segment(x.copied(), turn, dict(states))[0]
             run = partial(_run, segment, x, turn, states, y)
             run(Sums(), float)  # to warm up
@@ -99,8 +99,8 @@ class Model:
             torch.clear_autocast_cache()
 
     @cached_property
-    def _compiler(self) -> Compiler:
-        return lazy_tracer()
+    def _engines(self) -> Engines:
+        return Engines()
 
 
 def rehearse(pipe: Pipeline, params: Tree, batch: Tree, state: Tree, device: torch.device) -> tuple[float, Timeline]:

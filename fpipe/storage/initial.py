@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fpipe.errors import Error, nearest
 from fpipe.stages import keys
+from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten
 from fpipe.storage import files
 from fpipe.storage.blocks import blocks, has_data, held, home, replacing, shape_of, whole_box
@@ -26,6 +27,7 @@ def initialise(
     key: int = 0,
     device: torch.device | None = None,
     rename: Callable[[str], str] | None = None,
+    stages: Sequence[Stage] = (),
 ) -> Tree:
     """New tensors for the leaves of `like` that this process holds.
 

@@ -14,11 +14,12 @@ from fpipe.storage.blocks import blank, blocks, has_data, held, home, is_blank, 
 from fpipe.storage.manifest import Entry, refuse
 
 
-def load(path: str | os.PathLike[str], like: Tree = None, device: torch.device | None = None) -> Tree:
+def load(path: str | os.PathLike[str], like: Tree = None, world: Any = None) -> Tree:
     """The checkpoint's values in the form of `like`, which is not changed; without `like`, the whole tree.
 
-    `like` may leave out some of the checkpoint. Its meta tensors come back on `device`.
+    `like` may leave out some of the checkpoint. Its meta tensors come back on the world's device.
     """
+    device = world and world.device
     saved = manifest.read(Path(path))
     if like is None:
         like = tree_map(lambda name: _template(saved.leaves[name]), manifest.paths_of(saved.outline))
