@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from itertools import combinations
+from itertools import combinations, pairwise
 from random import Random
 from statistics import fmean
 
@@ -167,6 +167,43 @@ def test_the_cut_keeps_a_costly_tie_on_one_rank_and_avoids_a_costly_boundary():
             layout.bounds[n] for n in range(1, len(layout.placement)) if len({*layout.placement[n - 1 : n + 1]}) > 1
         ]
         assert layer + 1 not in crossings
+
+
+def fullest(held, layout):
+    loads = [0] * len(layout.placement)
+    for rank, (start, stop) in zip(layout.placement, pairwise(layout.bounds), strict=True):
+        assert start < stop
+        loads[rank] += sum(held[start:stop])
+    return max(loads)
+
+
+def holding(held, times=None):
+    times = times or [1] * len(held)
+    return Profile(fp.Costs(times, times, times, held, held), [0] * len(held))
+
+
+def test_a_cut_that_no_single_move_leads_to_is_found():
+    assert arrange(holding([3, 8, 3, 3, 3]), 3, 4, 9).bounds == (0, 1, 2, 5)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_limit_is_refused_only_if_no_cut_fits(seed):
+    random = Random(seed)
+    down = tuple(range(ranks := random.randint(1, 4)))
+    count, unit = random.randint(ranks, 11), random.choice([1, 0.1])
+    held = [unit * random.choice([0, 1, 2, 3, 3, 5, 8, 13]) for _ in range(count)]
+    profile = holding(held, random.choices([0, 1, 9], k=count))
+    least = min(
+        fullest(held, Layout((0, *cuts, count), placement))
+        for placement in (down, down + down[::-1], down + down)
+        for cuts in combinations(range(1, count), len(placement) - 1)
+    )
+    layout = arrange(profile, ranks, 1, least)
+    assert (layout.bounds[0], layout.bounds[-1], fullest(held, layout)) == (0, count, pytest.approx(least))
+    if least:
+        with pytest.raises(fp.Error, match="No cut fits") as caught:
+            arrange(profile, ranks, 1, least * random.choice([0, 0.999]))
+        assert float(str(caught.value).split()[-1].rstrip(".")) == pytest.approx(least)
 
 
 def test_a_limit_that_no_cut_fits_gives_one_that_fits():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fpipe.programs.actions import ScheduleError
 from fpipe.programs.simulate import Costs
+from fpipe.schedules.fitting import tightest
 from fpipe.schedules.greedy import ROUNDING, Problem
 from fpipe.schedules.search import solve
 
@@ -98,6 +99,9 @@ def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float
     placements = [down] if ranks == 1 or profile.layers.stages < 2 * ranks else [down, down + down[::-1], down + down]
     starts = [estimate(Layout(bounds, p)) for p in placements for bounds in _first_cuts(profile.layers, len(p))]
     starts += map(descend, starts[:])
+    if (least := min(starts).memory) > memory_limit:  # Descent can end in a local minimum, so search all cuts.
+        found = [(tightest(profile.layers.held_after_forward, p, least), p) for p in placements]
+        starts += [descend(estimate(Layout(bounds, p))) for bounds, p in found if bounds]
     if (least := min(starts).memory) > memory_limit:
         raise ScheduleError(f"No cut fits a memory limit of {memory_limit}. The least found that fits is {least}.")
 
