@@ -16,7 +16,8 @@ from models import autograd, close, model, tokens
 
 import fpipe as fp
 from fpipe.planner import Plan
-from fpipe.planner.measure import rehearse
+from fpipe.planner.measure import Model, rehearse
+from fpipe.stages.trees import flatten
 
 FIRST_FORMAT = Path(__file__).parent / "fixtures" / "plan-v1.json"
 
@@ -39,12 +40,35 @@ def test_a_planned_pipeline_gives_autograds_gradients(ranks):
         check(pipe, stages, params, tokens(7, 3))
 
 
-@pytest.mark.parametrize("options", [{"frozen": ["wte", "blocks.0"]}, {"jit": True}, {"sharded": True}], ids=str)
-def test_options_reach_the_measurement_and_the_pipeline(options):
-    stages, params = model(2)
+def test_frozen_reaches_the_pipeline():
+    (stages, params), frozen = model(2), ["wte", "blocks.0"]
     with fp.local(2, replicas=2) as world:
-        pipe = fp.plan(stages, params, tokens(8), world, microbatches=2, **options)
-        check(pipe, stages, params, tokens(8), options.get("frozen", ()))
+        pipe = fp.plan(stages, params, tokens(8), world, microbatches=2, frozen=frozen)
+        check(pipe, stages, params, tokens(8), frozen)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_jit_reaches_the_measurement_and_the_pipeline(monkeypatch, jit):
+    (stages, params), calls, measured, times = model(2), [], set(), Model.times
+
+    def counted(*arguments):
+        calls.append(1)
+        return stages[-1].fn(*arguments)
+
+    def spy(self, *arguments):
+        measured.update(bool(stage.jit) for stage in self.stages)
+        return times(self, *arguments)
+
+    monkeypatch.setattr(Model, "times", spy)
+    with fp.local(2) as world:
+        pipe = fp.plan(
+            [*stages[:-1], replace(stages[-1], fn=counted)], params, tokens(8), world, microbatches=8, jit=jit
+        )
+        for _ in range(2):
+            calls.clear()
+            check(pipe, stages, params, tokens(8))
+    assert measured == {jit}
+    assert (len(calls) < 8) == jit  # a traced stage's Python does not run for each microbatch
 
 
 def test_microbatches_of_any_sizes_give_the_same_gradients_in_their_steered_order():
@@ -192,6 +216,8 @@ def plan_and_step(world, folder):
     stages, params = model()
     shapes = optree.tree_map(lambda leaf: leaf.to("meta"), params) if world.replicas > 1 else params
     pipe = fp.plan(stages, shapes, uneven(world.replica), world, microbatches=6, sharded=True)
+    kinds = {type(leaf) for leaf in flatten(pipe.shard(params))[0]} - {fp.Elsewhere}
+    assert kinds == {fp.Shard if world.replicas > 1 else torch.Tensor}  # which fp.local cannot show
     pipe.plan.save(folder / "plan.json")
     again = Plan.load(folder / "plan.json").pipeline(stages, world, sharded=True)
     loss, grads = again.value_and_grad(again.shard(params), uneven(world.replica))
