@@ -93,7 +93,51 @@ def test_other_dtypes_follow_torch(cls, options, dtype):
     start, *grads = (tree(seed, {"w": (9, 33)}, dtype) for seed in range(4))
     expected = reference(lambda p: cls(p.values(), lr=0.1, **options), start, grads)
     loose = {"atol": 0.04, "rtol": 0.02} if dtype.itemsize == 2 else {}
-    torch.testing.assert_close(run(optim.from_torch(cls, 0.1, **options), start, grads)[0], expected, **loose)
+    params, state = run(optim.from_torch(cls, 0.1, masters=False, **options), start, grads)
+    torch.testing.assert_close(params, expected, **loose)
+    assert {x.dtype for x in flatten(state)[0] if isinstance(x, torch.Tensor)} == {dtype}
+
+
+def cast(values, dtype):
+    return tree_map(lambda x: x.to(dtype) if isinstance(x, torch.Tensor) else x, values)
+
+
+@pytest.mark.parametrize(("dtype", "donate"), [(torch.bfloat16, False), (torch.float16, True)])
+@pytest.mark.parametrize(("cls", "options"), [*ELEMENTWISE, (O.Adafactor, {}), (Lion, {})])
+def test_16_bit_leaves_follow_torch_on_float32_copies(cls, options, dtype, donate):
+    start, *grads = (tree(seed, dtype=dtype) for seed in range(7))
+    grads[0]["w"] = grads[3]["bias"] = None
+    expected = reference(lambda p: cls(p.values(), lr=1e-3, **options), *cast((start, grads), torch.float32))
+    params, state = run(optim.from_torch(cls, 1e-3, donate=donate, **options), start, grads)
+    torch.testing.assert_close(state["masters"], expected)
+    torch.testing.assert_close(params, cast(state["masters"], dtype), rtol=0, atol=0)
+    assert {x.dtype for x in flatten(state)[0] if isinstance(x, torch.Tensor)} == {torch.float32}
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_weight_that_the_user_changes_wins_over_its_master(donate):
+    opt, step = optim.sgd(2**-12, donate=donate), 2**-12
+    grads = {"w": torch.tensor([1, 1, math.nan]).bfloat16()}
+    params, state = run(opt, {"w": torch.ones(3).bfloat16()}, [grads])
+    params["w"][1:] = torch.tensor([0, 5])  # pruned, and reloaded after it diverged
+    params, state = opt.update({"w": torch.ones(3).bfloat16()}, state, params)
+    assert state["masters"]["w"].tolist() == [1 - 2 * step, -step, 5 - step]
+    assert params["w"].tolist() == [1, -step, 5]
+
+
+def test_only_16_bit_leaves_that_are_updated_have_masters_and_they_survive_a_change_of_dtype():
+    opt, ones = optim.sgd(2**-12), torch.ones(50)
+    start = {"wide": ones, "narrow": ones.bfloat16(), "frozen": ones.bfloat16()}
+    grads = {"wide": ones, "narrow": ones, "frozen": None}
+    params, state = run(opt, start, [grads])
+    assert state["masters"]["wide"] is None and state["masters"]["frozen"].untyped_storage().nbytes() == 4
+    params, state = opt.update(grads, state, params | {"wide": ones.bfloat16()})
+    assert (state["masters"]["wide"][0], state["masters"]["narrow"][0]) == (1 - 2**-12, 1 - 2**-11)
+
+
+def test_float16_gradients_whose_norm_is_past_its_range_are_clipped():
+    params, _ = run(optim.sgd(1.0, clip=2.0), torch.zeros(4).half(), [torch.full((4,), 6e4).half()])
+    assert params.tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize(("cls", "options"), ELEMENTWISE)
@@ -132,11 +176,12 @@ def test_ranks_hold_parts_of_one_state_and_tied_copies_stay_equal(cls):
                 assert isinstance(found, Elsewhere)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("clip", [None, 0.1])
 @pytest.mark.parametrize(("cls", "options"), ELEMENTWISE)
-def test_update_changes_no_argument(cls, options, clip):
+def test_update_changes_no_argument(cls, options, clip, dtype):
     opt = optim.from_torch(cls, 0.1, clip=clip, **options)
-    params, state = run(opt, tree(0), [tree(1)])
+    params, state = run(opt, tree(0, dtype=dtype), [tree(1)])
     before = copy(arguments := (tree(2), state, params))
     opt.update(*arguments)
     torch.testing.assert_close(arguments, before, rtol=0, atol=0)
@@ -279,3 +324,6 @@ def test_cuda_follows_torch(cls, options):
     start, *grads = (tree_map(torch.Tensor.cuda, tree(seed)) for seed in range(4))
     expected = reference(lambda p: cls(p.values(), lr=0.05, **options), start, grads)
     torch.testing.assert_close(run(optim.from_torch(cls, 0.05, **options), start, grads)[0], expected)
+    start = cast(start, torch.bfloat16)
+    expected = reference(lambda p: cls(p.values(), lr=0.05, **options), cast(start, torch.float32), grads)
+    torch.testing.assert_close(run(optim.from_torch(cls, 0.05, **options), start, grads)[1]["masters"], expected)

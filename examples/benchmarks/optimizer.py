@@ -50,8 +50,26 @@ def ratio(shapes, algorithm, options, clip, donate):
     return f"{ours / torchs:.2f} ({torchs * 1e3:.0f} ms)"
 
 
+def masters_ratio(shapes):
+    """For bfloat16 leaves, an update with master weights over one without."""
+    times = []
+    for masters in True, False:
+        params, grads = ({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()} for _ in range(2))
+        opt = optim.adamw(1e-3, donate=True, masters=masters)
+        state, taken = opt.init(params), []
+        for _ in range(10):
+            start = time.perf_counter()
+            params, state = opt.update(grads, state, params)
+            taken.append(time.perf_counter() - start)
+        times.append(statistics.median(taken[3:]))
+    return f"{times[0] / times[1]:.2f} ({times[1] * 1e3:.0f} ms)"
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print("| Parameters | Leaves |", " | ".join(CASES), "|")
     for name, shapes in MODELS.items():
         print(f"| {name} | {len(shapes)} |", " | ".join(ratio(shapes, *case) for case in CASES.values()), "|")
+    print("\n| Parameters | bfloat16 AdamW, with masters over without |")
+    for name, shapes in MODELS.items():
+        print(f"| {name} | {masters_ratio(shapes)} |")

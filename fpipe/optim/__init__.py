@@ -33,6 +33,7 @@ def from_torch(
     norm: Callable[[Tree], Tensor] | None = None,
     donate: bool = False,
     elementwise: bool = False,
+    masters: bool = True,
     **options: Any,
 ) -> Optimizer:
     """A `torch.optim` class with its `options`, as pure functions over trees.
@@ -40,13 +41,14 @@ def from_torch(
     `lr` may be a function of the step. `per_path` maps glob patterns, or `(path, shape)`, to other options, among them
     `frozen`. `clip` limits the gradients' norm, as `norm` (`pipe.global_norm`) measures it.
     `donate` lets `update` overwrite its arguments. `elementwise` vouches that another library's class may be sharded.
+    `masters` updates each 16-bit leaf through a float32 copy in the state, with float32 slots.
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, torch.optim.Optimizer)):
         raise Error(f"Expected an optimizer class, such as torch.optim.AdamW, not {algorithm!r}.")
     if clip is not None and not clip > 0:
         raise Error(f"`clip` must be positive or None, not {clip}.")
     runner = Algorithm(algorithm, elementwise)
-    adapter = Adapter(runner, {"lr": lr, **options}, per_path or {}, clip, norm, donate)
+    adapter = Adapter(runner, {"lr": lr, **options}, per_path or {}, clip, norm, donate, masters)
     return Optimizer(adapter.init, adapter.update)
 
 

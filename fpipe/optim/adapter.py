@@ -15,7 +15,7 @@ from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Algorithm, Batch, Options
 from fpipe.stages import dtensors
 from fpipe.stages.split import differentiable
 from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, flatten
-from fpipe.storage.blocks import blank, has_data, held, holding, replacing, shape_of
+from fpipe.storage.blocks import SIXTEEN_BITS, blank, has_data, held, holding, replacing, shape_of
 
 PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
 
@@ -27,15 +27,23 @@ class _Workspace(NamedTuple):
     paths: list[str]
     donated: set[int] | None
 
-    def take(self, values: list[Any], places: list[int], what: str, like: Any = None, write: bool = True) -> list[Any]:
-        """Contiguous tensors, with the shapes and dtype of `like`: fused kernels check neither sizes nor strides."""
+    def take(
+        self,
+        values: list[Any],
+        places: list[int],
+        what: str,
+        shapes: list[torch.Size] | None = None,
+        dtype: torch.dtype | None = None,
+        write: bool = True,
+    ) -> list[Tensor]:
+        """Contiguous tensors of these shapes and this dtype: fused kernels check neither sizes nor strides."""
         found = [values[at] for at in places]
         if set(map(type, found)) != {Tensor}:
             found = [self._plain(x, at, what) for at, x in zip(places, found, strict=True)]
-        if like and [x.shape for x in found] != like[0]:
-            at, x, shape = next(odd for odd in zip(places, found, like[0], strict=True) if odd[1].shape != odd[2])
+        if shapes and [x.shape for x in found] != shapes:
+            at, x, shape = next(odd for odd in zip(places, found, shapes, strict=True) if odd[1].shape != odd[2])
             raise Error(f"The {what} of {self.paths[at]!r} must have shape {(*shape,)}, not {(*x.shape,)}.")
-        dtype = like[1] if like else found[0].dtype
+        dtype = dtype or found[0].dtype
         found = [x if x.dtype is dtype and x.is_contiguous() else x.to_dense().to(dtype).contiguous() for x in found]
         if not write:
             return found
@@ -53,12 +61,20 @@ class _Workspace(NamedTuple):
         return held(dtensors.placed_like(x, self.leaves[at]) if dtensors.is_dtensor(x) else x)
 
 
+class _Setting(NamedTuple):
+    """How one kind of leaf is updated."""
+
+    options: Options
+    example: dict[str, Any]  # torch's state for such a leaf
+    mastered: bool  # whether the algorithm runs on a float32 copy
+
+
 class _Plan(NamedTuple):
     """What follows from a tree's form. For each leaf to update, `kinds` has an index into `settings`."""
 
     paths: list[str]
     kinds: dict[int, int]
-    settings: list[tuple[Options, dict[str, Any]]]
+    settings: list[_Setting]
     slot_names: list[str]
 
 
@@ -70,18 +86,22 @@ class Adapter:
     clip: float | None
     norm: Callable[[Tree], Tensor] | None
     donate: bool
+    masters: bool
     latest: list[Any] = field(default_factory=list)  # the last tree's form and plan
 
     def init(self, params: Tree) -> Tree:
-        """Slots begin blank. A leaf's first update fills them, so a frozen leaf never costs memory."""
+        """Slots and masters begin blank. A leaf's first update fills them, so a frozen leaf never costs memory."""
         leaves, structure = flatten(params)
         plan = self._plan(leaves, structure)
         unused = [leaf if isinstance(leaf, Elsewhere) else None for leaf in leaves]
         counts: list[Any] = list(unused)
+        masters: list[Any] = list(unused)
         slots: dict[str, list[Any]] = {name: list(unused) for name in plan.slot_names}
         for at, kind in plan.kinds.items():
             counts[at], data = 0, held(leaves[at]).detach()
-            for name, example in plan.settings[kind][1].items():
+            if plan.settings[kind].mastered:
+                masters[at] = _blank_master(leaves[at])
+            for name, example in plan.settings[kind].example.items():
                 if is_array(example):
                     sizes = dict(enumerate(data.shape, 2))  # the probe's sizes tell its dimensions apart
                     shape = [sizes.get(size, size) for size in example.shape] if data.ndim else []
@@ -89,7 +109,7 @@ class Adapter:
                     slots[name][at] = holding(leaves[at], zeros)
                 elif name in slots:
                     slots[name][at] = 0
-        return _state(structure, 0, counts, slots)
+        return _state(structure, 0, counts, slots, structure.unflatten(masters))
 
     @torch.no_grad()
     def update(self, grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
@@ -100,58 +120,75 @@ class Adapter:
         slots = {name: _aligned(tree, structure, plan, f"slot {name!r}") for name, tree in state["slots"].items()}
         counts = _aligned(state["counts"], structure, plan, "state")
         gradients = _aligned(grads, structure, plan, "gradients")
+        master_tree = state["masters"] if "masters" in state else self.init(params)["masters"]
+        mastered = any(setting.mastered for setting in plan.settings)
+        masters = _aligned(master_tree, structure, plan, "master weights") if mastered else []
         groups = defaultdict(list)
         for at, kind in plan.kinds.items():
             if gradients[at] is not None:
                 groups[kind, counts[at]].append(at)
         workspace = _Workspace(leaves, plan.paths, set() if self.donate else None)
-        batches = [  # everything is checked before anything is overwritten
-            self._batch(workspace, places, *plan.settings[kind], updates, gradients, slots)
+        work = [  # everything is checked before anything is overwritten
+            self._batch(workspace, places, plan.settings[kind], updates, gradients, slots, masters)
             for (kind, updates), places in groups.items()
         ]
         if self.clip is not None:
             norm = self.norm(grads) if self.norm else _norm([x for x in gradients if isinstance(x, Tensor)])
             scale = (self.clip / (torch.as_tensor(norm) + 1e-6)).clamp(max=1)
-            for batch in batches:
+            for _, batch in work:
                 torch._foreach_mul_(batch.grads, scale.to(batch.grads[0].device))
-        for places, batch in zip(groups.values(), batches, strict=True):
-            self.algorithm.step(batch, state["step"])
+        for places, (weights, batch) in zip(groups.values(), work, strict=True):
+            if weights is batch.params:
+                self.algorithm.step(batch, state["step"])
+            else:
+                _follow(batch.params, weights)
+                self.algorithm.step(batch, state["step"])
+                torch._foreach_copy_(weights, batch.params)
+                for at, x in zip(places, batch.params, strict=True):
+                    masters[at] = holding(leaves[at], x)
             for name, values in batch.slots.items():
                 for at, x in zip(places, values, strict=True):
                     if x is not slots[name][at]:
                         slots[name][at] = holding(leaves[at], x) if isinstance(x, Tensor) else x
-            for at, x in zip(places, batch.params, strict=True):
+            for at, x in zip(places, weights, strict=True):
                 counts[at] += 1
                 if x is not leaves[at] and x is not (old := held(leaves[at])):
                     leaves[at] = replacing(leaves[at], x if old.is_contiguous() else torch.empty_like(old).copy_(x))
-        return structure.unflatten(leaves), _state(structure, state["step"] + 1, counts, slots)
+        master_tree = structure.unflatten(masters) if mastered else master_tree
+        return structure.unflatten(leaves), _state(structure, state["step"] + 1, counts, slots, master_tree)
 
     def _batch(
         self,
         workspace: _Workspace,
         places: list[int],
-        options: Options,
-        example: dict[str, Any],
+        setting: _Setting,
         updates: int,
         gradients: list[Any],
         slots: dict[str, list[Any]],
-    ) -> Batch:
+        masters: list[Any],
+    ) -> tuple[list[Tensor], Batch]:
+        """The leaves' values, and the batch that updates them. Its `params` are those values, or their masters."""
+        options, example, mastered = setting
         if not isinstance(updates, int):
             raise Error(f"The state has nothing for {workspace.paths[places[0]]!r}. Make it from these parameters.")
-        params = workspace.take(workspace.leaves, places, "value")
-        like = [x.shape for x in params], params[0].dtype
+        params = weights = workspace.take(workspace.leaves, places, "value")
+        shapes = [x.shape for x in weights]
+        if mastered:
+            for at in places:
+                if masters[at] is None:  # the leaf was wider when the state was made
+                    masters[at] = _blank_master(workspace.leaves[at])
+            params = workspace.take(masters, places, "master weight", shapes, torch.float32)
         only_read = self.clip is None and self.algorithm.name in DIRECT and not options.get("nesterov")
-        grads = workspace.take(gradients, places, "gradient", like, write=not only_read)
+        grads = workspace.take(gradients, places, "gradient", shapes, params[0].dtype, write=not only_read)
+        slot_shapes = shapes if self.algorithm.name in ELEMENTWISE else None
         columns = {
-            name: workspace.take(
-                slots[name], places, f"slot {name!r}", like if self.algorithm.name in ELEMENTWISE else None
-            )
+            name: workspace.take(slots[name], places, f"slot {name!r}", slot_shapes, example[name].dtype)
             if updates and is_array(example[name])
             else [slots[name][at] for at in places]
             for name in slots
             if name in example
         }
-        return Batch(options, example, updates, params, grads, columns)
+        return weights, Batch(options, example, updates, params, grads, columns)
 
     def _plan(self, leaves: list[Any], structure: Structure) -> _Plan:
         forms = [
@@ -186,14 +223,15 @@ class Adapter:
                 raise Error(f"{self.algorithm.label} needs whole leaves, and this process has a part of {path!r}.")
             if (kind := (repr(special), data.ndim, data.dtype, data.device)) not in known:
                 options = {**self.options, **special}
+                mastered = self.masters and data.dtype in SIXTEEN_BITS
                 try:
-                    example = self.algorithm.probe(options, data.ndim, data.dtype)
+                    example = self.algorithm.probe(options, data.ndim, torch.float32 if mastered else data.dtype)
                 except Error as error:
                     raise Error(f"For {path!r}: {error}") from error
                 if added := example.keys() - common.keys():
                     raise Error(f"The options for {path!r} add the slots {added}. `per_path` can only turn slots off.")
                 known[kind] = len(plan.settings)
-                plan.settings.append((options, example))
+                plan.settings.append(_Setting(options, example, mastered))
             plan.kinds[at] = known[kind]
         return plan
 
@@ -203,9 +241,21 @@ class Adapter:
         return next((x for pattern, x in self.per_path.items() if fnmatch.fnmatchcase(path, pattern)), None)
 
 
-def _state(structure: Structure, step: int, counts: list[Any], slots: dict[str, list[Any]]) -> Tree:
+def _state(structure: Structure, step: int, counts: list[Any], slots: dict[str, list[Any]], masters: Tree) -> Tree:
     trees = {name: structure.unflatten(values) for name, values in slots.items()}
-    return {"step": step, "counts": structure.unflatten(counts), "slots": trees}
+    return {"step": step, "counts": structure.unflatten(counts), "slots": trees, "masters": masters}
+
+
+def _blank_master(leaf: Any) -> Any:
+    """Zeros, which `_follow` replaces with the leaf's values."""
+    data = held(leaf).detach()
+    return holding(leaf, blank(data.new_empty((), dtype=torch.float32).expand(data.shape)))
+
+
+def _follow(masters: list[Tensor], weights: list[Tensor]) -> None:
+    """Where a master does not round to its weight, the user has changed the weight, so take the weight's value."""
+    for master, weight in zip(masters, weights, strict=True):
+        torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def _aligned(tree: Tree, structure: Structure, plan: _Plan, what: str) -> list[Any]:
@@ -223,4 +273,7 @@ def _aligned(tree: Tree, structure: Structure, plan: _Plan, what: str) -> list[A
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
-    return torch.nn.utils.get_total_norm([x.to_dense() if x.is_sparse else x for x in tensors])
+    """A 16-bit tensor is measured in float32, where its norm can neither overflow nor lose digits."""
+    dense = [x.to_dense() if x.is_sparse else x for x in tensors]
+    parts = [torch.linalg.vector_norm(x, dtype=torch.float32) if x.dtype in SIXTEEN_BITS else x for x in dense]
+    return torch.nn.utils.get_total_norm(parts)

@@ -11,6 +11,8 @@ from fpipe.errors import Error
 from fpipe.stages import dtensors
 from fpipe.stages.trees import Shard, data_of, with_data
 
+SIXTEEN_BITS = torch.float16, torch.bfloat16  # the dtypes that an optimizer keeps master weights for
+
 
 class Box(NamedTuple):
     offset: tuple[int, ...]
@@ -21,6 +23,8 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def overlap(self, other: "Box") -> "Box":
+        if self == other:
+            return self
         starts = tuple(map(max, self.offset, other.offset))
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         return Box(starts, tuple(max(stop - start, 0) for start, stop in zip(starts, stops, strict=True)))
