@@ -1,6 +1,8 @@
 """Initialisation, the optimizer and checkpoints together, on real processes."""
 
 import resource
+import threading
+from pathlib import Path
 
 import launch
 import models
@@ -72,6 +74,82 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     torch.testing.assert_close(launch.job(4).run(train, "zbv", True, 4, tmp_path, replicas=2), straight, rtol=0, atol=0)
 
 
+def update_in_bfloat16(world, sharded, steps, folder, resume):
+    pipe = fp.Pipeline(STAGES, models.schedule("gpipe", world.size, 4), world, sharded=sharded)
+    opt, params = fp.optim.adamw(1e-3, donate=True), pipe.shard(mixed_precision())
+    state = opt.init(params)
+    if resume:
+        params, state = pipe.shard(pipe.gather(pipe.load(folder, (params, state))))
+    for _ in range(steps):
+        params, state = opt.update(pipe.shard(optree.tree_map(torch.cos, mixed_precision())), state, params)
+    pipe.save(folder, (params, state))
+
+
+def mixed_precision():
+    """The blocks are float32, so some ranks have no leaf with a master."""
+    return optree.tree_map(lambda x: x.float(), WHOLE) | {"wte": WHOLE["wte"].bfloat16()}
+
+
+def test_master_weights_move_through_every_layout(tmp_path):
+    launch.job(4).run(update_in_bfloat16, True, 2, tmp_path, False, replicas=2)
+    launch.job(4).run(update_in_bfloat16, False, 2, tmp_path, True)
+    launch.job(4).run(update_in_bfloat16, True, 2, tmp_path, True, replicas=2)
+    start = mixed_precision()["wte"]
+    optimizer = torch.optim.AdamW([expected := start.float()], 1e-3)
+    for _ in range(6):
+        expected.grad = start.cos().float()
+        optimizer.step()
+    params, state = fp.load(tmp_path)
+    torch.testing.assert_close(state["masters"]["wte"], expected)
+    assert torch.equal(params["wte"], state["masters"]["wte"].bfloat16())
+
+
+def resume_without_masters(world):
+    stages = [fp.Stage(print, ["w", "gain"]), fp.Stage(print, ["wide", "frozen"])]
+    pipe, opt = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world, sharded=True), fp.optim.sgd(1.0, momentum=0.5)
+    folder = Path(__file__).parent / "fixtures" / "checkpoint-v1-bfloat16"
+    like = pipe.shard(whole := fp.load(folder)["params"])
+    run = pipe.load(folder, {"params": like, "opt": opt.init(like)})
+    return pipe.gather(opt.update(pipe.shard(optree.tree_map(torch.ones_like, whole)), run["opt"], run["params"]))
+
+
+def test_a_state_without_master_weights_resumes_on_shards():
+    for params, state in launch.job(4).run(resume_without_masters, replicas=2):
+        assert torch.equal(state["masters"]["w"], torch.arange(15.0).view(3, 5) - 3)
+        assert (params["gain"], params["wide"].tolist()) == (-3, [-3, -2])
+
+
+def at_step(step):
+    return optree.tree_map(lambda leaf: torch.full_like(leaf, step), WHOLE)
+
+
+def load_often(world, folder):
+    pipe = fp.Pipeline(STAGES, models.schedule("gpipe", world.size, 4), world)
+    like = pipe.shard(SHAPES)
+    with pytest.raises(fp.Error, match="different checkpoints"):
+        pipe.load(folder / f"host {world.process}", like)
+    loaded = [optree.tree_leaves(pipe.load(folder / "live", like)) for _ in range(25)]
+    return [{leaf.max().item() for leaf in leaves} for leaves in loaded]
+
+
+def test_ranks_load_one_whole_checkpoint_while_another_job_saves(tmp_path):
+    def save_until_done():
+        step = 0
+        while not done.is_set():
+            fp.save(tmp_path / "live", at_step(step := step + 1))
+
+    for step, name in enumerate(["live", "host 0", "host 1"]):
+        fp.save(tmp_path / name, at_step(-step))
+    done, job = threading.Event(), launch.job(2)
+    (writer := threading.Thread(target=save_until_done)).start()
+    try:
+        first, second = job.run(load_often, tmp_path)
+    finally:
+        done.set()
+        writer.join()
+    assert first == second and all(len(steps) == 1 for steps in first)
+
+
 def fill_one_disk(world, folder):
     pipe = fp.Pipeline(STAGES, models.schedule("gpipe", world.size, 4), world)
     params, limits = pipe.shard(WHOLE), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -125,6 +203,15 @@ def tensor_parallel(world, folder):
     loaded = fp.load(folder / "run", (like, opt.init(like)))
     same(loaded, (expected, expected_state))
     assert loaded[1]["slots"]["exp_avg"]["a"].placements == others[0]
+    narrow = {name: x.bfloat16() for name, x in whole.items()}
+    params, expected = spread(narrow, choices), narrow
+    state, expected_state = opt.init(params), opt.init(narrow)
+    for _ in range(2):
+        params, state = opt.update(spread(narrow, others), state, params)
+        expected, expected_state = opt.update(narrow, expected_state, expected)
+        fp.save(folder / "run", (params, state), world)
+        params, state = fp.load(folder / "run", (like := spread(narrow, others), opt.init(like)), world)
+    same((params, state), (expected, expected_state))
     with pytest.raises(fp.Error, match="Partial"):
         fp.save(folder / "run", DTensor.from_local(whole["a"], mesh, (Partial(), Replicate())), world)
     with pytest.raises(fp.Error, match="whole leaves"):

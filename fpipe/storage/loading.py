@@ -1,65 +1,101 @@
-"""Loading: each process reads the boxes that it needs from whichever pieces have them."""
+"""Loading: the processes agree on one checkpoint, and each reads its boxes from whichever pieces have them."""
 
 import functools
 import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fpipe.errors import Error, nearest
-from fpipe.stages.trees import Elsewhere, Tree, flatten, tree_map
-from fpipe.storage import files, manifest
-from fpipe.storage.blocks import blank, blocks, has_data, held, home, is_blank, replacing, shape_of
-from fpipe.storage.manifest import Entry, refuse
+from fpipe.errors import Error
+from fpipe.stages.trees import Elsewhere, Tree
+from fpipe.storage import files, folders, manifest
+from fpipe.storage.blocks import Box, blank, blocks, has_data, held, home, is_blank, replacing
+from fpipe.storage.manifest import Manifest, Piece
+from fpipe.storage.matching import match
+from fpipe.storage.together import exchange, together
+
+ATTEMPTS = 100
 
 
 def load(path: str | os.PathLike[str], like: Tree = None, world: Any = None) -> Tree:
     """The checkpoint's values in the form of `like`, which is not changed; without `like`, the whole tree.
 
-    `like` may leave out some of the checkpoint. Its meta tensors come back on the world's device.
+    `like` may leave out some of the checkpoint, and an empty container in it gets what was saved there. Its meta
+    tensors come back on the world's device.
     """
-    device = world and world.device
-    saved = manifest.read(Path(path))
-    if like is None:
-        like = tree_map(lambda name: _template(saved.leaves[name]), manifest.paths_of(saved.outline))
-    leaves, structure = flatten(like)
-    wanted = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
-    faults = [f"{name!r} is missing." for name in wanted if name not in saved.leaves]
-    if faults:
-        faults[0] += nearest(next(name for name in wanted if name not in saved.leaves), saved.leaves)
-    for name, leaf in wanted.items():
-        if name in saved.leaves and not isinstance(leaf, Elsewhere):
-            asked = Entry(shape_of(leaf), held(leaf).dtype) if has_data(leaf) else leaf
-            found = saved.leaves[name]
-            if Entry in (type(asked), type(found)) and str(asked) != str(found):
-                faults.append(f"{name!r} is {found} there, and {asked} here.")
-    refuse(faults, f"The checkpoint at {path} does not fit this tree.")
-    contents = functools.cache(lambda file: files.contents(Path(path, saved.data, file)))
+    folder = Path(path)
+    for _ in range(ATTEMPTS):
+        before = _manifest_bytes(folder)
+        try:
+            return _attempt(folder, like, world)
+        except Error as error:  # which all processes raise
+            if not any(exchange(world, _manifest_bytes(folder) != before, "the end of a failed load")):
+                raise
+            fault = str(error)  # A save has replaced the checkpoint meanwhile, and may be the cause.
+    raise Error(f"{fault}\nSaves replaced it during all {ATTEMPTS} attempts. Load a copy, or save less often.")
 
-    def restore(name: str, leaf: Any) -> Any:
+
+def _manifest_bytes(folder: Path) -> bytes | None:
+    with suppress(OSError):
+        return (folder / manifest.NAME).read_bytes()
+    return None
+
+
+def _attempt(folder: Path, like: Tree, world: Any) -> Tree:
+    saved: Manifest
+    result: Tree = None
+
+    def begin() -> tuple[str, Path]:
+        nonlocal saved
+        saved = manifest.read(folder)
+        folders.keep(folder / saved.data, stack)
+        return saved.identity, folder / saved.data
+
+    def read() -> None:
+        nonlocal result
+        result = _read(folder, saved, like, world and world.device)
+
+    with ExitStack() as stack:
+        identities, places = zip(*together(world, "Cannot load", "the manifest of a load", begin), strict=True)
+        for process, identity in enumerate(identities):
+            if identity != identities[0]:
+                raise Error(
+                    f"The processes see different checkpoints: process 0 has {places[0]}, and process {process} has "
+                    f"{places[process]}. All need one path on a shared file system, or copies of one checkpoint."
+                )
+        together(world, f"Cannot load {folder}", "the data of a load", read)
+    return result
+
+
+def _read(folder: Path, saved: Manifest, like: Tree, device: torch.device | None) -> Tree:
+    structure, wanted, found = match(like, saved)
+    contents = functools.cache(lambda file: files.contents(folder / saved.data / file))
+
+    def restore(path: str, leaf: Any) -> Any:
         if not has_data(leaf):
-            return leaf if isinstance(leaf, Elsewhere) else saved.leaves[name]
-        entry, old = saved.leaves[name], held(leaf)
+            return leaf if isinstance(leaf, Elsewhere) else found[path]
+        entry, old = found[path], held(leaf)
         if is_blank(old) and entry.pieces and not any(piece.file for piece in entry.pieces):
             return replacing(leaf, blank(old, home(old, device)))
         data = torch.empty_like(old, device=home(old, device))
-        for box, part in blocks(name, leaf, data):
+        targets: dict[Piece, list[tuple[Box, Tensor]]] = {}
+        for box, part in blocks(path, leaf, data):
             pieces = [(piece, common) for piece in entry.pieces if (common := piece.box.overlap(box)).size]
             if sum(common.size for _, common in pieces) != box.size:
-                raise Error(f"The manifest at {path} is damaged: the pieces of {name!r} do not make up the leaf.")
+                raise Error(f"The manifest is damaged: the pieces of {path!r} do not make up the leaf.")
             for piece, common in pieces:
                 if piece.file is None:
                     part[common.within(box)] = 0
-                    continue
-                stored = contents(piece.file).get(piece.name(name))
-                if stored is None or (stored.shape, stored.dtype) != (piece.box.shape, entry.dtype):
-                    raise Error(f"{Path(path, saved.data, piece.file)} lacks its part of {name!r}.")
-                files.read(stored, piece.box, box, part)
+                else:
+                    targets.setdefault(piece, []).append((box, part))
+        for piece, parts in targets.items():
+            stored = contents(piece.file).get(piece.name(path))
+            if stored is None or (stored.shape, stored.dtype) != (piece.box.shape, saved.leaves[path].dtype):
+                raise Error(f"{folder / saved.data / str(piece.file)} lacks its part of {path!r}.")
+            files.read_checked(stored, piece.box, parts, piece.checksums)
         return replacing(leaf, data)
 
-    return structure.unflatten([restore(name, leaf) for name, leaf in wanted.items()])
-
-
-def _template(leaf: Any) -> Any:
-    return torch.empty((), dtype=leaf.dtype, device="meta").expand(leaf.shape) if isinstance(leaf, Entry) else leaf
+    return structure.unflatten([restore(path, leaf) for path, leaf in wanted.items()])

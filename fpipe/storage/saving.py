@@ -1,31 +1,28 @@
 """Saving: every process writes into a new data folder, and one rename of the manifest makes that the checkpoint."""
 
-import fcntl
 import math
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages.samples import alike, sample
 from fpipe.stages.trees import Elsewhere, Tree, flatten
-from fpipe.storage import files, manifest
+from fpipe.storage import files, folders, manifest
 from fpipe.storage.blocks import Box, blocks, has_data, held, is_blank, shape_of
 from fpipe.storage.manifest import Entry, Manifest, Piece, refuse
+from fpipe.storage.outlines import outline_of
+from fpipe.storage.together import together
 
 FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
-
-T = TypeVar("T")
 
 
 def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
@@ -33,28 +30,13 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     folder, process = Path(path), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
-
-    def together(step: Callable[[], T]) -> list[T]:
-        """Each process's result of `step`. If it fails anywhere, all raise."""
-        result: Any = None
-        cause = None
-        try:
-            result = step()
-        except (Error, OSError, SafetensorError) as error:
-            cause = error
-        report = result, cause and str(cause)
-        reports = world.exchange(report) if world else [report]
-        for at, (_, fault) in enumerate(reports):
-            if fault:
-                raise Error(f"Cannot save to {folder}{f' (process {at})' * (len(reports) > 1)}: {fault}") from cause
-        return [result for result, _ in reports]
+    compare = bool(world and world.processes > 1)
+    on_all = partial(together, world, f"Cannot save to {folder}")
 
     with ExitStack() as stack:
-        offers = together(
-            lambda: {path: _describe(path, leaf, bool(world and world.processes > 1)) for path, leaf in own.items()}
-        )
+        offers = on_all("the leaves of a save", lambda: {path: _describe(path, x, compare) for path, x in own.items()})
         entries, writers = _merge(offers)
-        data = folder / together(lambda: "" if process else _claim(folder, stack))[0]
+        data = folder / on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))[0]
         mine = [
             (Piece(box, None).name(path), writers[path, box][1], part)
             for path, leaf in own.items()
@@ -62,9 +44,14 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
             for box, part in blocks(path, leaf, held(leaf))
             if writers.get((path, box), (None,))[0] == process
         ]
-        together(lambda: _write(data, mine))
-        result = Manifest(data.name, entries, manifest.outline_of(structure.unflatten(list(own))))
-        together(lambda: None if process else _commit(folder, result))
+        written = on_all("the data of a save", lambda: _write(data, mine))
+
+        def commit() -> None:
+            checksums = {name: value for theirs in written for name, value in theirs.items()}
+            described = {path: _with_checksums(path, entry, checksums) for path, entry in entries.items()}
+            folders.commit(folder, Manifest(data.name, described, outline_of(structure, list(own))))
+
+        on_all("the manifest of a save", lambda: None if process else commit())
 
 
 def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]:
@@ -115,49 +102,27 @@ def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str
     return entries, writers
 
 
-def _claim(folder: Path, stack: ExitStack) -> str:
-    """Lock the folder against other saves, make a data folder in it, and arrange to sweep up afterwards."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    stack.callback(os.close, lock)
-    with suppress(OSError):  # some network file systems have no locks
-        fcntl.flock(lock, fcntl.LOCK_EX)
-    if (folder / manifest.NAME).exists():
-        manifest.read(folder)  # a file that this version cannot read is not its to replace
-    _sweep(folder)
-    stack.callback(_sweep, folder)
-    (folder / (name := f"fpipe-{secrets.token_hex(8)}")).mkdir()
-    return name
+def _with_checksums(path: str, entry: Any, checksums: dict[str, str]) -> Any:
+    if not isinstance(entry, Entry):
+        return entry
+    pieces = tuple(Piece(piece.box, piece.file, checksums.get(piece.name(path))) for piece in entry.pieces)
+    return Entry(entry.shape, entry.dtype, pieces)
 
 
-def _sweep(folder: Path) -> None:
-    """Remove the data folders that the manifest does not name, and nothing else."""
-    current = manifest.read(folder).data if (folder / manifest.NAME).exists() else None
-    for child in folder.iterdir():
-        if manifest.DATA_FOLDER.fullmatch(child.name) and child.name != current:
-            shutil.rmtree(child, ignore_errors=True)
-
-
-def _write(data: Path, parts: list[tuple[str, str, Tensor]]) -> None:
+def _write(data: Path, parts: list[tuple[str, str, Tensor]]) -> dict[str, str]:
+    """Write each (name, file, tensor) durably, and return the checksums by name."""
     if not data.is_dir():
         raise Error("this process cannot see what process 0 wrote. All need one path on a shared file system.")
     grouped: dict[Path, dict[str, Tensor]] = {}
     for name, file, part in parts:
         grouped.setdefault(data / file, {})[name] = part
+    checksums: dict[str, str] = {}
 
     def written() -> Iterator[Path]:
         for file, tensors in grouped.items():
-            files.write(file, tensors)
+            checksums.update(files.write(file, tensors))
             yield file
 
     with ThreadPoolExecutor(4) as pool:  # the disk takes one file while the next is written
         list(pool.map(files.sync, written()))
-
-
-def _commit(folder: Path, result: Manifest) -> None:
-    draft = folder / result.data / manifest.NAME
-    draft.write_text(result.to_json())
-    for path in (draft, draft.parent, folder):
-        files.sync(path)
-    draft.replace(folder / manifest.NAME)
-    files.sync(folder)
+    return checksums

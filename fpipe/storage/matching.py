@@ -1,0 +1,112 @@
+"""Matches the tree that a load asks for with the one that was saved, before any data is read."""
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from fpipe.errors import Error, nearest
+from fpipe.stages.trees import Elsewhere, Structure, Tree, fields_of, flatten, tree_map
+from fpipe.storage.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
+from fpipe.storage.manifest import Entry, Manifest, Piece, refuse, unique_paths
+from fpipe.storage.outlines import containers, outline_of, paths_of
+
+
+class Match(NamedTuple):
+    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved."""
+
+    structure: Structure
+    wanted: dict[str, Any]
+    found: dict[str, Any]
+
+
+def match(like: Tree, saved: Manifest) -> Match:
+    """Raise unless every leaf of `like` can be loaded. Without `like`, all that was saved is wanted."""
+    stored = dict(containers(whole := paths_of(saved.outline)))
+    if like is None:
+        paths, structure = flatten(whole)
+        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves)
+    leaves, structure = flatten(like)
+    paths = unique_paths(structure)
+    asked = dict(containers(paths_of(outline_of(structure, paths))))
+    if not all(asked.values()):
+        leaves, structure = flatten(_filled(like, stored, saved))
+        paths = unique_paths(structure)
+    wanted = dict(zip(paths, leaves, strict=True))
+    found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
+
+    missing = [path for path in wanted if path not in found]
+    faults = [f"{path!r} is missing." for path in missing]
+    if missing:
+        faults[0] += nearest(missing[0], saved.leaves)
+    for path, leaf in wanted.items():
+        if path in found and not isinstance(leaf, Elsewhere):
+            here, there = Entry(shape_of(leaf), held(leaf).dtype) if has_data(leaf) else leaf, found[path]
+            if Entry in (type(here), type(there)) and not (type(here) is type(there) and here[:2] == there[:2]):
+                faults.append(f"{path!r} is {there} there, and {here} here.")
+    for path, items in asked.items():
+        if isinstance(items, list) and 0 < len(items) < len(stored.get(path, ())):
+            faults.append(
+                f"{path!r} has {len(stored[path])} entries there, and {len(items)} here. Pass an empty list to get "
+                "them all, or a dict by index to pick some."
+            )
+    refuse(faults, "The checkpoint does not fit this tree.")
+    return Match(structure, wanted, found)
+
+
+def _template(saved: Manifest, path: str) -> Any:
+    """The leaf of `like` that loads this one as it was saved."""
+    leaf = saved.leaves[path]
+    return torch.empty((), dtype=leaf.dtype, device="meta").expand(leaf.shape) if isinstance(leaf, Entry) else leaf
+
+
+def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
+    """`like`, with what was saved in each of its empty containers, such as the state of a fresh torch optimizer."""
+
+    def fill(path: str, node: Any) -> Any:
+        if path not in occupied or not _is_empty(node):
+            return node
+        contents = tree_map(partial(_template, saved), stored.get(path, ()))
+        if isinstance(node, dict) and isinstance(contents, dict):
+            (full := copy.copy(node)).update(contents)
+            return full
+        if type(node) in (list, tuple) and contents and not isinstance(contents, dict):
+            return type(node)(contents)
+        raise Error(
+            f"{path!r} is an empty {type(node).__name__} here, which cannot take what was saved there. Give it the "
+            "form that was saved, or leave it out of `like`."
+        )
+
+    splits = [path.split(".") for path in saved.leaves]
+    occupied = {".".join(keys[:count]) for keys in splits for count in range(len(keys) + 1)}
+    nodes, structure = flatten(like, _is_empty)
+    return structure.unflatten([fill(path, node) for path, node in zip(structure.paths(), nodes, strict=True)])
+
+
+def _is_empty(node: Any) -> bool:
+    return fields_of(node) == {} or not flatten(node, lambda child: child is not node)[0]
+
+
+def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], saved: Manifest) -> dict[str, Any]:
+    """What lets a state of `fp.optim` that has no master weights stand for one that has.
+
+    Its 16-bit slots are read as float32. Its masters are zeros, which the next update replaces with the parameters.
+    """
+    states = [path for path, x in stored.items() if isinstance(x, dict) and x.keys() >= {"step", "counts", "slots"}]
+    masters, slots = (tuple(f"{path}.{key}" if path else key for path in states) for key in ("masters.", "slots."))
+    stand_ins: dict[str, Any] = {}
+    for path, leaf in wanted.items():
+        if not f"{path}.".startswith(masters + slots):
+            continue
+        found, float32 = saved.leaves.get(path), has_data(leaf) and held(leaf).dtype == torch.float32
+        narrow = isinstance(found, Entry) and found.dtype in SIXTEEN_BITS
+        if found is None and f"{path}.".startswith(masters):
+            stand_ins[path] = _zeros(shape_of(leaf)) if float32 else None
+        elif narrow and float32 and f"{path}.".startswith(slots):
+            stand_ins[path] = saved.leaves[path]._replace(dtype=torch.float32)
+    return stand_ins
+
+
+def _zeros(shape: tuple[int, ...]) -> Entry:
+    return Entry(shape, torch.float32, (Piece(whole_box(shape), None),))
