@@ -75,7 +75,9 @@ def with_batch_norm(remat=False):
     stages, params = model()
     state = {}
     for number in (1, 4, 6):
-        stages[number] = fp.Stage(normalising, stages[number].params, state=f"norm{number}", remat=remat)
+        stages[number] = fp.Stage(
+            normalising, stages[number].params, state=f"norm{number}", combine="mean", remat=remat
+        )
         state[f"norm{number}"] = {"mean": randn(WIDTH), "var": 1 + randn(WIDTH).abs(), "count": torch.tensor(0)}
     return stages, params, state
 

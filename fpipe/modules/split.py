@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fpipe.errors import Error, nearest
+from fpipe.modules.buffers import combining_rules
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.layout import Layout, resolve
 from fpipe.modules.parts import LossFn, Model, Part
@@ -21,7 +22,7 @@ from fpipe.modules.values import tensors_in
 from fpipe.stages import internals, keys
 from fpipe.stages.microbatches import Microbatches
 from fpipe.stages.split import differentiable
-from fpipe.stages.stage import Stage
+from fpipe.stages.stage import Combine, Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
 
 
@@ -46,11 +47,13 @@ def from_module(
     *,
     cuts: str | Iterable[str] | None = None,
     state: Iterable[str] = (),
+    combine: Combine = None,
 ) -> Split:
     """Cut `loss_fn(module, batch)` into stages, one beginning at each call of a submodule that `cuts` names.
 
     A cut may be a pattern, such as "layers.*"; an `nn.Sequential` is by default cut at each child. `state` names
     buffers to pass as state although this `loss_fn` leaves them alone, such as BatchNorm's in eval mode.
+    `combine` is as for `Stage`, by the names of buffers or submodules. torch's norm layers have rules already.
     The example runs at least twice, without a graph, so keep it small. The module may be on the meta device.
     """
     if not isinstance(module, nn.Module):
@@ -59,6 +62,7 @@ def from_module(
     cuts, state = resolve(example.blueprint, cuts), set(state)
     for name in state - example.buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, example.buffers)}")
+    rules = combining_rules(module, combine)
     whole = example.survey(loss_fn)
     if whole.draws:
         loss_fn = _with_seeded_python(loss_fn)
@@ -82,7 +86,8 @@ def from_module(
         Stage(
             Part(model, range(index, index + 1), layout.names[index]),
             (params := {name: name for name in example.params if name in leaves}),
-            state={name: name for name in buffers if name in leaves and name in state} or None,
+            state=(own := {name: name for name in buffers if name in leaves and name in state}) or None,
+            combine={name: rules[name] for name in own} or None,
             frozen=tuple(name for name in params if name not in example.trainable),
         )
         for index, leaves in enumerate(held)

@@ -61,7 +61,8 @@ def describe_stages(stages: Sequence[Stage]) -> str:
             bound += [value for value in (*fn.args, *fn.keywords.values()) if isinstance(value, bool | float)]
             fn = fn.func
         code = getattr(fn, "__code__", None)
-        return stage.name, code and (code.co_firstlineno, code.co_names), bound, stage.params, stage.state
+        source = code and (code.co_firstlineno, code.co_names)
+        return stage.name, source, bound, stage.params, stage.state, stage.combine
 
     return f"{len(stages)} stages, {digest(list(map(identity, stages)))}"
 

@@ -9,6 +9,7 @@ from torch.nn import Module
 from fpipe.errors import Error, nearest
 from fpipe.pipeline.agreement import digest
 from fpipe.stages import dtensors
+from fpipe.stages.combining import Rules
 from fpipe.stages.paths import Selection, frozen_places, select_for
 from fpipe.stages.samples import alike, sample
 from fpipe.stages.split import differentiable
@@ -27,6 +28,7 @@ class Layout(NamedTuple):
     unnamed: tuple[int, ...]
     frozen: frozenset[int]
     description: str
+    rules: Rules  # for combining the replicas' state
 
 
 def resolve(
@@ -51,7 +53,8 @@ def resolve(
     holders = tuple(tuple(sorted({ranks[number] for number in numbers})) for numbers in readers)
     unnamed = tuple(at for at, numbers in enumerate(readers) if not numbers)
     description = f"{len(paths)} leaves, {len(fixed)} frozen, {digest((paths, sorted(fixed)))}"
-    return Layout(paths, selections, holders, unnamed, fixed, description)
+    rules = Rules.of(stages, selections, paths) if field == "state" else Rules((), ())
+    return Layout(paths, selections, holders, unnamed, fixed, description, rules)
 
 
 def check_tensors(leaves: Sequence[Any], structure: Structure) -> None:

@@ -127,14 +127,13 @@ def run(
     # Every rank takes part, also so that none returns from a step that fails on another.
     offer: dict[Any, Any] = {} if tally is None or me.lane else {me.replica: tally}
     if grid.replicas > 1 and new_state:
-        offer[me.process, "state"] = new_state
+        offer[me.process, "state"] = step.state_layout.rules.offer(me.replica, state, new_state)
     shared = yield from share(offer, me.process, step.device, "the end of the step")
     total = reduce(Tally.merge, (shared[replica] for replica in range(grid.replicas)))
     if grid.replicas > 1:
-        for rank in range(grid.ranks):  # all of them, so that a fault is raised everywhere
-            ends = [shared.get((p, "state"), {}) for p in grid.group([rank], range(grid.replicas), [me.lane])]
-            means = {at: _mean([end[at] for end in ends], step.state_layout.paths[at]) for at in ends[0]}
-            new_state = means if rank == me.rank else new_state
+        chains = [grid.group(range(grid.ranks), [replica], [me.lane]) for replica in range(grid.replicas)]
+        offers = [{at: x for p in chain for at, x in shared.get((p, "state"), {}).items()} for chain in chains]
+        new_state = step.state_layout.rules.combine(offers, new_state)
     if grads and (scale := gradient_scale(total)) != 1:
         internals.scale_each(list(grads.values()), scale)
     return Outcome(total, grads, new_state)
@@ -162,19 +161,6 @@ def _watch(layout: Layout, leaves: list[tuple[int, Any]], batches: Sequence[Tree
                 raise Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
 
     return check
-
-
-def _mean(values: list[Any], path: str) -> Any:
-    """The state that all replicas go on with."""
-    first = values[0]
-    if differentiable(first) or isinstance(first, float):
-        mean = sum(values[1:], first) / len(values)
-        if isinstance(first, float):
-            return first if len(set(values)) == 1 else mean
-        return torch.where((torch.stack(values) == first).all(0), first, mean)  # what is constant stays so exactly
-    if not all(torch.equal(first, value) if isinstance(first, Tensor) else first == value for value in values):
-        raise Error(f"The replicas end with different values of the state {path!r}. Only floating state is averaged.")
-    return first
 
 
 def _describe(stages: Sequence[Stage], numbers: range) -> str:
