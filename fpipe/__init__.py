@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fpipe.programs.simulate import simulate as simulate
     from fpipe.programs.timeline import Timeline as Timeline
     from fpipe.stages.microbatches import Microbatches as Microbatches
+    from fpipe.stages.microbatches import Shared as Shared
     from fpipe.stages.reducers import Concat as Concat
     from fpipe.stages.reducers import Mean as Mean
     from fpipe.stages.reducers import Sum as Sum
@@ -48,6 +49,7 @@ _HOMES = {
     "Plan": "planner",
     "Schedule": "programs.schedule",
     "Shard": "stages.trees",
+    "Shared": "stages.microbatches",
     "Stage": "stages.stage",
     "Sum": "stages.reducers",
     "Timeline": "programs.timeline",

@@ -277,6 +277,15 @@ def autocast_inside():
     return variant(*[fn] * 4, tolerance=2e-2)
 
 
+@case
+def assignment_to_the_params():
+    def fn(p, h, b):
+        p["b"] = p["b"] + 1
+        return block(p, h, b)
+
+    return variant(fn, fn)
+
+
 # Values between stages
 
 Pair = namedtuple("Pair", "h rest")

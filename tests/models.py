@@ -64,7 +64,7 @@ def autograd(stages, params, batch, frozen=()):
     for part in batch.parts if isinstance(batch, fp.Microbatches) else [batch]:
         x = None
         for stage in stages:
-            x = stage.fn(pick(leaves, stage.params), x, part)
+            x = stage.fn(optree.tree_map(lambda leaf: leaf, pick(leaves, stage.params)), x, part)
         losses.append(x if isinstance(x, fp.Mean | fp.Sum) else x[0])
     loss = sum(x.total for x in losses) / (sum(x.count for x in losses) if isinstance(losses[0], fp.Mean) else 1)
     loss.backward()

@@ -1,6 +1,6 @@
 """A mistake is an error that names its cause."""
 
-import random
+import itertools
 import types
 
 import pytest
@@ -44,6 +44,7 @@ def decaying(p, h, batch):
     return block(p, h, batch)
 
 
+COUNTER = itertools.count(1)
 CAPTURED = torch.nn.Linear(6, 6).double()
 
 MISTAKES = {
@@ -79,7 +80,8 @@ MISTAKES = {
     "have a generator at 'the top'": lambda call: call.update(params=CAPTURED.parameters()),
     "captures an nn.Parameter of shape": stage(3, lambda p, h, b: CAPTURED(h)),
     "A stage captures an nn.Parameter": stage(3, lambda p, h, b: CAPTURED(h), jit=True),
-    "gave another result when it ran again": stage(3, lambda p, h, b: h * random.random(), remat=True),
+    "gave another result when it ran again": stage(3, lambda p, h, b: h * next(COUNTER), remat=True),
+    "changed the batch at 'labels' in place, which": stage(1, lambda p, h, b: b.update(labels=b["tokens"]) or h),
     "`key` must be an integer": given(key=0.5),
     "schedule is for 3 ranks": given(schedule=fp.schedules.gpipe(3, 4)),
     "4 slots, and there are only 3 stages": lambda call: call.update(stages=call["stages"][:3]),

@@ -13,6 +13,7 @@ from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.tape import ANOTHER_EXAMPLE, Route, Run
 from fpipe.modules.values import Absent, ReadAhead, tensors_in
 from fpipe.stages import internals
+from fpipe.stages.containers import fresh
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten
 
@@ -88,7 +89,7 @@ class Part:
         copy = spare.pop() if spare else Copy(model.blueprint, absent | constants | params | state, model.route.stages)
         copy.handler = run.call
         try:
-            y = run(model.loss_fn, copy, batch)
+            y = run(model.loss_fn, copy, fresh(batch))  # every stage replays what loss_fn does to it
             for (name, constant), version in zip(constants.items(), versions, strict=True):
                 if internals.version(constant) != version or copy.buffer(name) is not constant:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")

@@ -20,7 +20,7 @@ from fpipe.modules.survey import Call, Observer, Survey, python_generators
 from fpipe.modules.tape import Route, Run, Site
 from fpipe.modules.values import tensors_in
 from fpipe.stages import internals, keys
-from fpipe.stages.microbatches import Microbatches
+from fpipe.stages.microbatches import Microbatches, unshared
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Combine, Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
@@ -58,7 +58,8 @@ def from_module(
     """
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
-    example = _Example(module, example_batch.parts[0] if isinstance(example_batch, Microbatches) else example_batch)
+    first = example_batch.parts[0] if isinstance(example_batch, Microbatches) else example_batch
+    example = _Example(module, unshared(first))
     cuts, state = resolve(example.blueprint, cuts), set(state)
     for name in state - example.buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, example.buffers)}")

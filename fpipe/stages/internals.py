@@ -1,10 +1,12 @@
 """The private torch names that the eager stages use, apart from the saved operands that `products` reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 
@@ -42,3 +44,19 @@ def scale_each(tensors: list[Tensor], factor: float) -> None:
 
 def norm_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype)
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+def is_version_getter(func: Any) -> bool:
+    """Whether a function that `__torch_function__` was given is what `version` calls."""
+    return bool(func == Tensor._version.__get__)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """What is done within is seen by no `torch.func` transform, function mode or dispatch mode."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield

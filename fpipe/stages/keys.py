@@ -1,10 +1,14 @@
-"""Random keys: each (key, replica, microbatch, stage) has its own stream of torch's default generators."""
+"""Random keys: each (key, replica, microbatch, stage) has its own stream of the global generators."""
 
 import hashlib
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+
+from fpipe.stages import internals
 
 
 def fresh_key() -> int:
@@ -18,20 +22,36 @@ def derive(*parts: int | str) -> int:
 
 
 def generators(device: torch.device) -> tuple[torch.Generator, ...]:
-    """The default generators that code on `device` draws from."""
-    if device.type != "cuda":
+    """Torch's default generators that code on `device` draws from."""
+    if device.type in ("cpu", "meta"):
         return (torch.default_generator,)
-    torch.cuda.init()
-    return torch.default_generator, torch.cuda.default_generators[device.index or 0]
+    if device.type == "mps":  # which has one device, and no list of generators
+        return torch.default_generator, internals.mps_generator()
+    backend = torch.get_device_module(device)
+    backend.init()
+    index = backend.current_device() if device.index is None else device.index
+    return torch.default_generator, backend.default_generators[index]
+
+
+def seed_all(torch_generators: Sequence[torch.Generator], seed: int) -> None:
+    """Seed these generators, Python's `random` and NumPy's global generator."""
+    for generator in torch_generators:
+        generator.manual_seed(seed)
+    # All three are Mersenne Twisters. With the same 32 bits, NumPy's would repeat the numbers of torch's.
+    random.seed(seed)
+    np.random.seed(seed >> 32)
 
 
 @contextmanager
 def borrowed(device: torch.device) -> Iterator[tuple[torch.Generator, ...]]:
-    """The default generators, which are put back as they were."""
+    """Torch's default generators. They are put back as they were, and so are Python's and NumPy's."""
     found = generators(device)
     states = [generator.get_state() for generator in found]
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
         yield found
     finally:
         for generator, state in zip(found, states, strict=True):
             generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)

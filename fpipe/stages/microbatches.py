@@ -1,5 +1,6 @@
 """Cuts a batch into microbatches."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,10 +11,16 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages.containers import fresh
 from fpipe.stages.packets import PLAIN
+from fpipe.stages.pending import on_demand
 from fpipe.stages.trees import Structure, Tree, flatten, is_strings
 
 Flat = tuple[list[Any], Structure]
+
+_WAY_OUT = "Wrap what every microbatch needs whole in fp.Shared, or cut the batch yourself: fp.Microbatches([...])."
+_SEQUENCES = list, tuple, deque, range
+_FEW = 3  # how many fields of one kind a batch commonly has, as in [anchor, positive, negative]
 
 
 @dataclass(frozen=True, init=False)
@@ -26,6 +33,13 @@ class Microbatches:
         object.__setattr__(self, "parts", tuple(parts))
 
 
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """A part of the batch that every microbatch gets whole. Stages see `value`, which may be any tree or object."""
+
+    value: Tree
+
+
 def even_bounds(total: int, parts: int) -> list[int]:
     """Where to cut `total` things so that sizes differ by at most one, with the larger parts first."""
     size, extra = divmod(total, parts)
@@ -33,28 +47,108 @@ def even_bounds(total: int, parts: int) -> list[int]:
 
 
 def flat_batch(batch: Tree) -> Flat:
-    """The leaves of a batch, cut or not. A column of plain values is one leaf."""
+    """The leaves of a batch, cut or not, shared ones too. A column of plain values is one leaf."""
     return flatten(batch.parts if isinstance(batch, Microbatches) else batch, _holds_plain_values)
 
 
+def unshared(tree: Tree) -> Tree:
+    """A batch as stages see it: each `Shared` gives way to its value."""
+    leaves, structure = flatten(tree, lambda node: type(node) is Shared or _holds_plain_values(node))
+    return structure.unflatten([unshared(leaf.value) if type(leaf) is Shared else leaf for leaf in leaves])
+
+
 def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: int = 1) -> list[Tree]:
-    """The batch as `count` microbatches for each of `replicas`, on `device`. None of them requires grad."""
+    """The batch as `count` microbatches for each of `replicas`. None of them requires grad.
+
+    Their tensors are on `device`, or are `Pending` and go there when they are first read.
+    """
     count *= replicas
-    leaves, structure = flat_batch(batch)
-    leaves = [leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    if isinstance(batch, Microbatches):
-        if len(batch.parts) != count:
-            raise Error(f"The batch has {len(batch.parts)} microbatches, and {count} are needed.")
-        return list(structure.unflatten(leaves))
-    rows = _rows(leaves, structure)
+    if isinstance(batch, Microbatches) and len(batch.parts) != count:
+        raise Error(f"The batch has {len(batch.parts)} microbatches, and {count} are needed.")
+    parts = list(batch.parts) if isinstance(batch, Microbatches) else _parts(batch, count)
+    placed: dict[int, Tensor] = {}  # a tensor that many parts hold is copied to the device once
+
+    def place(tensor: Tensor) -> Tensor:
+        if id(tensor) not in placed:
+            placed[id(tensor)] = on_demand(tensor.detach(), device)
+        return placed[id(tensor)]
+
+    return list(fresh(unshared(tuple(parts)), place))
+
+
+def _parts(batch: Tree, count: int) -> list[Tree]:
+    rows = _rows(batch, count)
     if rows < count:
         raise Error(
             f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer, or pass "
             f"fp.Microbatches(x.tensor_split({count})), whose parts may be empty."
         )
+    leaves, structure = flatten(batch, lambda node: _is_whole(node) or (_is_uniform(node, batch) and len(node) == rows))
     spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
-    columns = [[leaf[span] for span in spans] if _is_cut(leaf, rows) else [leaf] * count for leaf in leaves]
+    columns = []
+    for at, leaf in enumerate(leaves):
+        if type(leaf) in _SEQUENCES and len(leaf) == rows:
+            if count > 1 and (_lengths(leaf) == {rows} or _is_short_tuple_of_numbers(leaf)):
+                raise _ambiguous(leaf, structure, at)
+            columns.append([type(leaf)(list(leaf)[span]) if type(leaf) is deque else leaf[span] for span in spans])
+        elif (length := _length(leaf)) == rows:
+            columns.append([leaf[span] for span in spans])
+        elif length is not None:
+            raise Error(
+                f"The batch's leaves disagree on dimension 0: it has {rows} examples, and {structure.paths()[at]!r} "
+                f"has {length}. {_WAY_OUT}"
+            )
+        elif isinstance(leaf, (*PLAIN, Tensor, Shared)) or is_strings(leaf):
+            columns.append([leaf] * count)
+        else:
+            raise Error(f"Cannot cut the {type(leaf).__name__} at {structure.paths()[at]!r} of the batch. {_WAY_OUT}")
     return [structure.unflatten(part) for part in zip(*columns, strict=True)]
+
+
+def _rows(batch: Tree, count: int) -> int:
+    """The number of examples. The leaves outside any uniform sequence say what it is, or else those sequences do."""
+    leaves, structure = flatten(batch, lambda node: _is_whole(node) or _is_uniform(node, batch))
+    sizes = _first_places(map(_length, leaves))
+    if not sizes:
+        sequences = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) in _SEQUENCES}
+        if len(inner := _lengths(list(sequences.values()))) == 1:
+            for at, sequence in sequences.items():
+                if count > 1 and len(sequence) > (1 if type(sequence) is list else _FEW) and _lengths(sequence):
+                    raise _ambiguous(sequence, structure, at)
+            return inner.pop()
+        sizes = _first_places(len(leaf) if at in sequences else None for at, leaf in enumerate(leaves))
+    if not sizes:
+        raise Error(f"The batch has no leaf with a dimension 0 to cut along. {_WAY_OUT}")
+    if len(sizes) > 1:
+        found = " and ".join(f"{structure.paths()[at]!r} has {size}" for size, at in sizes.items())
+        raise Error(f"The batch's leaves disagree on dimension 0: {found}. {_WAY_OUT}")
+    return next(iter(sizes))
+
+
+def _first_places(sizes: Iterable[int | None]) -> dict[int, int]:
+    places: dict[int, int] = {}
+    for at, size in enumerate(sizes):
+        if size is not None:
+            places.setdefault(size, at)
+    return places
+
+
+def _length(leaf: Any) -> int | None:
+    """The number of examples in a leaf that is always cut."""
+    if isinstance(leaf, Tensor | np.ndarray):
+        return len(leaf) if leaf.ndim else None
+    return len(leaf) if type(leaf) is list and _holds_plain_values(leaf) else None
+
+
+def _lengths(sequence: Any) -> set[int]:
+    """Those of the leaves within a sequence's entries. A list of plain values is a column itself, and has none."""
+    leaves = [] if _holds_plain_values(sequence) else flatten(sequence, _is_whole)[0]
+    return {length for length in map(_length, leaves) if length is not None}
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether the cut never looks inside this."""
+    return type(node) is Shared or _holds_plain_values(node)
 
 
 def _holds_plain_values(node: Any) -> bool:
@@ -67,25 +161,31 @@ def _is_plain(node: Any) -> bool:
     return isinstance(node, str | bytes | int | float | None)
 
 
-def _has_rows(leaf: Any) -> bool:
-    return type(leaf) is list or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
+def _is_uniform(node: Any, batch: Tree) -> bool:
+    """Whether this is a sequence of things of one kind, which might be examples.
+
+    A tuple that is the whole batch holds its fields, and so does a short list, as a DataLoader makes.
+    """
+    if type(node) not in _SEQUENCES or (node is batch and (type(node) is tuple or len(node) <= _FEW)):
+        return False
+    kinds = {_kind(entry) for entry in node if entry is not None}
+    return len(kinds) == 1 and kinds != {Shared}
 
 
-def _is_cut(leaf: Any, rows: int) -> bool:
-    return _has_rows(leaf) or (type(leaf) is tuple and len(leaf) == rows)
+def _kind(entry: Any) -> Any:
+    if isinstance(entry, Tensor | np.ndarray):
+        return entry.dtype, entry.ndim
+    return float if isinstance(entry, int | float) else type(entry)
 
 
-def _rows(leaves: list[Any], structure: Structure) -> int:
-    way_out = "Cut the batch yourself and pass fp.Microbatches([...])."
-    sizes: dict[int, int] = {}
-    for at, leaf in enumerate(leaves):
-        if _has_rows(leaf):
-            sizes.setdefault(len(leaf), at)
-        elif not isinstance(leaf, (*PLAIN, Tensor, tuple)):
-            raise Error(f"Cannot cut the {type(leaf).__name__} at {structure.paths()[at]!r} of the batch. {way_out}")
-    if not sizes:
-        raise Error(f"The batch has no leaf with a dimension 0 to cut along. {way_out}")
-    if len(sizes) > 1:
-        found = " and ".join(f"{structure.paths()[at]!r} has {size}" for size, at in sizes.items())
-        raise Error(f"The batch's leaves disagree on dimension 0: {found}. {way_out}")
-    return next(iter(sizes))
+def _is_short_tuple_of_numbers(node: Any) -> bool:
+    """Such as a height and a width."""
+    return type(node) is tuple and len(node) <= _FEW and isinstance(node[0], int | float)
+
+
+def _ambiguous(sequence: Any, structure: Structure, at: int) -> Error:
+    return Error(
+        f"The {type(sequence).__name__} at {structure.paths()[at] or 'the top'!r} of the batch has {len(sequence)} "
+        "entries, which could be examples or fields. Stack examples into one tensor, and put fields in a dict. "
+        + _WAY_OUT
+    )

@@ -1,6 +1,7 @@
 """Resolves the dotted paths that stages name."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fpipe.errors import Error, nearest
@@ -22,31 +23,56 @@ class Selection(NamedTuple):
         return self.structure.unflatten([None if at is None else leaves[at] for at in self.places])
 
 
+class Finder:
+    """Looks up dotted paths in one tree. Each container is indexed once, so a look-up costs only what it finds."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def find(self, path: str) -> Tree:
+        """The part at `path`, or a KeyError. In a flat dictionary, a path also names the keys that extend it."""
+        if not path:
+            return self._tree
+        if path in self._children:
+            return self._children[path]._tree
+        for prefix, rest in _splits(path):
+            if prefix in self._children:
+                return self._children[prefix].find(rest)
+        return dict(self._extensions[path])
+
+    @cached_property
+    def _children(self) -> dict[str, "Finder"]:
+        tree = self._tree
+        if isinstance(tree, tuple | list):
+            children = dict(enumerate(tree)) | dict(zip(getattr(tree, "_fields", ()), tree, strict=False))
+        else:
+            children = fields_of(tree) or {}
+        return {str(key): Finder(child) for key, child in children.items()}
+
+    @cached_property
+    def _extensions(self) -> dict[str, dict[str, Tree]]:
+        """For each prefix of a dotted key, the children whose keys extend it, by the rest of the key."""
+        found: dict[str, dict[str, Tree]] = {}
+        for key, child in self._children.items():
+            for prefix, rest in _splits(key):
+                found.setdefault(prefix, {})[rest] = child._tree
+        return found
+
+
+def _splits(path: str) -> list[tuple[str, str]]:
+    """What is before and after each dot."""
+    parts = path.split(".")
+    return [(".".join(parts[:at]), ".".join(parts[at:])) for at in range(1, len(parts))]
+
+
 def subtree(tree: Tree, path: str) -> Tree:
-    """The part of `tree` at `path`, or a KeyError. In a flat dictionary, a path also names the keys that extend it."""
-    if not path:
-        return tree
-    if isinstance(tree, dict) and path in tree:
-        return tree[path]
-    if isinstance(tree, tuple | list):
-        first, _, rest = path.partition(".")
-        if first.isdecimal() and int(first) < len(tree):
-            return subtree(tree[int(first)], rest)
-        children = dict(zip(getattr(tree, "_fields", ()), tree, strict=False))
-    else:
-        children = fields_of(tree) or {}
-    named = {str(key): child for key, child in children.items()}
-    for key, child in named.items():
-        if key == path or path.startswith(key + "."):
-            return subtree(child, path[len(key) + 1 :])
-    if below := {key[len(path) + 1 :]: child for key, child in named.items() if key.startswith(path + ".")}:
-        return below
-    raise KeyError(path)
+    """One look-up. For many in the same tree, keep a `Finder`."""
+    return tree[path] if isinstance(tree, dict) and path and path in tree else Finder(tree).find(path)
 
 
 def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name: str) -> list[Selection]:
     """Resolve each (who asks, pytree of paths), and report every path that names nothing."""
-    places = structure.unflatten(range(structure.size))
+    places = Finder(structure.unflatten(range(structure.size)))
     selections, faults = [], []
     for who, paths in requests:
         names, shape = flatten(paths)
@@ -55,7 +81,7 @@ def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name
             if name is not None and not isinstance(name, str):
                 raise Error(f"{who} must give dotted paths into the {tree_name}, not a {type(name).__name__}.")
             try:
-                picked.append(None if name is None else subtree(places, name))
+                picked.append(None if name is None else places.find(name))
             except KeyError:
                 picked.append(None)
                 faults.append((who, str(name)))

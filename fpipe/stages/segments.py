@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages import tape
-from fpipe.stages.keys import derive
+from fpipe.stages.containers import changed_path, fresh
+from fpipe.stages.keys import derive, seed_all
 from fpipe.stages.packets import Packet
+from fpipe.stages.pending import arrived
 from fpipe.stages.reducers import only_loss_differentiable
 from fpipe.stages.samples import alike, sample
 from fpipe.stages.stage import Stage
@@ -49,9 +51,7 @@ class Turn(NamedTuple):
 
     def seed(self, number: int) -> None:
         """Start the random numbers of the user's stage `number`."""
-        seed = derive(*self.stream, number)
-        for generator in self.generators:
-            generator.manual_seed(seed)
+        seed_all(self.generators, derive(*self.stream, number))
 
 
 # The state of stateful stages, by number. A segment replaces its own entries, and never changes their tensors.
@@ -67,28 +67,38 @@ def compose(stages: Sequence[Bound], compiler: Compiler) -> Segment:
     segments = []
     for (jit, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
         bounds = list(run)
-        segment = compiler(bounds, jit) if jit else eager(bounds)
+        segment = partial(_with_whole_batch, compiler(bounds, jit)) if jit else eager(bounds)
         segments.append(segment if alone is None else partial(_rematerialised, segment))
     return segments[0] if len(segments) == 1 else partial(chained, segments)
 
 
+def _with_whole_batch(inner: Segment, x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+    return inner(x, turn._replace(batch=fresh(turn.batch, arrived)), states)
+
+
 def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
-    """Call one stage's function, with a copy of its state if it has any."""
+    """Call one stage's function, with containers of its own, and with a copy of its state if it has any."""
+    params, own_batch = fresh(bound.params), fresh(batch)
     try:
         if bound.stage.state is None:
-            y = bound.stage.fn(bound.params, x, batch)
+            y = bound.stage.fn(params, x, own_batch)
         else:
-            y, states[bound.number] = _with_state(bound, x, batch, states[bound.number])
+            y, states[bound.number] = _with_state(bound.stage, params, x, own_batch, states[bound.number])
+        if (path := changed_path(own_batch, batch)) is not None:
+            raise Error(
+                f"A stage changed the batch{path and f' at {path!r}'} in place, which stages on other ranks would not "
+                "see. Change a copy, such as `batch | {...}`, and pass on in the activation what later stages need."
+            )
         return only_loss_differentiable(y) if bound.gives_loss else y
     except Exception as error:
         error.add_note(f"fpipe: raised in stage {bound.number} ({bound.stage.name}).")
         raise
 
 
-def _with_state(bound: Bound, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:
+def _with_state(stage: Stage, params: Tree, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:
     before, structure = flatten(state)
     copy = structure.unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in before])
-    result = bound.stage.fn(bound.params, x, batch, copy)
+    result = stage.fn(params, x, batch, copy)
     if type(result) is not tuple or len(result) != 2:
         raise Error("A stage with state must return (activation, state).")
     after, found = flatten(result[1])

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fpipe.stages import keys
+from fpipe.stages.containers import fresh
 from fpipe.stages.microbatches import Microbatches, cut
 from fpipe.stages.paths import frozen_places, select_for
+from fpipe.stages.pending import arrived
 from fpipe.stages.reducers import Mean, Tally, loss_of
-from fpipe.stages.segments import Backward, Turn
+from fpipe.stages.segments import Backward, Bound, Turn, invoke
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten, tree_map
@@ -38,6 +40,7 @@ def sequential(
     fixed = frozen_places(stages, frozen, structure)
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), torch.device("cpu"))
     parts = cut(batch, len(batch.parts) if isinstance(batch, Microbatches) else microbatches, device)
+    parts = fresh(parts, arrived)
     key = keys.fresh_key() if key is None else key
 
     def objective(trained: dict[int, Tensor]) -> tuple[Any, list[Tensor]]:
@@ -48,13 +51,11 @@ def sequential(
             x = None
             for number, stage in enumerate(stages):
                 Turn(part, Backward.WHOLE, generators, (key, 0, microbatch)).seed(number)
-                if stage.state is None:
-                    x = stage.fn(reads[number].take(current), x, part)
-                    continue
-                x, new = stage.fn(reads[number].take(current), x, part, keeps[number].take(carried))
-                for at, leaf in zip(keeps[number].places, flatten(new)[0], strict=True):
+                states = {number: keeps[number].take(carried)}
+                x = invoke(Bound(number, stage, reads[number].take(current), (), False), x, part, states)
+                for at, leaf in zip(keeps[number].places, flatten(states[number])[0], strict=True):
                     if at is not None:
-                        carried[at] = leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+                        carried[at] = leaf
             values.append(x)
         losses = [loss_of(value) for value in values]
         count = sum(loss.count for loss in losses) if isinstance(losses[0], Mean) else 1  # type: ignore[misc]

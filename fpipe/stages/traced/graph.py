@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
         # The autocast cache would mix real casts of captured weights with fake ones.
         torch.clear_autocast_cache()
         try:
-            with keys.borrowed(torch.device("cpu")), torch.compiler.set_stance("force_eager"):
+            with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
                 self._mark_stream()
                 with self.fakes, self, _Functions():
                     yield
