@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import random
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -25,6 +24,7 @@ from fpipe.stages.sums import Sums
 from fpipe.stages.traced import Tracer, cuts, modes
 from fpipe.stages.trees import flatten, tree_map
 
+pytestmark = pytest.mark.filterwarnings("error:jit runs stage")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -67,12 +67,13 @@ def run(segment, x, turn, sums, missing=(), states=None):
     return y.tree(), dx
 
 
-def check(fn, params=None, x=None, batch=None, *, tracer=None, missing=(), mode=True, rounds=1, **tolerance):
+def check(fn, params=None, x=None, batch=None, *, tracer=None, missing=(), mode=True, rounds=3, **tolerance):
     """The output and all gradients are those of plain autograd, and the arguments stay as they were."""
     params = trainable(weights()) if params is None else params
     x = trainable(randn(4, 6)) if x is None else x
     bound = bind(fn, params)
-    segment = (Tracer() if tracer is None else tracer)([bound], mode)
+    tracer = Tracer() if tracer is None else tracer
+    segment = tracer([bound], mode)
     before = [t.detach().clone() for t in tensors((params, x, batch))]
     for microbatch in range(rounds):
         turn, sums = turn_for(batch, microbatch=microbatch, device=before[0].device), Sums()
@@ -97,6 +98,14 @@ def check(fn, params=None, x=None, batch=None, *, tracer=None, missing=(), mode=
             found, wanted = (torch.zeros_like(leaf) if g is None else g.to(leaf.dtype) for g in (grad, leaf.grad))
             torch.testing.assert_close(found, wanted, **(tolerance or {"rtol": 1e-4, "atol": 1e-4}))
             leaf.grad = None
+    assert next(reversed(tracer._variants.values())).may_replay(bound, turn)
+
+
+def warmed(segment, x, **options):
+    """The segment, once it replays its traces."""
+    for _ in range(2):
+        run(segment, x, turn_for(), Sums(), **options)
+    return segment
 
 
 def linear(p, x, _=None):
@@ -245,7 +254,7 @@ STAGES = {
 @pytest.mark.parametrize("name", STAGES)
 def test_a_traced_stage_gives_what_autograd_gives(name, recompute_all):
     loose = {"rtol": 0.05, "atol": 0.1} if "autocast" in name else {}
-    check(STAGES[name], rounds=2, **loose)
+    check(STAGES[name], **loose)
 
 
 def check_random_stage(seed):
@@ -282,14 +291,14 @@ def test_identical_blocks_and_later_steps_share_one_trace():
     for step in range(3):
         bounds = [bind(counted, trainable(weights(step + at)), at) for at in range(4)]
         found = run(tracer(bounds, True), trainable(randn(4, 6)), turn_for(), Sums())
-        assert (len(tracer), len(calls)) == (1, 2)
+        assert (len(tracer), len(calls)) == (1, 4 + step)  # two watched calls, two to trace, and one for each step
     torch.testing.assert_close(found, run(eager(bounds), trainable(randn(4, 6)), turn_for(), Sums()))
 
 
 def test_the_cache_is_bounded_and_frees_what_it_drops():
     tracer, params = Tracer(limit=2), trainable(weights())
     check(linear, params, tracer=tracer)
-    first = weakref.ref(next(iter(tracer._traces.values())))
+    first = weakref.ref(next(iter(tracer._variants.values())).trace)
     for rows in range(1, 4):
         check(linear, params, trainable(randn(rows, 6)), tracer=tracer)
     gc.collect()
@@ -308,7 +317,7 @@ def test_a_missing_cotangent_is_zero_even_beside_an_infinite_slope(missing, reco
 
 def test_cotangents_of_any_strides_serve():
     bound, x = bind(lambda p, x, _: linear(p, x.view(2, 2, 6)), trainable(weights())), pack(trainable(randn(4, 6)))
-    traced = Tracer()([bound], True)
+    traced = warmed(Tracer()([bound], True), x.tree())
     for dy in randn(6, 2, 2).permute(2, 1, 0), randn(6).expand(2, 2, 6), randn(3, 2, 12)[1:, :, ::2]:
         results = []
         for segment in traced, eager([bound]):
@@ -363,9 +372,9 @@ def test_a_forward_alone_is_traced_without_gradients(context):
     check(fn, params, tracer=tracer)
     with context():
         x = pack(randn(4, 6))
-        found, expected = (
-            segment(x, turn, {}) for segment in (tracer([bind(fn, params)], True), eager([bind(fn, params)]))
-        )
+        traced = tracer([bind(fn, params)], True)
+        *_, found, expected = (segment(x, turn, {}) for segment in (traced, traced, eager([bind(fn, params)])))
+    assert len(tracer) == 2
     assert found[1] is None
     torch.testing.assert_close(found[0].tensors, expected[0].tensors)
 
@@ -385,12 +394,14 @@ def test_captured_values_that_change_between_steps_are_seen(monkeypatch):
 
     tracer = Tracer()
     check(fn, tracer=tracer)
-    [trace] = tracer._traces.values()
+    [variant] = tracer._variants.values()
+    trace = variant.trace
     table.mul_(-1)
     config.step += 1
     check(fn, tracer=tracer)
-    assert list(tracer._traces.values()) == [trace]
+    assert variant.trace is trace
     table = randn(6, seed=1)
+    check(fn, tracer=tracer)
     check(fn, tracer=tracer)
     for change in (
         lambda: setattr(table, "data", randn(1)),
@@ -400,7 +411,8 @@ def test_captured_values_that_change_between_steps_are_seen(monkeypatch):
         drop.eval,
     ):
         change()
-        check(fn, tracer=tracer)
+        for _ in range(2):
+            check(fn, tracer=tracer)
 
 
 def test_a_stage_that_is_traced_again_and_again_gets_a_warning():
@@ -453,8 +465,9 @@ def test_parameters_may_be_freed_and_refilled_between_actions():
             leaf.untyped_storage().resize_(content.nbytes)
             leaf.data.copy_(content)
 
+    segment = warmed(Tracer()([bound], True), x)
     with torch.no_grad():
-        y, pull = Tracer()([bound], True)(pack(x).detached(), turn_for(), {})
+        y, pull = segment(pack(x).detached(), turn_for(), {})
         assert y.tensors[1].untyped_storage() is not params["gain"].untyped_storage()
         free_and_refill()
         dx, weight_pass = pull(cotangents(y.tensors), sums := Sums())
@@ -467,12 +480,14 @@ def test_parameters_may_be_freed_and_refilled_between_actions():
 @pytest.mark.parametrize("first", [lambda p, x, _: linear(p, x).exp(), lambda p, x, _: linear(p, x).exp()[1:].t()])
 def test_an_eager_neighbour_cannot_corrupt_what_a_trace_holds(first):
     stages = [bind(first, trainable(weights()), jit=True), bind(lambda p, x, _: x.mul_(2), None, 1)]
+    segment, x = compose(stages, Tracer()), trainable(randn(4, 6))
+    segment(pack(x).detached(), turn_for(), {})
     with pytest.raises(Error, match="changed in place"):
-        run(compose(stages, Tracer()), trainable(randn(4, 6)), turn_for(), Sums())
+        run(segment, x, turn_for(), Sums())
 
 
 def test_a_cotangent_that_changes_before_w_is_an_error():
-    segment, dy = Tracer()([bind(linear, trainable(weights()))], True), randn(4, 6)
+    segment, dy = warmed(Tracer()([bind(linear, trainable(weights()))], True), trainable(randn(4, 6))), randn(4, 6)
     with torch.no_grad():
         _, weight_pass = segment(pack(trainable(randn(4, 6))).detached(), turn_for(), {})[1]([dy], Sums())
         dy.zero_()
@@ -487,7 +502,7 @@ def test_a_change_to_one_of_two_linked_entries_is_an_error():
 
 
 sparse = torch.eye(4).to_sparse()
-counter, memory = torch.zeros(()), {"mean": torch.zeros(())}
+counter = torch.zeros(())
 UNTRACEABLE = {
     "value in Python": lambda p, x, _: x if x.sum() > 0 else -x,
     "reads a tensor's value": lambda p, x, _: x * x.tolist()[0][0],
@@ -504,20 +519,16 @@ UNTRACEABLE = {
     "a parameter": lambda p, x, _: x * p["b"].detach().add_(1),
     "captured tensor": lambda p, x, _: x * counter.add_(1),
 }
-IMPURE = {
-    "Python's or NumPy's": lambda p, x, _: x * random.random(),
-    "NumPy's": lambda p, x, _: x * np.random.rand(),
-    "outlives": lambda p, x, _: (memory.update(mean=memory["mean"] + x.detach().mean()), x)[1],
-}
 
 
-@pytest.mark.parametrize("reason", UNTRACEABLE | IMPURE)
+@pytest.mark.parametrize("reason", UNTRACEABLE)
 def test_what_cannot_be_traced_is_an_error_with_the_line_and_the_way_out(reason):
-    fn = (UNTRACEABLE | IMPURE)[reason]
+    fn = UNTRACEABLE[reason]
+    segment, batch = Tracer()([bind(fn, trainable(weights()))], True), torch.ones(6)
     with pytest.raises(Error, match=f"(?s)cannot trace stage 0.*{reason}.*jit=False") as caught:
-        check(fn, batch=torch.ones(6))
-    if reason in UNTRACEABLE:
-        assert f'test_jit.py", line {fn.__code__.co_firstlineno}' in str(caught.value)
+        for _ in range(2):
+            segment(pack(trainable(randn(4, 6))).detached(), turn_for(batch), {})
+    assert f'test_jit.py", line {fn.__code__.co_firstlineno}' in str(caught.value)
 
 
 def test_a_stages_own_exception_keeps_its_type():
@@ -545,7 +556,7 @@ def allocated_by(action):
 
 def test_a_block_holds_no_activation_or_norm_and_frees_each_value_without_the_collector():
     segment, x, sums = Tracer()([bind(block, block_params(64))], True), trainable(randn(4, 64, 64)), Sums()
-    run(segment, x, turn_for(), sums)
+    run(warmed(segment, x), x, turn_for(), sums)
     packet = pack(x).detached()
     gc.disable()
     try:
@@ -619,7 +630,7 @@ def test_one_graph_serves_all_blocks_and_microbatches_in_flight(mock_graphs):
 
 @pytest.mark.parametrize("name", [name for name in STAGES if "autocast" not in name])
 def test_graph_replay_gives_what_autograd_gives(name, mock_graphs, recompute_all):
-    check(STAGES[name], x=trainable(randn(5, 12)[1:, ::2]), mode="cudagraphs", rounds=2)
+    check(STAGES[name], x=trainable(randn(5, 12)[1:, ::2]), mode="cudagraphs")
 
 
 @needs_gpu

@@ -128,6 +128,7 @@ def test_a_model_that_draws_from_numpy_does_not_depend_on_the_number_of_ranks():
     assert_same_grads(piped(split, batches, ranks=4)[1], grads)
 
 
+@pytest.mark.filterwarnings("error:jit runs stage")
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_stages_can_be_traced(name):
     build, batches, cuts = MODELS[name]

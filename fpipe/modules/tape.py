@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
+from fpipe.stages import jitted
 from fpipe.stages.packets import PLAIN
 from fpipe.stages.trees import flatten, tree_map
 
@@ -30,6 +31,7 @@ _UNTAPED = {  # a stand-in answers these as well as the tensor would
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.__repr__, Tensor.__format__),
     torch._C._set_grad_enabled,
+    torch.ops.prim.device.default,  # autograd asks a fake tensor for it
 }
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _transform_level = torch._C._functorch.maybe_current_level
@@ -73,8 +75,8 @@ class Run(TorchFunctionMode):
         self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
         self.stage, self.last, self.recording = stages[0], stages[-1], stages.stop < route.count
         # `until` has, for each value, the last stage that may need it.
-        self.entries, self.until, self.traced = json.loads(x["tape"] if x else "[[], [], false]")
-        self.traced |= torch._guards.active_fake_mode() is not None
+        tape: Any = json.loads(x["tape"]) if x else ([], [], jitted.under_jit())
+        self.entries, self.until, self.traced = tape
         self.trees: list[Any] = list(x["trees"]) if x else []
         self.received: dict[int, Tensor] = x["values"] if x else {}
         self.histories = [(value, value.grad_fn) for value in self.received.values()]
@@ -89,11 +91,9 @@ class Run(TorchFunctionMode):
 
     def __call__(self, loss_fn: Callable[[Any, Any], Any], copy: Copy, batch: Any) -> Any:
         """The activation for the next stage, or in the last stage what `loss_fn` returns."""
-        # Libraries take other paths for a tracer. The flag makes them do so in every stage, traced or not.
-        self.copy, compiling = copy, torch.compiler._is_compiling_flag
-        torch.compiler._is_compiling_flag = compiling or self.traced
+        self.copy = copy
         try:
-            with self:
+            with jitted.marked(self.traced), self:  # every stage takes the first stage's path, jitted or not
                 result = loss_fn(copy.of(copy.blueprint.root), tree_map(lambda leaf: leaf, batch))  # it may pop keys
             if self._replaying():
                 raise self._diverged("a return")
@@ -103,7 +103,6 @@ class Run(TorchFunctionMode):
         finally:
             self.idle = True  # from here on, only a checkpoint's recomputation calls the copy
             del self.copy, self.received, self.pinned
-            torch.compiler._is_compiling_flag = compiling
             while self.toggled:
                 self.toggled.pop().requires_grad_()
 

@@ -91,7 +91,8 @@ class Model:
             states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
             bound = Bound(number, stage, reads.take(leaves), trained, number == len(self.stages) - 1)
             segment = self._engines.segment([bound])
-            y = segment(x.copied(), turn, dict(states))[0]
+            # Under jit a step's first microbatch runs eagerly, so another one is measured.
+            y = segment(x.copied(), turn._replace(stream=(0, 0, 1)), dict(states))[0]
             run = partial(_run, segment, x, turn, states, y)
             run(Sums(), float)  # to warm up
             yield measure(run, trained, x := y)

@@ -30,6 +30,11 @@ def hooks_registered() -> int:
     return RemovableHandle.next_id
 
 
+def saved_tensors_are_hooked() -> bool:
+    """Whether this is within `saved_tensors_hooks`, as a checkpoint's region is."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

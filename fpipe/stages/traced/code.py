@@ -76,7 +76,8 @@ def _direct(op: Op) -> Any:
         if binding := getattr(home, op.target.overloadpacket.__name__, None):
             with suppress(Exception), bare(), _Probe() as probe:  # type: ignore[no-untyped-call]
                 binding(*args, **kwargs)
-            if probe.reached is op.target:
+            # A binding may fill in other defaults than the operation's: `mse_loss` does.
+            if probe.reached == _call(op.target, args, kwargs):
                 return binding
     return op.target._op
 
@@ -85,11 +86,15 @@ def _stand_in(value: Value) -> Tensor:
     return torch.empty(value.like.shape, dtype=value.like.dtype, device="meta")
 
 
-class _Probe(TorchDispatchMode):
-    """Finds which operation a call leads to, and stops it there."""
+def _call(target: Any, args: Any, kwargs: Any) -> tuple[Any, str]:
+    return target, repr(each(Tensor, id, (list(args), sorted(kwargs.items()))))
 
-    reached = None
+
+class _Probe(TorchDispatchMode):
+    """Finds which operation a call leads to, with which arguments, and stops it there."""
+
+    reached: tuple[Any, str] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.reached = func
+        self.reached = _call(func, args, kwargs or {})
         raise InterruptedError

@@ -81,6 +81,17 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage(), layout
 
 
+def _view_like(func: Any) -> Any:
+    """The operation that returns the view into which `func` turns a tensor. Its overload may have another name."""
+    packet = getattr(aten, func.overloadpacket.__name__.removesuffix("_"))
+    views = [getattr(packet, name) for name in packet.overloads()]
+    return next(view for view in views if _argument_types(view) == _argument_types(func))
+
+
+def _argument_types(func: Any) -> list[str]:
+    return [str(argument.type) for argument in func._schema.arguments]
+
+
 def generator_states(device: torch.device) -> list[Tensor]:
     return [generator.get_state() for generator in keys.generators(device)]
 
@@ -169,7 +180,7 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:  # the tensor moves to another place, and its memory stays as it is
             if func.__name__.startswith(("resize", "set_")):
                 raise NotImplementedError(f"{func} replaces a tensor's memory")
-            func = getattr(getattr(aten, func.overloadpacket.__name__[:-1]), func._overloadname)
+            func = _view_like(func)
             written = []
         else:
             written = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]

@@ -57,7 +57,7 @@ class Trace:
         groups = [x.tensors, *(describe(tree)[1] for tree in (batch, state, bound.params))]
         devices = [tensor.device for group in groups for tensor in group if not tensor.is_cpu]
         self._recorder = recorder = Recorder(devices[0] if devices else torch.device("cpu"))
-        self._mode, self._wanted = mode, len(x.wanted)
+        self._wanted = len(x.wanted)
         (x_in, batch_in, state_in, params_in), outputs = self._record_forward(bound, x, batch, state, groups, training)
         forward, self.random = recorder.take(), recorder.random
 
@@ -74,7 +74,7 @@ class Trace:
         views = [value for value in self._shared + needed * (mode is True) if value.root in roots]
         self._held = list(dict.fromkeys(roots + views))
         self._exposed = [at for at, value in enumerate(self._held) if value in self._shared]
-        self._passes: dict[Strides, _Passes] = {usual: self._cut(*backward)} if training else {}
+        self._backwards: dict[Strides, _Backward] = {usual: backward} if training else {}
 
         # A view would hide from an input's owner that a later stage changes it, and parameters may be freed.
         for at, value in enumerate(outputs):
@@ -82,7 +82,18 @@ class Trace:
                 outputs[at] = Value(value.like)
                 forward.append(Op(Tensor.clone, (value,), outputs[at]))
         given = x_in + batch_in + state_in + params_in + captured
-        self._forward = self._part(forward, given, outputs + self._held, x_in)
+        self._forward_plan = forward, given, outputs + self._held, x_in
+        self.build(True)
+
+    def build(self, mode: bool | str) -> None:
+        """Make the functions for F, I and W. A new trace has those of `jit=True`."""
+        self._mode = mode
+        self._forward = self._part(*self._forward_plan)
+        self._passes = {strides: self._cut(*backward) for strides, backward in self._backwards.items()}
+
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of the forward's values."""
+        return {value.like.dtype for op in self._forward_plan[0] for value in op.reads + op.makes if value.like}
 
     def _record_forward(
         self, bound: Bound, x: Packet, batch: Tree, state: Tree, groups: list[Any], training: bool
@@ -114,10 +125,6 @@ class Trace:
         self._cotangents = [outputs[at].like for at in y.wanted]
         return inputs, outputs + recorder.values(list(after.tensors))
 
-    def fits(self) -> bool:
-        """Whether the captured tensors are laid out as they were."""
-        return all(Layout.of(real) == Layout.of(fake) for real, fake in self._recorder.captured.values())
-
     def __call__(self, inputs: list[Tensor]) -> tuple[Packet, Tree, tape.InputPass]:
         """Run the forward on the tensors of the input, batch, state and parameters. Gives the new state second."""
         held = self._forward(inputs + self._captured, None)
@@ -125,20 +132,20 @@ class Trace:
         y = Packet(tuple(held[:middle]), y.form, y.wanted, y.aliased)
         state = after and after._replace(tensors=tuple(held[middle:end])).tree()
         del held[:end]
-        return y, state, partial(self._input_pass, held, _stamp(held, self._exposed))
+        return y, state, partial(self._input_pass, held, stamp_of(held, self._exposed))
 
     def _input_pass(
         self, held: list[Any], stamp: int, dy: tape.Cotangents, sums: Sums
     ) -> tuple[tape.Cotangents, tape.WeightPass]:
-        _check(held, self._exposed, stamp)
-        strides = tuple([None if cotangent is None else cotangent.stride() for cotangent in dy])
+        check_stamp(held, self._exposed, stamp)
+        strides = strides_of(dy)
         if (passes := self._passes.get(strides)) is None:
             passes = self._passes[strides] = self._cut(*self._record_backward(strides))
         held += [cotangent.resolve_conj() for cotangent in dy if cotangent is not None]
         rest = passes.input_part(held, sums)
         dx = rest[: self._wanted]
         del rest[: self._wanted]
-        return dx, partial(_weight_pass, passes, rest, _stamp(rest, passes.exposed))
+        return dx, partial(_weight_pass, passes, rest, stamp_of(rest, passes.exposed))
 
     def _record_backward(self, strides: Strides) -> _Backward:
         recorder = self._recorder
@@ -178,19 +185,23 @@ class Trace:
         return modes.build(self._mode, cuts.prune(ops, results)[0], given, results)
 
 
+def strides_of(dy: tape.Cotangents) -> Strides:
+    return tuple([None if cotangent is None else cotangent.stride() for cotangent in dy])
+
+
 def _copy(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
 def _weight_pass(passes: _Passes, carried: list[Any], stamp: int, sums: Sums) -> None:
-    _check(carried, passes.exposed, stamp)
+    check_stamp(carried, passes.exposed, stamp)
     passes.weight_part(carried, sums)
 
 
-def _stamp(tensors: list[Tensor], places: list[int]) -> int:
+def stamp_of(tensors: Sequence[Tensor], places: Iterable[int]) -> int:
     return sum([internals.version(tensors[at]) for at in places])
 
 
-def _check(tensors: list[Tensor], places: list[int], stamp: int) -> None:
-    if _stamp(tensors, places) != stamp:
+def check_stamp(tensors: Sequence[Tensor], places: Iterable[int], stamp: int) -> None:
+    if stamp_of(tensors, places) != stamp:
         raise Error("A tensor that a traced stage needs for its gradients was changed in place by another stage.")

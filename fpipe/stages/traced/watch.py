@@ -1,0 +1,185 @@
+"""Watches what a stage's Python does in one call.
+
+Whatever state the Python reads, it can reach the result only through the torch functions that it calls. Those are few,
+so listing them is cheap. A *thorough* watch lists the ATen operations too. It is for the stages that do something
+behind the functions' back, as TorchScript and `vmap` do, and for those with Python in their backward.
+"""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fpipe.stages import internals, jitted
+from fpipe.stages.segments import Bound
+from fpipe.stages.sums import Sums
+from fpipe.stages.tape import Cotangents, InputPass
+from fpipe.stages.traced.transcripts import Transcript
+from fpipe.stages.trees import flatten
+
+# Unless they return a tensor, these tell only what the signature says. Fake tensors call them on their own account.
+_QUERIES = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
+_QUERIES |= {"device.default", "layout.default"}
+
+
+class Watch:
+    """The transcripts of one call of a stage.
+
+    On `fake` tensors no operation is listed. They are followed only to leave out the functions that they call.
+    """
+
+    def __init__(self, *, thorough: bool, fake: bool = False) -> None:
+        self.thorough, self.fake = thorough, fake
+        self.functions, self.operations = Transcript(), Transcript()
+        self.drew = False  # from Python's or NumPy's global generator
+        self.python_in_backward = False  # only a thorough watch finds that out
+        self.busy = False  # within a function or an operation
+
+    def matches(self, earlier: "Watch") -> bool:
+        """Whether the stage did the same as under an earlier, thorough watch."""
+        if not self.thorough:
+            return self.functions.matches(earlier.functions)
+        return self.functions.entries == earlier.functions.entries and self.operations.matches(earlier.operations)
+
+    def functions_suffice(self, earlier: "Watch") -> bool:
+        """Whether two matching thorough watches show that the stage's functions tell all that it does."""
+        return not (self.python_in_backward or self.functions.incomplete) and self.functions.matches(earlier.functions)
+
+    def around(self, bound: Bound) -> Bound:
+        """The same stage, under this watch."""
+
+        def fn(*args: Any) -> Any:
+            return self._call(bound.stage.fn, args)
+
+        fn.__name__ = bound.stage.name
+        return bound._replace(stage=replace(bound.stage, fn=fn))
+
+    def backward(self, input_pass: InputPass, dy: Cotangents, sums: Sums) -> tuple[Cotangents, Transcript]:
+        """Run the whole backward of the watched call. Gives the input's cotangents, and the operations."""
+        transcript = self.operations.continued()
+        transcript.introduce(dy)
+        operations = _Operations(self, transcript)
+        noted = cast(Sums, _NotedSums(sums, operations))
+        with self._watching(), operations:
+            dx, weight_pass = input_pass(dy, noted)
+            weight_pass(noted)
+        transcript.note("return", dx)
+        return dx, transcript
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        transcripts = (self.functions, self.operations) if self.thorough else (self.functions,)
+        given = flatten(args)[0]
+        for transcript in transcripts:
+            transcript.introduce(given)
+        entries = _nodes(given) if self.thorough else set()
+        hooks = internals.hooks_registered()
+        operations = _Operations(self, self.operations) if self.thorough else nullcontext()
+        with self._watching(), jitted.marked(), operations, _Functions(self):
+            result = fn(*args)
+        hooked = internals.hooks_registered() != hooks
+        leaves, structure = flatten(result)
+        for transcript in transcripts:
+            transcript.note(("return", structure, hooked), leaves)
+        if self.thorough and torch.is_grad_enabled():
+            self.python_in_backward |= hooked or _has_custom_function(_nodes(leaves), entries)
+        return result
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        before = _python_generators()
+        with torch.compiler.set_stance("force_eager"):  # as when it is traced
+            yield
+        self.drew |= _python_generators() != before
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        watch = self._watch
+        if watch.busy:
+            return func(*args, **(kwargs or {}))
+        watch.busy = True
+        try:
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, Tensor) or func.__name__ not in _QUERIES:
+                packing = internals.saved_tensors_are_hooked()
+                watch.functions.note((func, torch.is_grad_enabled(), packing), args, kwargs, result)
+                watch.python_in_backward |= packing
+        finally:
+            watch.busy = False
+        return result
+
+
+class _Operations(TorchDispatchMode):
+    supports_higher_order_operators = True  # tracing refuses them clearly
+
+    def __init__(self, watch: Watch, transcript: Transcript) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watch, self.transcript, self.paused = watch, transcript, watch.fake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        watch = self._watch
+        busy, watch.busy = watch.busy, True
+        try:
+            result = func(*args, **(kwargs or {}))
+            if not self.paused and func.namespace not in ("prim", "profiler"):
+                if func is torch.ops.aten.lift_fresh.default:  # a new tensor of constants
+                    args = (_constants(args[0]),)
+                self.transcript.note(func, args, kwargs, result)
+                watch.functions.incomplete |= not busy
+        finally:
+            watch.busy = busy
+        return result
+
+
+class _NotedSums:
+    """Notes the terms that are added to `Sums`. Its operations depend on what came before, and are left out."""
+
+    def __init__(self, sums: Sums, operations: _Operations) -> None:
+        self._sums, self._operations = sums, operations
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            listed = [arg if isinstance(arg, Tensor) else list(arg) for arg in args]
+            self._operations.transcript.note(name, listed)
+            self._operations.paused = True
+            try:
+                return getattr(self._sums, name)(*listed, **kwargs)
+            finally:
+                self._operations.paused = False
+
+        return method
+
+
+def _constants(tensor: Tensor) -> Any:
+    """Reading a device would make the host wait. What goes there shows in the arguments of `torch.tensor`."""
+    return tensor.dtype, tensor.shape, tensor.is_cpu and tensor.contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def _python_generators() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def _nodes(leaves: list[Any]) -> set[Any]:
+    return {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def _has_custom_function(roots: set[Any], entries: set[Any]) -> bool:
+    seen = {None, *entries}
+    while roots := roots - seen:
+        if any(isinstance(node, BackwardCFunction) for node in roots):
+            return True
+        seen |= roots
+        roots = {child for node in roots for child, _ in node.next_functions}
+    return False
