@@ -1,0 +1,8 @@
+"""Python imports this as it starts, so that scripts run on the stand-in unchanged, under torchrun too."""
+
+import os
+
+if not os.environ.get("STANDIN_DRY"):
+    import kernels
+
+    LIBRARY = kernels.install()
