@@ -8,6 +8,7 @@ import atexit
 import functools
 import multiprocessing
 import os
+import signal
 import socket
 import traceback
 from typing import NamedTuple
@@ -30,6 +31,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def heed_interrupts():
+    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def serve(pipe, environment):
     import pickle
 
@@ -39,6 +45,7 @@ def serve(pipe, environment):
 
     os.environ.update(environment)
     torch.set_num_threads(1)
+    heed_interrupts()
     while (request := pipe.recv()) is not None:
         fn, args, options, port = request
         os.environ["MASTER_PORT"] = str(port)
@@ -59,7 +66,6 @@ class Job:
         for rank in range(count):
             ours, theirs = CONTEXT.Pipe()
             names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
-            names |= {"GLOO_SOCKET_IFNAME": "lo"} if os.path.exists("/sys/class/net/lo") else {}
             settings = {name: str(value) for name, value in (names | environment(rank)).items()}
             process = CONTEXT.Process(target=serve, args=(theirs, settings), daemon=True)
             process.start()

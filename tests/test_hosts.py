@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import resumable
+from launch import heed_interrupts
 
 import fpipe as fp
 
@@ -25,6 +26,7 @@ def start(*command, **environment):
         text=True,
         env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
         start_new_session=True,
+        preexec_fn=heed_interrupts,
     )
 
 
@@ -95,7 +97,6 @@ def test_two_hosts_train_fail_when_their_link_is_cut_and_resume(hosts, tmp_path,
         return [
             start(
                 *("ip", "netns", "exec", host, *TORCHRUN, *options, f"--node-rank={number}", *script),
-                GLOO_SOCKET_IFNAME="link0",
                 RES_OPTIONS="attempts:0",  # these hosts have no name server
             )
             for number, host in enumerate(hosts)

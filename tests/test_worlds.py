@@ -1,18 +1,13 @@
-"""The local world is strict, and the distributed one carries any packet on either of its paths."""
+"""The local world is strict, and the distributed one carries any packet."""
 
 import pytest
 import torch
-from hard_cases import CASES
 from launch import job
-from test_hard_cases import check
-from test_pipeline import check_random_programs
-from test_replicas import check_equal_to_joined_batch
 
 import fpipe as fp
-from fpipe.interpreter.effects import Collective, Open, Recv, Send, Wait
+from fpipe.interpreter.effects import Close, Collective, Open, Recv, Send, Wait
 from fpipe.stages.packets import Packet
 from fpipe.worlds.connect import choose_device
-from fpipe.worlds.distributed import DistributedWorld
 
 
 def run(*programs):
@@ -94,6 +89,7 @@ def stream(world):
         for tensor, ticket in reversed(list(zip(tensors, tickets, strict=True))):
             packet = yield Wait(ticket, "")
             assert packet is None or torch.equal(packet.tree(), tensor)
+        yield Close()
         return len(tickets)
 
     torch.manual_seed(0)
@@ -102,27 +98,6 @@ def stream(world):
 
 def test_messages_of_any_size_arrive_whole():
     assert job(2).run(stream) == [150, 150]
-
-
-def as_on_nccl(world, fn, *args):
-    """The path that NCCL takes, with headers apart from tensors and a group per edge, on gloo."""
-    store = torch.distributed.PrefixStore("apart", world._store)
-    apart = DistributedWorld(store, world._settings._replace(apart=True))
-    try:
-        return fn(apart, *args)
-    finally:
-        apart.leave(None)
-
-
-def every_case(world):
-    for name in CASES:
-        check(world, name, ["zbv"])
-
-
-def test_the_path_that_nccl_takes_is_right_on_gloo():
-    job(2).run(as_on_nccl, every_case)
-    assert job(4).run(as_on_nccl, check_random_programs, range(40))[0] > 3
-    job(4).run(as_on_nccl, check_equal_to_joined_batch, True, ["zbv"], replicas=2)
 
 
 def test_without_a_job_the_world_is_this_process():

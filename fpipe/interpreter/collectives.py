@@ -1,17 +1,20 @@
 """Collectives over many tensors, as effects."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fpipe.interpreter.effects import Collective, Effects, Exchange, Group, Open, Wait
+from fpipe.interpreter.effects import Close, Collective, Effects, Exchange, Group, Open, Wait
+from fpipe.interpreter.recovery import Recovery
 from fpipe.stages.trees import Tree, flatten
 
 K = TypeVar("K", bound=Hashable)
 
 _BUCKET_BYTES = 32 << 20
+_ALONE_BYTES = 8 << 20  # a larger tensor is not worth copying into a bucket
 _INLINE_BYTES = 64 << 10  # a larger tensor is broadcast from its device, not pickled
 
 
@@ -19,6 +22,9 @@ def buckets(tensors: Mapping[K, Tensor]) -> Iterator[dict[K, Tensor]]:
     """Groups of one dtype and a bounded size, in an order that all ranks agree on."""
     filling: dict[torch.dtype, tuple[dict[K, Tensor], int]] = {}
     for key, tensor in tensors.items():
+        if tensor.nbytes >= _ALONE_BYTES:
+            yield {key: tensor}
+            continue
         bucket, size = filling.get(tensor.dtype, ({}, 0))
         if bucket and size + tensor.nbytes > _BUCKET_BYTES:
             yield bucket
@@ -28,18 +34,20 @@ def buckets(tensors: Mapping[K, Tensor]) -> Iterator[dict[K, Tensor]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-def post(
-    op: Literal["all_reduce", "broadcast"], group: Group, tensors: dict[K, Tensor], label: object, root: int = 0
-) -> Effects[list[Any]]:
-    """Post a collective on buckets of `tensors`, whose entries become the tensors that will hold the result."""
+def all_reduce(group: Group, tensors: dict[K, Tensor], label: object, recovery: Recovery) -> Effects[list[Any]]:
+    """Post the sums of `tensors` over a group, in buckets. The entries become the tensors that will hold the sums."""
     tickets = []
-    for bucket in list(buckets(tensors)):
-        parts = [tensor.reshape(-1) for tensor in bucket.values()]
-        flat = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
-        for (key, tensor), part in zip(bucket.items(), flat.split([part.numel() for part in parts]), strict=True):
-            tensors[key] = part.view(tensor.shape)
-        tickets.append((yield Collective(op, group, flat, label, root=root)))
+    for keys in [list(bucket) for bucket in buckets(tensors)]:
+        flat = recovery.allocate(partial(_joined, [tensors[key] for key in keys]))
+        for key, part in zip(keys, flat.split([tensors[key].numel() for key in keys]), strict=True):
+            tensors[key] = part.view(tensors[key].shape)
+        tickets.append((yield Collective("all_reduce", group, flat, label)))
     return tickets
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensor.reshape(-1) for tensor in tensors]
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
 
 def complete(tickets: list[Any], label: object) -> Effects[None]:
@@ -54,30 +62,54 @@ class _Pending(NamedTuple):
     shape: torch.Size
 
 
-def share(offer: dict[K, Tree], me: int, device: torch.device, label: object) -> Effects[dict[K, Tree]]:
-    """Give every process all that any of them offers. Where several offer one key, the first one's value counts."""
+def share(
+    offer: dict[K, Tree], me: int, device: torch.device, label: str, *, keep: bool = True
+) -> Effects[dict[K, Tree]]:
+    """Give every process all that any of them offers. Where several offer one key, the first one's value counts.
+
+    `keep` says whether a connection that this opens stays open.
+    """
     leaves, structure = flatten(offer)
-    brief = [_Pending(x.dtype, x.shape) if isinstance(x, Tensor) and x.nbytes > _INLINE_BYTES else x for x in leaves]
-    offers = yield Exchange(structure.unflatten(brief), label)
-    everyone = tuple(range(len(offers)))
+    offers = yield Exchange(structure.unflatten(_brief(leaves)), label)
     shared: dict[K, Tree] = {}
+    broadcasts: list[tuple[int, Tensor]] = []
     for process, theirs in enumerate(offers):
-        if not (new := {key: value for key, value in theirs.items() if key not in shared}):
-            continue
+        new = {key: value for key, value in theirs.items() if key not in shared}
         leaves, structure = flatten(new, lambda node: type(node) is _Pending)
         pending = [at for at, leaf in enumerate(leaves) if type(leaf) is _Pending]
         if process == me:  # its own values, which have not been through the host
             leaves = flatten({key: offer[key] for key in new})[0]
-        leaves = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        if pending and len(everyone) > 1:
-            yield Open({}, frozenset({everyone}))
-            tickets = []
-            for at in pending:
-                leaf = leaves[at]
-                leaves[at] = (
-                    leaf.contiguous() if process == me else torch.empty(leaf.shape, dtype=leaf.dtype, device=device)
-                )
-                tickets.append((yield Collective("broadcast", everyone, leaves[at], label, root=process)))
-            yield from complete(tickets, label)
+        leaves = [_on(device, leaf) for leaf in leaves]
+        for at in pending:
+            leaves[at] = leaves[at].resolve_conj().resolve_neg().contiguous()
+            broadcasts.append((process, leaves[at]))
         shared |= structure.unflatten(leaves)
+    everyone = tuple(range(len(offers)))
+    if broadcasts and len(everyone) > 1:
+        yield Open({}, frozenset({everyone}), keep)
+        tickets = []
+        for root, tensor in broadcasts:
+            tickets.append((yield Collective("broadcast", everyone, tensor, label, root=root)))
+        yield from complete(tickets, label)
+        yield Close()
     return shared
+
+
+def _brief(leaves: Sequence[Any]) -> list[Any]:
+    """The leaves as an exchange carries them: small tensors on the host, after one wait for all of them."""
+    brief, devices = list(leaves), set()
+    for at, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.nbytes > _INLINE_BYTES:
+            brief[at] = _Pending(leaf.dtype, leaf.shape)
+        elif isinstance(leaf, Tensor) and leaf.is_cuda:
+            brief[at] = leaf.to("cpu", non_blocking=True)
+            devices.add(leaf.device)
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return brief
+
+
+def _on(device: torch.device, leaf: Any) -> Any:
+    if type(leaf) is _Pending:
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device=device)
+    return leaf.to(device, non_blocking=device.type == "cuda") if isinstance(leaf, Tensor) else leaf

@@ -3,21 +3,38 @@
 from collections.abc import Generator
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
+from fpipe.errors import Error
 from fpipe.stages.packets import Packet
 
 Group = tuple[int, ...]
 
 
+class TransferError(Error):
+    """A value cannot be sent, or cannot be rebuilt where it arrives."""
+
+
+# A world throws these into the program, which can go on: the effect was not posted or, if it is a Wait, is complete.
+RECOVERABLE = torch.OutOfMemoryError, TransferError
+
+
 class Open(NamedTuple):
     """Announces what follows: how many packets each (source, target) carries, and the groups that run collectives.
 
-    It has every edge and group that this rank is part of. Answers nothing.
+    All processes yield it together, each with the edges and groups that it is part of. Until `Close`, the others count
+    on this process, so an exception that leaves its program ends the job. Answers nothing.
     """
 
     edges: dict[tuple[int, int], int]
     groups: frozenset[Group] = frozenset()
+    keep: bool = True  # whether new connections stay open for later calls
+    host_only: bool = False  # whether the packets have no device tensors
+
+
+class Close(NamedTuple):
+    """Ends the transfers that `Open` announced, on the device too. Answers nothing."""
 
 
 class Compute(NamedTuple):
@@ -27,10 +44,10 @@ class Compute(NamedTuple):
 
 
 class Send(NamedTuple):
-    """Posts a packet. Answers a ticket."""
+    """Posts a packet, or None to say that the step has failed. Answers a ticket."""
 
     peer: int
-    packet: Packet
+    packet: Packet | None
     label: object
 
 
@@ -57,7 +74,7 @@ class Collective(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Completes a ticket, which must happen exactly once. Answers the packet if the ticket is a receive's."""
+    """Completes a ticket, which must happen exactly once. Answers what was sent if the ticket is a receive's."""
 
     ticket: Any
     label: object
@@ -67,9 +84,9 @@ class Exchange(NamedTuple):
     """Swaps a small object with every process. Answers a list with one from each, with tensors on the host."""
 
     value: Any
-    label: object
+    label: str  # the same on all processes
 
 
-Effect = Open | Compute | Send | Recv | Collective | Wait | Exchange
+Effect = Open | Close | Compute | Send | Recv | Collective | Wait | Exchange
 T = TypeVar("T")
 Effects = Generator[Effect, Any, T]

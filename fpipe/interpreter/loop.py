@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fpipe.interpreter.effects import Compute, Effects, Recv, Send, Wait
+from fpipe.interpreter.recovery import Recovery
 from fpipe.interpreter.weights import Resident, Sharded
 from fpipe.programs.actions import COMPUTES, RECEIVES, SENDS, WAITS, Action, B, F, I, Kind, W
 from fpipe.stages import internals
@@ -37,9 +38,9 @@ class Task(NamedTuple):
     timer: Callable[[Action], AbstractContextManager[Any]] | None
 
 
-def interpret(task: Task, weights: Resident, states: States) -> Effects[Tally | None]:
-    """Run the row. Gradients go to `weights`, and the rank of the last slot returns its tally."""
-    machine = _Machine(task, weights, states)
+def interpret(task: Task, weights: Resident, states: States, recovery: Recovery) -> Effects[Tally | None]:
+    """Run the row, to its end even if the step fails. Gradients go to `weights`. The last slot's rank has a tally."""
+    machine = _Machine(task, weights, states, recovery)
     sharded = weights if isinstance(weights, Sharded) else None
     receives: dict[Address, Any] = {}
     sends: dict[Address, Any] = {}
@@ -47,21 +48,27 @@ def interpret(task: Task, weights: Resident, states: States) -> Effects[Tally | 
         slot, kind, microbatch = action
         if kind in COMPUTES:
             if kind is not W and (address := (kind is F, slot, microbatch)) in receives:
-                machine.values[address] = yield Wait(receives.pop(address), action)
+                machine.accept(address, (yield from recovery.attempt(Wait(receives.pop(address), action), None)))
             if sharded:
                 yield from sharded.ready(action)
-            yield Compute(action)
-            machine.compute(action)
+            if not recovery.failed:
+                yield Compute(action)
+                machine.compute(action)
         elif microbatch is not None:
             forward = kind in _FORWARD_TRANSFERS
             step = 1 if forward else -1
             address = forward, slot + step, microbatch
             if kind in RECEIVES:
-                receives[forward, slot, microbatch] = yield Recv(task.hosts[slot - step], action)
+                receive = Recv(task.hosts[slot - step], action)
+                receives[forward, slot, microbatch] = yield from recovery.attempt(receive, receive)
             elif kind in SENDS:
-                sends[address] = yield Send(task.hosts[slot + step], machine.values.pop(address), action)
+                peer = task.hosts[slot + step]
+                sends[address] = yield from recovery.attempt(
+                    Send(peer, None if recovery.failed else machine.values.pop(address), action),
+                    Send(peer, None, action),
+                )
             elif kind in WAITS:
-                yield Wait(sends.pop(address), action)
+                yield from recovery.attempt(Wait(sends.pop(address), action), None)
         elif kind is Kind.REDUCE_GRAD:
             yield from weights.reduce(action)
         elif sharded and kind is Kind.UNSHARD:
@@ -74,15 +81,21 @@ def interpret(task: Task, weights: Resident, states: States) -> Effects[Tally | 
 class _Machine:
     """The values between computes. Each is popped by its one consumer, so nothing outlives its last use."""
 
-    def __init__(self, task: Task, weights: Resident, states: States) -> None:
-        self.values: dict[Address, Packet] = {}
+    def __init__(self, task: Task, weights: Resident, states: States, recovery: Recovery) -> None:
+        self.values: dict[Address, Packet] = recovery.store()
         self.tally: Tally | None = None
-        self._task, self._weights, self._states = task, weights, states
-        self._input_passes: dict[tuple[int, Any], tuple[InputPass, int]] = {}
-        self._weight_passes: dict[tuple[int, Any], WeightPass] = {}
+        self._task, self._weights, self._states, self._recovery = task, weights, states, recovery
+        self._input_passes: dict[tuple[int, Any], tuple[InputPass, int]] = recovery.store()
+        self._weight_passes: dict[tuple[int, Any], WeightPass] = recovery.store()
         self._backward = {(a.stage, a.microbatch): a.kind for a in task.row if a.kind is B or a.kind is I}
         self._watched = task.timer is not None or internals.profiling()
         self._nothing = pack(None)
+
+    def accept(self, address: Address, packet: Packet | None) -> None:
+        if packet is None:
+            self._recovery.fail(None)
+        elif not self._recovery.failed:
+            self.values[address] = packet
 
     def compute(self, action: Action) -> None:
         try:
@@ -97,7 +110,7 @@ class _Machine:
                 f"fpipe: raised in action {action}, the {_MEANING[action.kind]} of microbatch {action.microbatch} "
                 f"through {self._task.describe(action.stage)}."
             )
-            raise
+            self._recovery.fail(error)
 
     def _compute(self, slot: int, kind: Kind, microbatch: Any) -> None:
         if kind is F:

@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpipe.interpreter.collectives import buckets, complete, post
+from fpipe.interpreter.collectives import all_reduce, buckets, complete
 from fpipe.interpreter.effects import Collective, Effects, Group, Wait
+from fpipe.interpreter.recovery import Recovery
 from fpipe.programs.actions import Action
 from fpipe.stages import dtensors, strides
 from fpipe.stages.packets import Packet
@@ -33,8 +35,11 @@ def shard_of(whole: Tensor, replica: int, replicas: int) -> Shard:
 class Resident:
     """Parameters that every replica stores whole. Slots that read one leaf add to one sum."""
 
-    def __init__(self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group) -> None:
+    def __init__(
+        self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group, recovery: Recovery
+    ) -> None:
         self.sums = Sums()
+        self._recovery = recovery
         self._given, self._trained, self._uses, self._replicas = given, trained, uses, replicas
         self._grads: dict[int, Tensor] = {}  # each this process's part only
         self._tickets: list[Any] = []
@@ -53,12 +58,16 @@ class Resident:
         self._readers.subtract(self._uses[action.stage])
         leaves = self.leaves[action.stage]
         done = [at for at in self._uses[action.stage] if at in self._trained and not self._readers[at]]
-        grads = {at: dtensors.local(self.sums.pop(leaves[at])) for at in done}
+        grads = {at: self._finished(leaves[at]) for at in done}
         if len(self._replicas) > 1:
-            self._tickets += yield from post("all_reduce", self._replicas, grads, action)
+            self._tickets += yield from all_reduce(self._replicas, grads, action, self._recovery)
         self._grads |= grads
 
+    def _finished(self, leaf: Tensor) -> Tensor:
+        return dtensors.local(self._recovery.allocate(partial(self.sums.pop, leaf)))
+
     def finish(self) -> Effects[dict[int, Tensor]]:
+        """Wait for the reductions, and return the gradients."""
         yield from complete(self._tickets, "the reduction of gradients over replicas")
         return self._grads
 
@@ -70,8 +79,10 @@ class Sharded(Resident):
     filled again.
     """
 
-    def __init__(self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group) -> None:
-        super().__init__(given, trained, uses, replicas)
+    def __init__(
+        self, given: Sequence[Any], trained: frozenset[int], uses: Uses, replicas: Group, recovery: Recovery
+    ) -> None:
+        super().__init__(given, trained, uses, replicas, recovery)
         self._gathering: dict[int, list[tuple[Any, Tensor, dict[int, int]]]] = {}
         self._parts: list[tuple[int, Tensor]] = []
 
@@ -97,9 +108,24 @@ class Sharded(Resident):
     def unshard(self, action: Action) -> Effects[None]:
         gathers = self._gathering[action.stage] = []
         for sizes in self._buckets(action.stage, list(self._shards(action.stage))):
-            source = torch.cat([_padded(self._given[at].data.detach(), size) for at, size in sizes.items()])
-            rows = source.new_empty(len(self._replicas), len(source))
+            source, rows = self._recovery.allocate(partial(self._gather_buffers, action.stage, sizes))
             gathers.append(((yield Collective("all_gather", self._replicas, rows, action, source)), rows, sizes))
+
+    def _gather_buffers(self, slot: int, sizes: Mapping[int, int]) -> tuple[Tensor, Tensor]:
+        """This replica's part of a bucket, and a row for each replica's. A lone leaf is gathered where it belongs."""
+        shares = [_padded(self._given[at].data.detach(), size) for at, size in sizes.items()]
+        if len(sizes) == 1:
+            ((at, size),) = sizes.items()
+            return shares[0].contiguous(), self._rows_of(slot, at, size)
+        source = torch.cat(shares)
+        return source, source.new_empty(len(self._replicas), len(source))
+
+    def _rows_of(self, slot: int, at: int, size: int) -> Tensor:
+        """Give a leaf its memory back, and return that as a row for each replica's share."""
+        leaf, count = self.leaves[slot][at], len(self._replicas)
+        leaf.untyped_storage().resize_(count * size * leaf.itemsize)
+        rows: Tensor = leaf.new_empty(0).set_(leaf.untyped_storage(), 0, (count, size), (size, 1))
+        return rows
 
     def ready(self, action: Action) -> Effects[None]:
         """Wait for the slot's gather, if it is still open, and fill its leaves."""
@@ -107,10 +133,9 @@ class Sharded(Resident):
         while gathers:
             ticket, rows, sizes = gathers.pop(0)
             yield Wait(ticket, action)
-            for at, part in zip(sizes, rows.split(list(sizes.values()), 1), strict=True):
-                storage = self.leaves[action.stage][at].untyped_storage()
-                storage.resize_(part.nbytes)
-                rows.new_empty(0).set_(storage, 0, part.shape, (part.shape[1], 1)).copy_(part)
+            if len(sizes) > 1 and not self._recovery.failed:
+                for (at, size), part in zip(sizes.items(), rows.split(list(sizes.values()), 1), strict=True):
+                    self._recovery.allocate(partial(self._rows_of, action.stage, at, size)).copy_(part)
 
     def reshard(self, action: Action) -> None:
         for at in self._shards(action.stage):
@@ -125,20 +150,26 @@ class Sharded(Resident):
     def reduce(self, action: Action) -> Effects[None]:
         # One slot's whole gradients at a time are in flight.
         yield from complete(self._tickets, action)
-        slot, count = action.stage, len(self._replicas)
+        slot = action.stage
         for sizes in self._buckets(slot, [at for at in self._uses[slot] if at in self._trained]):
-            grads = [_padded(self.sums.pop(self.leaves[slot][at]).view(-1), size * count) for at, size in sizes.items()]
-            source = torch.cat([grad.view(count, len(grad) // count) for grad in grads], 1)
-            share = source.new_empty(source.shape[1])
+            grads = [self._finished(self.leaves[slot][at]) for at in sizes]
+            source, share = self._recovery.allocate(partial(self._scatter_buffers, grads, sizes))
             del grads
             self._parts += zip(sizes, share.split(list(sizes.values())), strict=True)
             self._tickets.append((yield Collective("reduce_scatter", self._replicas, share, action, source)))
+
+    def _scatter_buffers(self, grads: Sequence[Tensor], sizes: Mapping[int, int]) -> tuple[Tensor, Tensor]:
+        """A bucket's gradients as a row for each replica, and room for the sum of this replica's row."""
+        count = len(self._replicas)
+        rows = [_padded(g.view(-1), count * n).view(count, n) for g, n in zip(grads, sizes.values(), strict=True)]
+        source = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        return source, source.new_empty(source.shape[1])
 
     def finish(self) -> Effects[dict[int, Tensor]]:
         grads = yield from super().finish()
         for at, padded in self._parts:
             part = padded[: len(self._given[at].data)]
-            grads[at] = grads[at] + part if at in grads else part
+            grads[at] = grads[at].add_(part) if at in grads else part
         return grads
 
 

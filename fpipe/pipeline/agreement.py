@@ -20,7 +20,6 @@ from fpipe.worlds.world import World
 _BLOCK = 1024  # bytes
 _ADVICE = {
     "batch": " All ranks of a replica must pass the same batch: seed the shuffle, and pick data by world.replica.",
-    "call": " Every rank must make the same calls in the same order.",
 }
 
 
@@ -29,7 +28,7 @@ def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None, 
 
     The fact "batch" is compared only within a replica. `paths` are those of the call's tree, to say where it differs.
     """
-    said = world.exchange(({"call": call, **facts}, extra), f"the start of {call}")
+    said = world.exchange((facts, extra), call)
     faults: dict[str, str] = {}
     for process, (theirs, _) in enumerate(said):
         if theirs == said[0][0] and world.replicas == 1:
@@ -40,10 +39,8 @@ def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None, 
             if (expected := said[other][0].get(name)) != value:
                 found = f"{world.grid.name(other)} has {expected}, and {world.grid.name(process)} has {value}"
                 faults.setdefault(name, f"The ranks disagree on the {name}: {found}.{_ADVICE.get(name, '')}")
-    if "call" in faults:
-        raise Error(faults["call"])
     if faults:
-        trees = [set(theirs) for theirs in world.exchange(paths)]
+        trees = [set(theirs) for theirs in world.exchange(paths, call)]
         if odd := sorted(set.union(*trees) - set.intersection(*trees)):
             faults["paths"] = f"Only some ranks have {odd[0]!r}. All need the same paths; a leaf may be fp.Elsewhere()."
         raise Error("\n".join(faults.values()))

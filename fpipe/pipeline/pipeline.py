@@ -14,6 +14,7 @@ from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.differentiable import differentiable_loss
 from fpipe.pipeline.layout import check_distinct
+from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.runner import Result, Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
@@ -109,7 +110,7 @@ class Pipeline:
         """This rank's part of the whole parameters, or of a tree that contains trees like them, on the world's device.
 
         A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
-        State needs no sharding.
+        The result shares no memory with `tree`. State needs no sharding.
         """
         with self.world.guard():
             leaves, structure = flatten(tree)
@@ -121,19 +122,26 @@ class Pipeline:
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, structure.paths())
             return structure.unflatten(spread.keep_own(self.world, leaves, holders, self._step.sharded))
 
-    def gather(self, tree: Tree) -> Tree:
-        """The whole of any tree that is spread over the ranks, on every rank."""
+    def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
+        """The whole of any tree that is spread over the ranks, on every rank's device.
+
+        With `to`, only the process of that number gets it, on its host, and the others get None. It travels leaf by
+        leaf, so no device needs room for it.
+        """
         with self.world.guard():
+            if to is not None and (type(to) is not int or to not in self.world.grid.processes):
+                raise Error(f"`to` must be a process, from 0 to {len(self.world.grid.processes) - 1}, not {to!r}.")
             leaves, structure = flatten(tree)
-            self._agree("gather", {}, paths := structure.paths())
-            return structure.unflatten(spread.gather(self.world, leaves, paths))
+            self._agree("gather", {"destination": str(to)}, paths := structure.paths())
+            wholes = spread.gather(self.world, leaves, paths, to)
+            return None if wholes is None else structure.unflatten(wholes)
 
     def global_norm(self, grads: Tree) -> Tensor:
         """The 2-norm of the whole model's gradients, the same on every rank. A tied leaf counts once."""
         with self.world.guard():
             leaves, structure = flatten(grads)
             layout = self._step.layout("params", structure)
-            own = spread.own_norm(self.world, leaves, layout)
+            own = own_norm(self.world, leaves, layout)
             norms = agree(self.world, "global_norm", {"tree": layout.description}, own)
             norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
             return norm.to(self.world.target or norm.device)

@@ -1,113 +1,138 @@
-"""Whole-model operations on trees that are spread over ranks."""
+"""From a whole tree to the parts that the ranks hold, and back."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.interpreter.collectives import complete, post, share
-from fpipe.interpreter.effects import Effects, Group, Open
+from fpipe.interpreter.collectives import share
+from fpipe.interpreter.effects import Close, Collective, Effects, Exchange, Group, Open, Recv, Send, Wait
 from fpipe.interpreter.weights import shard_of
-from fpipe.pipeline.layout import Layout
-from fpipe.stages import dtensors, internals
+from fpipe.stages import dtensors
+from fpipe.stages.packets import Packet
 from fpipe.stages.trees import Elsewhere, Extent, Shard, data_of, with_data
 from fpipe.worlds.world import World
 
+Piece = tuple[int, Extent | None]  # a leaf's place, and which part of it; None for all
+
 
 def keep_own(world: World, leaves: Sequence[Any], holders: Sequence[tuple[int, ...]], sharded: bool) -> list[Any]:
-    """This process's part of whole leaves. Every copy of a leaf gets the values of its first holder."""
+    """This process's part of whole leaves, in new memory. Every copy of a leaf gets the values of its first holder."""
     if world.processes == 1:
-        return [_moved(leaf, world.target) for leaf in leaves]
-    return world.run([_keep_own(world, list(leaves), holders, sharded)])[0]
+        return [_copied(leaf, world.target) for leaf in leaves]
+    return world.run([_keep_own(world, leaves, holders, sharded)])[0]
 
 
-def _keep_own(world: World, leaves: list[Any], holders: Sequence[tuple[int, ...]], sharded: bool) -> Effects[list[Any]]:
+def _keep_own(
+    world: World, leaves: Sequence[Any], holders: Sequence[tuple[int, ...]], sharded: bool
+) -> Effects[list[Any]]:
     (me,), grid = world.members, world.grid
-    copies: dict[Group, list[int]] = {}
+    own, copies = list(leaves), []
     for at, (leaf, ranks) in enumerate(zip(leaves, holders, strict=True)):
         if ranks and me.rank not in ranks and leaf is not None:
-            leaves[at] = Elsewhere()
+            own[at] = Elsewhere()
         elif not ranks or not isinstance(leaf, Tensor):
-            leaves[at] = _moved(leaf, world.device)
+            own[at] = _copied(leaf, world.device)
         elif sharded and dtensors.is_dtensor(leaf):
             raise Error("sharded=True takes plain tensors, not DTensors. Use one of the two ways to spread a leaf.")
         else:
+            part = shard_of(leaf.detach(), me.replica, grid.replicas) if sharded else leaf
+            own[at] = with_data(part, _copied(data_of(part), world.device).requires_grad_(leaf.requires_grad))
             lanes = [me.lane] if dtensors.is_dtensor(leaf) else range(grid.lanes)
-            copies.setdefault(grid.group(ranks, range(grid.replicas), lanes), []).append(at)
-    yield Open({}, frozenset(group for group in copies if len(group) > 1))
-    for group, places in sorted(copies.items()):
-        for at in places:  # one at a time, so that a device never holds more than one leaf beyond its share
-            leaf = _moved(leaves[at], world.device)
-            if len(group) > 1 and not leaf.is_meta:
-                copy = {at: dtensors.local(leaf.detach()).clone(memory_format=torch.contiguous_format)}
-                yield from complete((yield from post("broadcast", group, copy, "shard", group[0])), "shard")
-                same = torch.empty_like(dtensors.local(leaf.detach())).copy_(copy[at])
-                leaf = dtensors.from_local(same, leaf).requires_grad_(leaf.requires_grad)
-            if sharded:
-                part = shard_of(leaf.detach(), me.replica, grid.replicas)
-                leaf = with_data(part, part.data.clone().requires_grad_(leaf.requires_grad))
-            leaves[at] = leaf
-    return leaves
+            if len(group := grid.group(ranks, range(grid.replicas), lanes)) > 1 and not leaf.is_meta:
+                copies.append((group, at))
+    yield from _equalise(world, sorted(copies), leaves, own)
+    return own
 
 
-def _moved(leaf: Any, device: torch.device | None) -> Any:
-    if device is None or not isinstance(leaf, Tensor) or leaf.is_meta or leaf.device == device:
+def _equalise(world: World, copies: list[tuple[Group, int]], wholes: Sequence[Any], own: list[Any]) -> Effects[None]:
+    """Fill `own` from the first of each group. One leaf at a time, so that a device holds one beyond its share."""
+    given = {at: dtensors.local(wholes[at].detach()) for _, at in copies}
+    size = max((tensor.numel() * tensor.itemsize for tensor in given.values()), default=0)
+    scratch = torch.empty(size, dtype=torch.uint8, device=world.device)
+    yield Open({}, frozenset(group for group, _ in copies), keep=False)
+    for group, at in copies:
+        whole = scratch[: given[at].numel() * given[at].itemsize].view(given[at].dtype).view(given[at].shape)
+        if world.process == group[0]:
+            whole.copy_(given[at])
+        yield Wait((yield Collective("broadcast", group, whole, "shard", root=group[0])), "shard")
+        part = shard_of(whole, world.replica, world.replicas).data if type(own[at]) is Shard else whole
+        dtensors.local(data_of(own[at]).detach()).copy_(part)
+    yield Close()
+
+
+def _copied(leaf: Any, device: torch.device | None) -> Any:
+    if not isinstance(leaf, Tensor):
         return leaf
-    return leaf.detach().to(device).requires_grad_(leaf.requires_grad)
+    return leaf.detach().to(None if leaf.is_meta else device, copy=True).requires_grad_(leaf.requires_grad)
 
 
-def gather(world: World, leaves: Sequence[Any], paths: Sequence[str]) -> list[Any]:
-    """Every leaf, whole, on every process."""
+def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
+    """Every leaf, whole: on every process's device, or on the host of the process `to` alone."""
+    held = {(at, leaf.extent if type(leaf) is Shard else None): data_of(leaf) for at, leaf in enumerate(leaves)}
+    held = {piece: value for piece, value in held.items() if type(value) is not Elsewhere}
     if world.processes == 1:
-        found: dict[tuple[int, Extent | None], Any] = _offer(leaves)
+        found = {piece: _plain(value, None if to is None else "cpu") for piece, value in held.items()}
+    elif to is None:
+        offer = {piece: _plain(value, None) for piece, value in held.items()}
+        found = world.run([share(offer, world.process, world.device, "gather", keep=False)])[0]
+        del offer
     else:
-        found = world.run([share(_offer(leaves), world.process, world.device, "gather")])[0]
-    pieces: list[dict[Any, Any]] = [{} for _ in leaves]
-    for (at, extent), piece in found.items():
-        pieces[at][extent] = piece
-    found.clear()
+        found = world.run([_deliver(held, world.process, to, paths)])[0]
+        if world.process != to:
+            return None
+    _check_whole(list(found), paths)
     wholes = []
-    for path, parts in zip(paths, pieces, strict=True):
-        if None in parts:
-            wholes.append(parts[None])
-        elif parts and sum(map(len, parts.values())) == torch.Size(min(parts).shape).numel():
-            wholes.append(torch.cat([parts[extent] for extent in sorted(parts)]).view(min(parts).shape))
+    for at, extents in enumerate(_extents(list(found), len(paths))):
+        if None in extents:
+            wholes.append(found[at, None])
         else:
-            raise Error(f"The ranks do not hold all of the leaf {path!r} between them.")
-        parts.clear()
+            wholes.append(torch.cat([found.pop((at, extent)) for extent in sorted(extents)]).view(min(extents).shape))
     return wholes
 
 
-def _offer(leaves: Sequence[Any]) -> dict[tuple[int, Extent | None], Any]:
-    def plain(leaf: Any) -> Any:
-        """A copy, as the other ranks' leaves are, so that an update in place leaves the whole result alone."""
-        return dtensors.whole(leaf.detach()).clone() if isinstance(leaf, Tensor) else leaf
+def _deliver(held: Mapping[Piece, Any], me: int, to: int, paths: Sequence[str]) -> Effects[dict[Piece, Any]]:
+    """Send each piece to one process's host. All but tensors go with the list of who holds what."""
+    values = {piece: value for piece, value in held.items() if not isinstance(value, Tensor)}
+    offers = yield Exchange((list(held), values), "gather")
+    senders = {piece: process for process, (pieces, _) in reversed(list(enumerate(offers))) for piece in pieces}
+    senders |= dict.fromkeys(offers[to][0], to)
+    _check_whole(list(senders), paths)
+    found = {piece: offers[sender][1][piece] for piece, sender in senders.items() if piece in offers[sender][1]}
+    tensors = sorted(senders.keys() - found.keys(), key=lambda piece: (piece[0], piece[1] or ()))
+    traffic = Counter((senders[piece], to) for piece in tensors if senders[piece] != to)
+    yield Open({edge: count for edge, count in traffic.items() if me in edge}, host_only=True)
+    for piece in tensors:
+        sender, label = senders[piece], f"the gather of {paths[piece[0]]!r}"
+        value = dtensors.whole(held[piece].detach()) if piece in held else None  # All lanes take part in this.
+        if me == sender == to:
+            found[piece] = _plain(value, "cpu")
+        elif me == sender:
+            yield Wait((yield Send(to, Packet((value.cpu(),)), label)), label)  # type: ignore[union-attr]
+        elif me == to:
+            found[piece] = (yield Wait((yield Recv(sender, label)), label)).tree().clone()
+    yield Close()
+    return found
 
-    held = [(at, leaf) for at, leaf in enumerate(leaves) if type(leaf) is not Elsewhere]
-    return {(at, leaf.extent if type(leaf) is Shard else None): plain(data_of(leaf)) for at, leaf in held}
+
+def _plain(value: Any, device: str | None) -> Any:
+    """A copy, as the other ranks' leaves are, so that an update in place leaves the whole result alone."""
+    return dtensors.whole(value.detach()).to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def own_norm(world: World, leaves: Sequence[Any], layout: Layout) -> Tensor:
-    """The norm of the elements that this process counts. Each element of the model is counted by one process."""
-    me, counted = world.members[0], []
-    for leaf, holders in zip(leaves, layout.holders, strict=True):
-        if not isinstance(data := data_of(leaf), Tensor):
+def _extents(pieces: Sequence[Piece], count: int) -> list[list[Any]]:
+    extents: list[list[Any]] = [[] for _ in range(count)]
+    for at, extent in pieces:
+        extents[at].append(extent)
+    return extents
+
+
+def _check_whole(pieces: Sequence[Piece], paths: Sequence[str]) -> None:
+    for path, extents in zip(paths, _extents(pieces, len(paths)), strict=True):
+        if None in extents:
             continue
-        if dtensors.is_dtensor(data):  # all lanes take part in this
-            data = dtensors.whole(torch.linalg.vector_norm(data.detach(), dtype=_norm_dtype(data)))
-        first = holders[:1] in ((), (me.rank,)) and not me.lane and (not me.replica or type(leaf) is Shard)
-        if first or world.processes == 1:
-            counted.append(data)
-    norms: list[Tensor] = []
-    with torch.no_grad():
-        for dtype in dict.fromkeys(tensor.dtype for tensor in counted):
-            alike = [tensor for tensor in counted if tensor.dtype is dtype]
-            norms += internals.norm_each(alike, _norm_dtype(alike[0]))
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
-    return norm
-
-
-def _norm_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+        if not extents or sum(e.stop - e.start for e in extents) != torch.Size(extents[0].shape).numel():
+            raise Error(f"The ranks do not hold all of the leaf {path!r} between them.")

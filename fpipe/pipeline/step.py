@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.interpreter.collectives import complete, post, share
-from fpipe.interpreter.effects import Effects, Open
+from fpipe.interpreter.collectives import all_reduce, complete, share
+from fpipe.interpreter.effects import Close, Effects, Open
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.interpreter.loop import Task, interpret
+from fpipe.interpreter.recovery import Recovery
 from fpipe.interpreter.weights import Resident, Sharded
 from fpipe.pipeline.layout import Layout
 from fpipe.programs.actions import RECEIVES, SENDS, Action, Kind, Rows
@@ -26,6 +27,7 @@ from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, data_of, flatten
 
 Timer = Callable[[Member, Action], AbstractContextManager[Any]]
+_END = "the end of the step"
 
 
 class Program(NamedTuple):
@@ -87,9 +89,9 @@ def run(
         return grid.process(rank, me.replica, me.lane)
 
     edges = {(process(a), process(b)): count for (a, b), count in step.program.traffic.items() if me.rank in (a, b)}
-    yield Open(edges, frozenset(group for group in (replicas, *ties) if len(group) > 1))
-
-    weights = (Sharded if step.sharded else Resident)(leaves, trained, uses, replicas)
+    # Lanes wait for each other inside their stages, so one of them cannot skip its computes.
+    recovery = Recovery(possible=grid.lanes == 1)
+    weights = (Sharded if step.sharded else Resident)(leaves, trained, uses, replicas, recovery)
     segments = {
         slot: step.engines.segment([_bind(step, n, weights.leaves[slot], trained) for n in numbers])
         for slot, numbers in slots.items()
@@ -109,14 +111,17 @@ def run(
         lambda slot: f"{_describe(step.stages, step.slots[slot])} on {grid.name(me.process)}",
         timer and (lambda action: timer(me, action)),
     )
-    tally = yield from interpret(task, weights, states)
-    unchanged()
-
+    yield Open(edges, frozenset(group for group in (replicas, *ties) if len(group) > 1))
+    tally = yield from interpret(task, weights, states, recovery)
     grads = yield from weights.finish()
     for group, places in sorted(ties.items()):
         tied, label = {at: grads[at] for at in places}, "the sum of tied gradients"
-        yield from complete((yield from post("all_reduce", group, tied, label)), label)
+        yield from complete((yield from all_reduce(group, tied, label, recovery)), label)
         grads |= tied
+    yield Close()
+    yield from recovery.raise_failure(_END)
+    unchanged()
+    step.engines.finish()
 
     new_state = {
         at: leaf
@@ -128,7 +133,7 @@ def run(
     offer: dict[Any, Any] = {} if tally is None or me.lane else {me.replica: tally}
     if grid.replicas > 1 and new_state:
         offer[me.process, "state"] = step.state_layout.rules.offer(me.replica, state, new_state)
-    shared = yield from share(offer, me.process, step.device, "the end of the step")
+    shared = yield from share(offer, me.process, step.device, _END)
     total = reduce(Tally.merge, (shared[replica] for replica in range(grid.replicas)))
     if grid.replicas > 1:
         chains = [grid.group(range(grid.ranks), [replica], [me.lane]) for replica in range(grid.replicas)]

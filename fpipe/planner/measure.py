@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fpipe.interpreter.effects import Effects, Open, Recv, Send, Wait
+from fpipe.interpreter.effects import Close, Effects, Open, Recv, Send, Wait
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.pipeline.layout import Layout
 from fpipe.pipeline.pipeline import Pipeline
@@ -106,7 +106,10 @@ class Model:
 
 def rehearse(pipe: Pipeline, params: Tree, batch: Tree, state: Tree, device: torch.device) -> tuple[float, Timeline]:
     """The seconds and the timeline of the median of a few real steps, after one to warm up."""
-    own, kept = tree_map(partial(real, device=device), (pipe.shard(params), state))
+    own = pipe.shard(params)
+    with pipe.world.guard():
+        own, kept = tree_map(partial(real, device=device), (own, state))
+        pipe.world.exchange(None, "the rehearsal of plan")
     steps = []
     for _ in range(1 + _REPEATS):
         start = _clock(device)
@@ -193,13 +196,15 @@ def link(grid: Grid, me: Member, device: torch.device) -> Effects[list[float]]:
     # Even ranks play with the next one first, and odd ranks with the one before, so all pairs play in two rounds.
     ranks = [me.rank - 1, me.rank + 1] if me.rank % 2 else [me.rank + 1, me.rank - 1]
     peers = {rank: grid.process(rank, me.replica, me.lane) for rank in ranks if 0 <= rank < grid.ranks}
+    packets = [pack(torch.zeros(size, dtype=torch.uint8, device=device)) for size in (1, PROBE_BYTES)]
     yield Open({edge: 2 * _ROUND_TRIPS for p in peers.values() for edge in ((me.process, p), (p, me.process))})
     slowest, label = [0.0, 0.0], "the measurement of the link"
-    for (rank, peer), (at, size) in product(peers.items(), enumerate((1, PROBE_BYTES))):
-        packet, marks = pack(torch.zeros(size, dtype=torch.uint8, device=device)), [_clock(device)]
+    for (rank, peer), (at, packet) in product(peers.items(), enumerate(packets)):
+        marks = [_clock(device)]
         for _ in range(_ROUND_TRIPS):
             for effect in (Send(peer, packet, label), Recv(peer, label))[:: 1 if rank > me.rank else -1]:
                 yield Wait((yield effect), label)
             marks.append(_clock(device))
         slowest[at] = max(slowest[at], median(b - a for a, b in pairwise(marks)) / 2)
+    yield Close()
     return slowest

@@ -80,17 +80,18 @@ def plan(
 
         costs, rest = profile.costs(layout), profile.after(layout)
         schedule = search(costs, layout.placement, microbatches, limit)
-        if len(world.members) == 1:  # Otherwise this process would hold the parameters of every rank.
-            # In a step, stages share overheads and compete for caches and the allocator, so correct their times.
-            draft = Pipeline(stages, schedule, world, cuts=layout.bounds[1:-1], costs=costs, **options)
-            seconds, timeline = rehearse(draft, params, batch, state, model.device)
-            costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, microbatches))
-            rest = seconds - simulated(schedule, costs)
-            again = search(costs, layout.placement, microbatches, limit)
-            schedule = min(schedule, again, key=lambda order: simulated(order, costs))
-        found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, simulated(schedule, costs) + rest)
-        first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
-        return first.pipeline(stages, world, **options)
+        world.exchange(None, "the search of plan")
+    if len(world.members) == 1:  # Otherwise this process would hold the parameters of every rank.
+        # In a step, stages share overheads and compete for caches and the allocator, so correct their times.
+        draft = Pipeline(stages, schedule, world, cuts=layout.bounds[1:-1], costs=costs, **options)
+        seconds, timeline = rehearse(draft, params, batch, state, model.device)
+        costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, microbatches))
+        rest = seconds - simulated(schedule, costs)
+        again = search(costs, layout.placement, microbatches, limit)
+        schedule = min(schedule, again, key=lambda order: simulated(order, costs))
+    found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, simulated(schedule, costs) + rest)
+    first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
+    return first.pipeline(stages, world, **options)
 
 
 def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""The private torch names that the eager stages use, apart from the saved operands that `products` reads."""
+"""The private torch names that the eager stages and the worlds use, apart from the saved operands of `products`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,6 +33,28 @@ def hooks_registered() -> int:
 def saved_tensors_are_hooked() -> bool:
     """Whether this is within `saved_tensors_hooks`, as a checkpoint's region is."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def under_transform() -> bool:
+    """Whether a `torch.func` transform, such as `grad` or `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def all_gather(group: Any, rows: Tensor, own: Tensor) -> Any:
+    """Post an all-gather into one flat tensor. The public form takes a list, and copies through a second buffer."""
+    return group._allgather_base(rows, own)
+
+
+def reduce_scatter(group: Any, own: Tensor, rows: Tensor) -> Any:
+    """Post a reduce-scatter from one flat tensor."""
+    return group._reduce_scatter_base(own, rows)
+
+
+def start_dtensor_generator(mesh: Any) -> None:
+    """Otherwise DTensor's first random operation on a GPU broadcasts a seed to all processes. This reseeds torch."""
+    from torch.distributed.tensor import _random
+
+    _random.manual_seed(0, mesh)
 
 
 def profiling() -> bool:

@@ -83,10 +83,7 @@ class Tally(NamedTuple):
                 parts.append(Sum(_number(leaf.total)))
             elif type(leaf) is Mean:
                 total, count = map(_number, leaf)
-                if isinstance(total, Tensor) and (not isinstance(count, int) or not count):
-                    # A library's mean over nothing is NaN, and stays so when multiplied by its count.
-                    total = torch.where(torch.as_tensor(count).to(total.device) == 0, total.nan_to_num(), total)
-                parts.append(Mean(total, count))
+                parts.append(Mean(_zero_if_empty(total, count), count))
             elif leaf is None:
                 parts.append(None)
             else:
@@ -155,6 +152,16 @@ def _number(x: Any) -> Any:
         return x
     x = dtensors.whole(x)
     return x.to(wide(x.dtype) if x.is_floating_point() or x.is_complex() else torch.int64)
+
+
+def _zero_if_empty(total: Any, count: Any) -> Any:
+    """A library's mean over nothing is NaN, and stays so when multiplied by its count."""
+    if not isinstance(total, Tensor):
+        return total
+    if isinstance(count, int | float):
+        return total if count else total.nan_to_num()
+    empty = (torch.as_tensor(count) == 0).to(total.device, non_blocking=total.is_cuda)
+    return torch.where(empty, total.nan_to_num(), total)
 
 
 def _own(leaf: Any) -> Any:

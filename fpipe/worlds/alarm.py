@@ -1,103 +1,166 @@
-"""Spreads the news of a failure, so that no process waits for one that will not come.
+"""Spreads the news of a final failure, so that no process waits for one that will not come.
 
-The processes form a ring, on a gloo group of its own. In each, a thread sleeps on a receive from the one before. It
-wakes when that one reports a failure or dies, passes the report on, and breaks this process's connections, which ends
-every wait on them.
+The processes form a ring of sockets, which carry lines of JSON both ways. In each process, a thread listens to the two
+neighbours. When one reports a failure or dies, the thread passes that on, and breaks this process's connections, which
+ends every wait on them.
+
+The same thread keeps the timeout. News of progress also goes round the ring, and the timeout passes only when no
+process has made any. So ranks that compile one after another each get the whole timeout.
 """
 
-import pickle
+import json
+import os
+import selectors
+import socket
 import threading
-from collections.abc import Callable, Mapping
+import time
+import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import torch
+from fpipe.worlds.groups import Settings
 
-from fpipe.worlds import wire
-
-_FOREVER = timedelta(days=3650)
-_UNUSED_TAG = (1 << 31) - 1
-_LONGEST_CAUSE, _LONGEST_STATUS = 4000, 160  # bytes
+_LONGEST_CAUSE = 4000  # characters
 
 
 class Report(NamedTuple):
     cause: str
-    final: bool  # a process is gone, so the world cannot be joined again
     statuses: Mapping[int, str]  # what each process was doing when it heard
 
 
-def sever(group: Any) -> None:
-    """Close a group's connections, from any thread. gloo's `abort` does nothing, but a timed-out wait does."""
-    if group.name() != "gloo":
-        # Each on its own thread: aborting one communicator waits for the kernels of the others.
-        threading.Thread(target=group.abort, daemon=True).start()
-        return
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+class Watched(Protocol):
+    """The process that an alarm belongs to. The alarm's thread calls these."""
+
+    def progress(self) -> int:
+        """A number that rises as long as the process gets on."""
+
+    def waiting(self) -> bool: ...
+
+    def status(self) -> str: ...
+
+    def sever(self) -> None:
+        """Break all connections."""
 
 
 class Alarm:
-    def __init__(
-        self, group: Any, name: Callable[[int], str], status: Callable[[], str], ring: Callable[[], None]
-    ) -> None:
+    def __init__(self, neighbours: Sequence[socket.socket], settings: Settings, watched: Watched) -> None:
+        """`neighbours` are connected to the previous process and to the next."""
         self.report: Report | None = None
-        self._group, self._name, self._status, self._ring = group, name, status, ring
-        self._me, self._size = group.rank(), group.size()
+        self._neighbours, self._settings, self._watched = neighbours, settings, watched
+        self._count = len(settings.grid.processes)
+        self._tick = min(1, settings.timeout / 10)
+        self._last_progress = time.monotonic()
+        self._progress_sent = [0.0, 0.0]  # when, to each neighbour
         self._changed = threading.Condition()
-        self._sends: list[Any] = []  # gloo loses a message whose handle is dropped
         self._closing = False
+        _keep_from_children(neighbours)
         self._thread = threading.Thread(target=self._listen, name="fpipe-alarm", daemon=True)
         self._thread.start()
 
-    def sound(self, cause: str, *, final: bool) -> Report:
+    def sound(self, cause: str) -> Report:
         """Report a failure here, and give the report a moment to go round."""
-        self._spread(Report(_shortened(cause, _LONGEST_CAUSE), final, {}))
-        report = self.heard(1)
-        assert report is not None
-        return report
+        if self.report is None:
+            self._learn(cause[:_LONGEST_CAUSE], {})
+            self.heard(1)
+        assert self.report is not None
+        return self.report
 
     def heard(self, patience: float) -> Report | None:
-        """The report, once it has passed every process that it can reach, or after `patience` seconds."""
+        """The report, once it has every process's status, or after `patience` seconds."""
         with self._changed:
-            self._changed.wait_for(lambda: self.report and (self.report.final or self._complete()), patience)
+            self._changed.wait_for(lambda: self.report and len(self.report.statuses) == self._count, patience)
             return self.report
 
     def close(self) -> None:
-        self._closing = True
-        sever(self._group)
+        with self._changed:
+            self._closing = True
+            for side, neighbour in enumerate(self._neighbours):
+                self._send(side, "goodbye")
+                with suppress(OSError):
+                    neighbour.shutdown(socket.SHUT_RDWR)
         self._thread.join()
-
-    def _complete(self) -> bool:
-        return self.report is not None and len(self.report.statuses) == self._size
+        for neighbour in self._neighbours:
+            neighbour.close()
 
     def _listen(self) -> None:
-        previous = (self._me - 1) % self._size
-        while True:
-            buffer = torch.empty(2 * _LONGEST_CAUSE + 2 * _LONGEST_STATUS * self._size, dtype=torch.uint8, device="cpu")
-            try:
-                self._group.recv([buffer], previous, 0).wait(_FOREVER)
-            except RuntimeError:
-                if not self._closing:
-                    self._spread(Report(f"The process of {self._name(previous)} ended or was killed.", True, {}))
-                return
-            self._spread(pickle.loads(wire.header_of(buffer)))
+        unread, progress = [b"", b""], None
+        with selectors.DefaultSelector() as selector:
+            for side, neighbour in enumerate(self._neighbours):
+                selector.register(neighbour, selectors.EVENT_READ, side)
+            while not self._closing and selector.get_map():
+                for key, _ in selector.select(self._tick):
+                    data = _read(self._neighbours[side := key.data])
+                    *lines, unread[side] = (unread[side] + data).split(b"\n")
+                    messages = [json.loads(line) for line in lines]
+                    for message in messages:
+                        self._handle(side, *message)
+                    if not data:
+                        self._note_death(side)
+                    if not data or ["goodbye"] in messages:
+                        selector.unregister(key.fileobj)
+                waiting = self._watched.waiting()  # Read first: a wait that begins after this counts as progress.
+                if progress != (progress := self._watched.progress()):
+                    for side in range(2):
+                        self._pass_progress(side, self._count - 1)
+                if waiting and time.monotonic() - self._last_progress > self._settings.timeout:
+                    self._note_timeout()
 
-    def _spread(self, news: Report) -> None:
+    def _handle(self, side: int, kind: str, *fields: Any) -> None:
+        if kind == "progress":
+            self._pass_progress(1 - side, fields[0] - 1)
+        elif kind == "failure":
+            self._learn(fields[0], dict(fields[1]))
+
+    def _note_death(self, side: int) -> None:
+        process = (self._settings.process + (1 if side else -1)) % self._count
+        self._learn(f"The process of {self._settings.grid.name(process)} ended or was killed.", {process: "is gone"})
+
+    def _note_timeout(self) -> None:
+        name = self._settings.grid.name(self._settings.process)
+        self._learn(f"The timeout of {self._settings.timeout:g} s passed while {name} {self._watched.status()}.", {})
+
+    def _pass_progress(self, side: int, hops: int) -> None:
+        self._last_progress = now = time.monotonic()
+        if hops and now - self._progress_sent[side] >= self._tick:
+            self._progress_sent[side] = now
+            self._send(side, "progress", hops)
+
+    def _learn(self, cause: str, statuses: Mapping[int, str]) -> None:
+        """Add to the report, and tell the neighbours whatever is new."""
         with self._changed:
-            known = self.report or Report(news.cause, False, {self._me: _shortened(self._status(), _LONGEST_STATUS)})
-            merged = Report(known.cause, known.final or news.final, {**news.statuses, **known.statuses})
-            if merged == self.report:
+            if self._closing:
                 return
-            with suppress(RuntimeError):  # the next process may be gone too
-                self._sends.append(self._group.send([wire.frame(pickle.dumps(merged))], (self._me + 1) % self._size, 0))
-            first, self.report = self.report is None, merged
+            first, known = self.report is None, self.report or Report(cause, {})
+            news = {**statuses, self._settings.process: self._watched.status()}
+            if not (news := {process: status for process, status in news.items() if process not in known.statuses}):
+                return
+            self.report = Report(known.cause, {**known.statuses, **news})
+            for side in range(2):
+                self._send(side, "failure", known.cause, list(news.items()))
             if first:
-                self._ring()
+                self._watched.sever()
             self._changed.notify_all()
 
+    def _send(self, side: int, *message: Any) -> None:
+        with self._changed, suppress(OSError):  # That neighbour may be gone.
+            self._neighbours[side].sendall(json.dumps(message).encode() + b"\n")
 
-def _shortened(text: str, size: int) -> str:
-    return text.encode(errors="replace")[:size].decode(errors="ignore")
+
+def _read(neighbour: socket.socket) -> bytes:
+    """What has arrived, or nothing if the other end has closed."""
+    try:
+        return neighbour.recv(1 << 16)
+    except OSError:
+        return b""
+
+
+def _keep_from_children(sockets: Sequence[socket.socket]) -> None:
+    """A forked child, such as a data loader's worker, would keep the sockets open, and so hide its parent's death."""
+    alive = weakref.WeakSet(sockets)
+
+    def close() -> None:
+        for each in alive:
+            each.close()
+
+    os.register_at_fork(after_in_child=close)

@@ -1,10 +1,9 @@
 """Joins a torchrun job."""
 
 import os
-import secrets
-import time
+import resource
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +12,11 @@ import torch.distributed as dist
 
 from fpipe.errors import Error
 from fpipe.interpreter.grid import Grid
+from fpipe.stages import internals, keys
 from fpipe.worlds.distributed import DistributedWorld
-from fpipe.worlds.links import Settings
+from fpipe.worlds.groups import Settings, environment
 from fpipe.worlds.local import LocalWorld
+from fpipe.worlds.rendezvous import absent, meet
 from fpipe.worlds.world import World
 
 _WAYS_OUT = (
@@ -32,7 +33,7 @@ def connect(
 
     The processes form `replicas` pipelines. Or a `DeviceMesh` lays them out: its dimension "pp" is the pipeline, "dp"
     the replicas, and any others are for the stages' own use. `timeout` is the longest, in seconds, that a rank waits
-    for another.
+    for the others to connect, or while none of them makes progress.
     """
     adopted = dist.is_available() and dist.is_initialized()
     count = dist.get_world_size() if adopted else int(os.environ.get("WORLD_SIZE", 1))
@@ -45,24 +46,26 @@ def connect(
     if count == 1:
         yield LocalWorld(1, 1, where)
         return
+    _allow_open_files(count)
+    store, process = _job_store(adopted, timeout)
+    meeting = meet(store, process, count, timeout)
     with ExitStack() as stack:
-        patience = timedelta(seconds=max(timeout, 300))  # processes start at their own pace
-        if adopted:
-            store, process = dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
-        else:
-            store, process, _ = next(dist.rendezvous("env://", timeout=patience))
-        store = _fresh(store, process, count, patience)
-        if not adopted:
+        if not adopted:  # for the user's own collectives
             backend = "cpu:gloo,cuda:nccl" if where.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=store, rank=process, world_size=count, timeout=patience)
+            patience = timedelta(seconds=max(timeout, 300))
+            with environment(meeting.environment):
+                dist.init_process_group(backend, store=meeting.store, rank=process, world_size=count, timeout=patience)
             stack.callback(dist.destroy_process_group)
-        world = DistributedWorld(store, Settings(grid, process, where, timeout, mesh, where.type != "cpu"))
+        settings = Settings(grid, process, where, timeout, mesh, meeting.address, meeting.environment)
+        world = DistributedWorld(meeting.store, settings)
         try:
             layouts, gpus = zip(*world.exchange(((grid, where.type), _gpu(where)), "fp.connect()"), strict=True)
             if where.type == "cuda" and len(set(gpus)) < count:
                 raise Error(f"Several ranks have the same GPU, and NCCL needs one for each. {_WAYS_OUT}")
             if other := next((p for p, layout in enumerate(layouts) if layout != layouts[0]), None):
                 raise Error(f"Process 0 connects as {layouts[0]}, and process {other} as {layouts[other]}.")
+            if where.type == "cuda" and grid.lanes > 1:
+                _prepare_lanes(mesh, where)
             yield world
         except BaseException as error:
             world.leave(None if isinstance(error, SystemExit) and not error.code else error)
@@ -78,10 +81,42 @@ def choose_device(asked: torch.device | str | None, backend: str | None) -> torc
     if device.type == "cpu" or device.index is not None:
         return device
     gpus, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if gpus == 1:  # Launchers such as Slurm show each process only its own. `connect` checks that they differ.
+        return torch.device("cuda", 0)
     if (here := max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) > gpus:
         raise Error(f"This host has {gpus} GPUs for {here} ranks, and NCCL needs one for each. {_WAYS_OUT}")
     chosen = torch.cuda.current_device() if backend else 0  # the owner of an adopted group may have chosen already
     return torch.device("cuda", chosen or index)
+
+
+def _job_store(adopted: bool, timeout: float) -> tuple[dist.Store, int]:
+    """The job's store, and this process's number."""
+    if adopted:
+        return dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
+    try:
+        store, process, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    except (dist.DistStoreError, dist.DistNetworkError) as error:
+        if "time" not in str(error).lower():
+            raise
+        raise absent(None, timeout) from error
+    return store, process
+
+
+def _allow_open_files(count: int) -> None:
+    """Each gloo group has a socket for each of its members, and the usual limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 512 + 8 * count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _prepare_lanes(mesh: Any, device: torch.device) -> None:
+    """Do now what torch would do at a stage's first use of the mesh, where other stages cannot take part."""
+    with keys.borrowed(device):
+        internals.start_dtensor_generator(mesh)
+    for name in mesh.mesh_dim_names:
+        if name not in ("pp", "dp"):  # NCCL's communicators cannot be aborted while they open.
+            dist.all_reduce(torch.zeros(1, device=device), group=mesh.get_group(name))
 
 
 def _gpu(device: torch.device) -> tuple[str | None, str] | None:
@@ -108,21 +143,3 @@ def _mesh_grid(count: int, replicas: int, mesh: Any) -> Grid:
     if replicas not in (1, found):
         raise Error(f"replicas={replicas}, and the mesh's dimension 'dp' has the size {found}.")
     return Grid(ranks, found, count // (ranks * found), tuple(table.flatten().tolist()))
-
-
-def _fresh(store: dist.Store, process: int, count: int, patience: timedelta) -> dist.Store:
-    """A part of the store that no earlier attempt has used. torchrun keeps its store when it restarts a job."""
-    store, token = dist.PrefixStore("fpipe", store), secrets.token_hex(8)
-    if process:
-        store.set(f"hello{process}", token)
-        token = store.get(f"welcome{token}").decode()
-        store.add(f"joined{token}", 1)
-    else:
-        deadline = time.monotonic() + patience.total_seconds()
-        while store.add(f"joined{token}", 0) < count - 1:
-            if time.monotonic() > deadline:
-                raise Error(f"Not all {count} processes called fp.connect() within {patience}.")
-            for other in range(1, count):
-                store.set(f"welcome{store.get(f'hello{other}').decode()}", token)
-            time.sleep(0.005)
-    return dist.PrefixStore(token, store)

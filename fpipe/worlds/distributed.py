@@ -1,6 +1,10 @@
-"""A world of real processes: what happens when one of them fails, and how they come together again."""
+"""A world of real processes, and what happens when one of them fails.
 
-import time
+An exception is recoverable if its process owes no transfer. The process then sends it in place of its next exchange,
+and all processes raise there. Any other failure is final: the alarm breaks every connection.
+"""
+
+import pickle
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,145 +13,177 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fpipe.errors import Error
-from fpipe.interpreter.effects import Compute, Effect, Effects, Exchange, T
+from fpipe.interpreter.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Open, T
+from fpipe.worlds import wire
 from fpipe.worlds.alarm import Report
-from fpipe.worlds.links import Links, Settings
+from fpipe.worlds.groups import Settings
+from fpipe.worlds.links import Links
 from fpipe.worlds.world import World
 
 _NEWS_SECONDS = 2  # how long a broken connection waits for the alarm to say why
+_LEAVING = "the end of fp.connect()"
 
 
 class RankError(Error):
     """A call ended here because another rank raised, died or stalled."""
 
 
-class _Refusal(NamedTuple):
-    """What a rank says in place of the opening exchange of a call that it could not begin."""
+class _Message(NamedTuple):
+    """One process's part in an exchange."""
 
-    cause: str
+    call: int  # how many calls the process has begun
+    label: str
+    value: bytes
+    failure: str | None = None
 
 
 class DistributedWorld(World):
     def __init__(self, store: dist.Store, settings: Settings) -> None:
         super().__init__(settings.grid, [settings.grid.member(settings.process)], settings.device)
-        self._store, self._settings = store, settings
         self._name = settings.grid.name(settings.process)
-        self._calls = self._failures = 0
-        self._failed = self._guarded = self._begun = self._left = False
-        self._links = Links(dist.PrefixStore("0", store), settings)
-
-    def run(self, programs: Sequence[Effects[T]]) -> list[T]:
-        (program,) = programs
-        answer: list[Any] = [None]  # in a list, so that this frame lets go of a packet as it hands it over
-        with self.guard():
-            try:
-                while True:
-                    answer.append(self._perform(program.send(answer.pop())))
-            except StopIteration as stop:
-                return [stop.value]
-
-    def exchange(self, value: Any, label: object = "an exchange") -> list[Any]:
-        with self.guard():
-            values: list[Any] = self._perform(Exchange(value, label))
-            return values
+        self._calls = 0
+        self._owing = False  # Other processes count on a transfer that this one has not finished.
+        self._unconfirmed = False  # Transfers have ended here, and no exchange has shown that they did everywhere.
+        self._all_know = False  # The last exchange raised on every process.
+        self._left = False
+        self._links = Links(store, settings)
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        if self._guarded:
-            yield
-            return
+    def _call(self) -> Iterator[None]:
         if self._left:
             raise Error("This world has ended. Use its pipelines within `with fp.connect() as world:`.")
-        if self._failed:
-            self._rejoin()
-        self._guarded, self._begun, self._calls = True, False, self._calls + 1
+        if (report := self._links.alarm.report) is not None:
+            raise self._error(report)
+        self._calls, self._all_know = self._calls + 1, False
         try:
             yield
+            if self._unconfirmed:
+                self._exchange(None, "the end of the call")
         except BaseException as error:
-            self._failed = True
-            if not self._begun and isinstance(error, Exception):
-                # An alarm now could end the previous call on a slower rank, and put the ranks out of step.
-                with suppress(RuntimeError):
-                    self._links.perform(Exchange(_Refusal(self._describe(error)), "the start of a call"))
-            lanes = self.grid.lanes > 1  # The alarm also breaks the mesh's groups, which are not ours to build again.
-            if lanes and self._begun and isinstance(error, RuntimeError) and (report := self._links.alarm.heard(0.5)):
-                raise self._error(report) from error
-            if not isinstance(error, RankError):
-                self._links.alarm.sound(self._describe(error), final=lanes)
+            self._spread(error)
             raise
         finally:
-            self._guarded = False
-            self._links.doing = "no call", None, None
+            self._links.begin("no call")
+
+    def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
+        (program,) = programs
+        try:
+            effect = next(program)
+            while True:
+                try:
+                    answer = [self._perform(effect)]  # in a list, so that this frame lets go as it hands it over
+                except RECOVERABLE as error:
+                    effect = program.throw(error)
+                else:
+                    del effect
+                    effect = program.send(answer.pop())
+        except StopIteration as stop:
+            return [stop.value]
+
+    def _exchange(self, value: Any, label: str, *, then_owing: bool = False) -> list[Any]:
+        messages = self._swap(_Message(self._calls, label, wire.dumps(value)))
+        fault = self._fault(messages)
+        self._owing = then_owing and not fault
+        if fault:
+            raise RankError(fault)
+        return [pickle.loads(message.value) for message in messages]
 
     def leave(self, error: BaseException | None) -> None:
         """Close the connections: on a normal exit after all ranks have come, so that no last message is lost."""
-        if error is not None or self._failed:
-            self._links.alarm.sound(
-                self._describe(error) if error else f"The job was left by {self._name}.", final=True
-            )
-        elif self._links.alarm.report is None:
-            self._links.leaving = True
-            with suppress(RuntimeError):
-                self._links.perform(Exchange(({"call": "the end of fp.connect()"}, None), "the end of fp.connect()"))
-        self._left = True
-        self._links.close()
+        alarm = self._links.alarm
+        self._left, self._calls = True, self._calls + 1
+        try:
+            if error is not None:
+                alarm.sound(self._describe(error))
+            elif alarm.report is None:
+                with suppress(RankError):
+                    if fault := self._fault(self._swap(_Message(self._calls, _LEAVING, b""))):
+                        alarm.sound(fault)
+        finally:
+            self._links.close()
 
     def _perform(self, effect: Effect) -> Any:
-        links, self._begun = self._links, True
+        links = self._links
+        if links.alarm.report is not None:
+            raise self._lost(None)
         if type(effect) is Compute:
-            links.doing = effect.label, None, None
-            if links.alarm.report is not None:
-                raise self._lost(None)
+            links.begin(effect.label)
             return None
+        if type(effect) is Exchange:
+            return self._exchange(effect.value, effect.label)
+        if type(effect) is Open:  # A process that has failed since the last exchange says so here.
+            self._exchange(None, "the start of its transfers", then_owing=True)
         try:
             answer = links.perform(effect)
+        except RECOVERABLE:
+            raise
         except RuntimeError as error:
-            if isinstance(error, MemoryError) or "memory" in str(error) or links.doing[2] is None:
-                raise
-            raise self._lost(error) from None
-        links.doing = links.doing[0], None, None
-        if type(effect) is Exchange and (refusals := [said for said in answer if type(said) is _Refusal]):
-            raise self._error(links.alarm.sound(refusals[0].cause, final=self.grid.lanes > 1))
+            raise self._lost(error) from error
+        if type(effect) is Close:
+            self._owing, self._unconfirmed = False, True
         return answer
+
+    def _swap(self, message: _Message) -> list[_Message]:
+        self._owing = True
+        try:
+            said = self._links.exchange(tuple(message), message.label)
+        except RuntimeError as error:
+            raise self._lost(error) from None
+        self._unconfirmed = False
+        return [_Message(*theirs) for theirs in said]
+
+    def _fault(self, messages: Sequence[_Message]) -> str | None:
+        """Why an exchange fails, which all processes work out alike."""
+        fault = next((message.failure for message in messages if message.failure), None)
+        first, name = messages[0], self.grid.name
+        if any(message.call != first.call for message in messages):
+            cause = (
+                f"A call failed on some ranks after it had ended on others. Restart from a checkpoint. {fault or ''}"
+            )
+            fault = self._links.alarm.sound(cause.strip()).cause
+        elif not fault and (other := next((p for p, m in enumerate(messages) if m.label != first.label), None)):
+            fault = (
+                f"The ranks disagree on the call: {name(0)} has {first.label}, and {name(other)} has "
+                f"{messages[other].label}. Every rank must make the same calls in the same order."
+            )
+        self._all_know = fault is not None
+        return fault
+
+    def _spread(self, error: BaseException) -> None:
+        """Let the other processes know of an exception that ends a call here."""
+        alarm = self._links.alarm
+        # A stage's own collectives with other lanes cannot be skipped, and raise when the alarm breaks them.
+        in_lanes = self._owing and self.grid.lanes > 1
+        if in_lanes and isinstance(error, RuntimeError) and (report := alarm.heard(0.5)):
+            raise self._error(report) from error
+        if self._owing or not isinstance(error, Exception):
+            alarm.sound(self._describe(error))
+        elif not self._all_know and alarm.report is None:
+            try:
+                self._fault(self._swap(_Message(self._calls, "a call that failed", b"", self._describe(error))))
+                self._owing = False
+            except RankError:
+                pass  # This process's own exception says more.
+            except BaseException:
+                alarm.sound(self._describe(error))
+                raise
 
     def _lost(self, error: RuntimeError | None) -> RankError:
         """Find out why a connection broke."""
-        links, timeout = self._links, self._settings.timeout
-        waited = time.monotonic() - (links.doing[2] or time.monotonic())
-        stalled = links.alarm.report is None and (waited >= timeout or "Timed out" in str(error))
-        if stalled or (report := links.alarm.heard(_NEWS_SECONDS)) is None:
-            cause = f"The timeout of {timeout:g} s passed" if stalled else f"A connection broke ({error})"
-            report = links.alarm.sound(f"{cause} while {self._name} {links.status()}.", final=self.grid.lanes > 1)
-        return self._error(report)
+        alarm = self._links.alarm
+        report = alarm.heard(_NEWS_SECONDS)
+        return self._error(
+            report or alarm.sound(f"A transfer failed while {self._name} {self._links.status()}: {error}")
+        )
 
     def _error(self, report: Report) -> RankError:
-        statuses = {**report.statuses, self.process: self._links.status()}
+        statuses = report.statuses
         # The ranks that were not waiting come first: after a timeout, they are the cause.
         order = sorted(statuses, key=lambda p: (p != self.process, statuses[p].startswith("was waiting"), p))
         lines = [f"  {self.grid.name(p)}{' (this one)' * (p == self.process)} {statuses[p]}" for p in order[:8]]
         return RankError("\n".join([report.cause, *lines]))
 
     def _describe(self, error: BaseException) -> str:
+        if isinstance(error, RankError):
+            return str(error)
         return f"An exception ended the call on {self._name}: {''.join(traceback.format_exception_only(error)).strip()}"
-
-    def _rejoin(self) -> None:
-        """Every rank has had the failed call end in an error. Build new connections once all have come back."""
-        store = dist.PrefixStore(str(self._failures + 1), self._store)
-        everyone = [f"back{process}" for process in range(self.processes)]
-        deadline = time.monotonic() + self._settings.timeout
-        report = self._links.alarm.report
-        if report is None or not report.final:
-            store.set(everyone[self.process], str(self._calls))
-        while True:
-            report = self._links.alarm.report  # read first: a rank that has seen all come back closes its old alarm
-            with suppress(RuntimeError):  # the store may have gone with its host
-                if store.check(everyone):
-                    break
-            if report is not None and (report.final or time.monotonic() > deadline):
-                raise RankError(f"Not every rank has come back from an earlier failure. {report.cause}")
-            time.sleep(0.01)
-        if len(set(store.multi_get(everyone))) > 1:
-            raise RankError("A call failed on some ranks after it had ended on others. Restart from a checkpoint.")
-        self._links.close()
-        self._links = Links(store, self._settings)
-        self._failures, self._failed = self._failures + 1, False

@@ -1,16 +1,12 @@
-"""One process's connections, and the effects performed on them. This is the only place that uses process groups.
+"""Performs one process's effects on its process groups.
 
-The groups are built on the job's store, not through `new_group`, so only their members take part, and they can be
-dropped and built again after a failure.
+A packet's header always goes from host to host, over gloo, with the packet's host tensors. Each of its device tensors
+follows on the NCCL communicator of that edge.
 """
 
-import os
 import pickle
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,199 +14,197 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpipe.interpreter.effects import Collective, Effect, Exchange, Group, Open, Recv, Send, Wait
-from fpipe.interpreter.grid import Grid
-from fpipe.stages.keys import derive
+from fpipe.interpreter.effects import Close, Collective, Effect, Open, Recv, Send, TransferError, Wait
+from fpipe.stages import internals
+from fpipe.stages.packets import Packet
 from fpipe.worlds import wire
-from fpipe.worlds.alarm import Alarm, sever
+from fpipe.worlds.alarm import Alarm
 from fpipe.worlds.channel import Inlet, Outlet, Posted
+from fpipe.worlds.groups import Groups, Key, Settings
+from fpipe.worlds.rendezvous import join_ring
 from fpipe.worlds.waiter import Waiter
 
 _PACKETS, _EXCHANGES = range(2)
 
 
-class Settings(NamedTuple):
-    grid: Grid
-    process: int
-    device: torch.device
-    timeout: float
-    mesh: Any
-    # Whether tensors travel on a group per edge, apart from their headers, as NCCL needs.
-    apart: bool
+class _Doing(NamedTuple):
+    label: object
+    waiting: bool
+    peer: int | None  # the one that is waited for; None for a group
+    number: int  # rises with each change
 
 
 class _Ticket(NamedTuple):
     peer: int | None
     works: Sequence[tuple[Any, int]]  # with the bytes that each moves on the host
     posted: Posted | None = None  # a host buffer that is on its way
-    host: Tensor | None = None
-    rest: Tensor | None = None
+    arrival: wire.Arrival | None = None  # a header that has come, and its device tensors, which are on their way
+    sent: Sequence[tuple[Tensor, int]] = ()  # device tensors that NCCL is reading, with their versions
 
 
 class Links:
     def __init__(self, store: dist.Store, settings: Settings) -> None:
-        self._store, self._settings = store, settings
-        self._me, self._count = settings.process, len(settings.grid.processes)
-        self._groups: dict[tuple[str, Group], Any] = {}
-        self.doing: tuple[object, int | None, float | None] = ("no call", None, None)  # what, for whom, waiting since
-        everyone = tuple(range(self._count))
-        host = self._groups["host", everyone] = self._create("host", everyone, "gloo")
+        self._settings, self._me, self._count = settings, settings.process, len(settings.grid.processes)
+        self._doing = _Doing("fp.connect()", True, None, 0)
+        self._on_gpu = settings.device.type == "cuda"
+        self._receiving = torch.cuda.Stream(settings.device) if self._on_gpu else None
+        self._transferring = False  # between an Open and its Close
+        self._temporary: list[Key] = []
+        self._headers: dict[int, Tensor] = {}  # by peer: one whose tensors have found no memory yet
         self._waiter = waiter = Waiter()
-        self.leaving = False
-        self._outlet = cache(lambda peer, lane: Outlet(host, peer, lane))
-        self._inlet = cache(lambda peer, lane: Inlet(host, peer, lane, waiter))
-        self._apart: Callable[[Tensor], bool] = wire.on_device
-        if settings.apart and settings.device.type == "cpu":
-            self._apart = lambda _: True
-        self.alarm = Alarm(self._create("alarm", everyone, "gloo"), settings.grid.name, self.status, self._sever)
+        self._groups = groups = Groups(store, settings, waiter)
+        self._host = host = Key("host", tuple(range(self._count)))
+        self._outlet = cache(lambda peer, lane: Outlet(groups[host], peer, lane))
+        self._inlet = cache(lambda peer, lane: Inlet(groups[host], peer, lane, waiter))
+        self.alarm = Alarm(join_ring(store, settings), settings, self)
+
+    # What the alarm asks.
+
+    def progress(self) -> int:
+        return self._doing.number
+
+    def waiting(self) -> bool:
+        # A stage that reads a value from its device waits for the transfers that are queued before it.
+        return self._doing.waiting or (self._on_gpu and self._transferring)
 
     def status(self) -> str:
-        label, peer, since = self.doing
-        if since is None:
+        label, waiting, peer, _ = self._doing
+        if not waiting:
             return f"was in {label}"
         return f"was waiting for {'the others' if peer is None else self._settings.grid.name(peer)} in {label}"
 
-    def close(self) -> None:
-        self.alarm.close()
+    def sever(self) -> None:
         self._waiter.close()
-        if self.alarm.report is None:
-            for group in self._groups.values():
-                group.shutdown()
-            self._groups.clear()
-        else:  # Dropping a group waits for a collective that was cut off half-way.
-            threading.Thread(target=self._groups.clear, daemon=True).start()
+        self._groups.sever()
+
+    # What the world asks.
+
+    def begin(self, label: object) -> None:
+        """Note that the process begins work of its own."""
+        self._doing = _Doing(label, False, None, self._doing.number + 1)
 
     def perform(self, effect: Effect) -> Any:
         match effect:
             case Wait(ticket, label):
-                self.doing = label, ticket.peer, time.monotonic()
-                return self._wait(ticket)
+                self._begin_wait(label, ticket.peer)
+                return self._wait(ticket, label)
             case Send(peer, packet, label):
-                host, rest = wire.encode(packet, self._apart)
-                self.doing = label, peer, time.monotonic()
-                works = self._outlet(peer, _PACKETS).post(host)
-                if rest is not None:
-                    works.append((self._groups["edge", (self._me, peer)].send([rest], 1, 0), _on_host(rest)))
-                return _Ticket(peer, works)
+                self._begin_wait(label, peer)
+                return self._send(peer, packet)
             case Recv(peer, label):
-                self.doing = label, peer, time.monotonic()
+                self._begin_wait(label, peer)
                 return self._receive(peer)
             case Collective():
-                self.doing = effect.label, None, time.monotonic()
+                self._begin_wait(effect.label)
                 return _Ticket(None, [(self._collective(effect), _on_host(effect.tensor) * len(effect.group))])
-            case Exchange(value, label):
-                return self._exchange(value, label)
-            case Open(edges, groups):
-                self.doing = "the opening of connections", None, time.monotonic()
-                return self._open(edges, groups)
+            case Open():
+                self._begin_wait("the opening of connections")
+                return self._open(effect)
+            case Close():
+                self._begin_wait("the end of its transfers")
+                return self._finish()
 
-    def _receive(self, peer: int) -> _Ticket:
-        inlet = self._inlet(peer, _PACKETS)
-        posted = inlet.post()
-        if not self._settings.apart:
-            return _Ticket(peer, (), posted)
-        # The header comes from the sender's host, which runs ahead of its device, so no device is synchronised.
-        host = inlet.take(posted)
-        if not (size := wire.sizes(host)[2]):
-            return _Ticket(peer, (), None, host)
-        rest = torch.empty(size, dtype=torch.uint8, device=self._settings.device)
-        work = self._groups["edge", (peer, self._me)].recv([rest], 0, 0)
-        return _Ticket(peer, [(work, _on_host(rest))], None, host, rest)
-
-    def _wait(self, ticket: _Ticket) -> Any:
-        for work in ticket.works:
-            self._waiter.wait(*work)
-        host = self._inlet(ticket.peer, _PACKETS).take(ticket.posted) if ticket.posted else ticket.host
-        return None if host is None else wire.decode(host, ticket.rest, self._settings.mesh)
-
-    def _collective(self, effect: Collective) -> Any:
-        group, tensor = self._groups["group", effect.group], effect.tensor
-        if effect.op == "broadcast":
-            return group.broadcast(_bytes(tensor), effect.group.index(effect.root))
-        if effect.source is None:
-            return group.allreduce([_real(tensor)])
-        if effect.op == "all_gather":
-            return group.allgather([list(map(_bytes, tensor))], [_bytes(effect.source)])
-        return group.reduce_scatter([_real(tensor)], [list(map(_real, effect.source))])
-
-    def _exchange(self, value: Any, label: object) -> list[Any]:
+    def exchange(self, value: Any, label: str) -> list[Any]:
         """Bruck's all-gather: what each process knows doubles in every round. gloo's own is far slower."""
-        self._drain(label)
-        known = [wire.dumps(value)]
+        self._begin_wait(label)
+        self._groups.open([self._host])
+        known = [value]
         while (distance := len(known)) < self._count:
             source, target = (self._me + distance) % self._count, (self._me - distance) % self._count
-            self.doing = label, source, time.monotonic()
+            self._begin_wait(label, source)
             inlet = self._inlet(source, _EXCHANGES)
             inlet.expect(1)
             works = self._outlet(target, _EXCHANGES).post(wire.frame(pickle.dumps(known[: self._count - distance])))
             known += pickle.loads(wire.header_of(inlet.take(inlet.post())))
-            self.doing = label, target, self.doing[2]
+            self._begin_wait(label, target)
             for work in works:
                 self._waiter.wait(*work)
-        return [pickle.loads(known[(process - self._me) % self._count]) for process in range(self._count)]
+        self.begin(label)
+        return [known[(process - self._me) % self._count] for process in range(self._count)]
 
-    def _drain(self, label: object) -> None:
-        """Let the device finish its work, in a wait that the alarm and the timeout can end."""
-        if self._settings.device.type == "cuda":
-            self.doing = label, None, (start := time.monotonic())
-            done = torch.cuda.current_stream(self._settings.device).record_event()
-            while not done.query():
-                if self.alarm.report or time.monotonic() - start > self._settings.timeout:
-                    raise RuntimeError("The device did not finish.")
-                time.sleep(0)
+    def close(self) -> None:
+        if self.alarm.report is None:
+            self._begin_wait("the closing of connections")
+            with suppress(RuntimeError):  # Every call has ended, so a neighbour's failure no longer matters.
+                self._groups.close()
+        self.alarm.close()
+        self._outlet.cache_clear()
+        self._inlet.cache_clear()
+        self._waiter.close()
+        self._groups.abandon()
+        self._waiter.join(1)
 
-    def _open(self, edges: dict[tuple[int, int], int], groups: frozenset[Group]) -> None:
-        # NCCL blocks the host at a communicator's first use, so all ranks make and use theirs in one order.
-        wanted = [("group", group) for group in groups] + [("edge", edge) for edge in edges if self._settings.apart]
-        for kind, members in sorted(set(wanted) - set(self._groups)):
-            device = self._settings.device
-            group = self._create(kind, members, "nccl" if device.type == "cuda" else "gloo")
-            self._groups[kind, members] = group
-            token = [torch.zeros(1, device=device)]
-            if kind == "group":
-                group.allreduce(token).wait()
-            else:
-                (group.send(token, 1, 0) if group.rank() == 0 else group.recv(token, 0, 0)).wait()
-            self._drain("the opening of connections")
-        for (source, target), count in edges.items():
+    def _begin_wait(self, label: object, peer: int | None = None) -> None:
+        self._doing = _Doing(label, True, peer, self._doing.number + 1)
+
+    def _open(self, effect: Open) -> None:
+        self._transferring = True
+        edges = effect.edges if self._on_gpu and not effect.host_only else ()
+        keys = [Key("collective", group) for group in effect.groups] + [Key("edge", edge) for edge in edges]
+        opened = self._groups.open(keys)
+        self._temporary = [] if effect.keep else opened
+        for (source, target), count in effect.edges.items():
             if source == self._me:
                 self._outlet(target, _PACKETS).resize()
             else:
                 self._inlet(source, _PACKETS).resize()
                 self._inlet(source, _PACKETS).expect(count)
 
-    def _create(self, kind: str, members: Group, backend: str) -> Any:
-        store = dist.PrefixStore(f"{kind}{derive(*members)}", self._store)
-        rank, timeout = members.index(self._me), timedelta(seconds=self._settings.timeout)
-        if backend == "gloo":
-            with _threads_that_do_not_preempt():
-                return dist.ProcessGroupGloo(store, rank, len(members), timeout)
-        # NCCL's watchdog ends the process at its timeout. The alarm, which raises an error, gets to go first.
-        nccl: Any = dist.ProcessGroupNCCL
-        return nccl(store, rank, len(members), timeout + timedelta(seconds=30))
+    def _finish(self) -> None:
+        """A wait on NCCL only orders the stream, so the device has yet to show that the transfers succeed."""
+        if self._on_gpu:
+            self._waiter.call(torch.cuda.current_stream(self._settings.device).record_event().synchronize)
+            self._groups.check()
+        self._groups.close(self._temporary)
+        if self.alarm.report is not None:
+            raise RuntimeError("The transfers were aborted.")
+        self._transferring = False
+        self.begin("the end of a call")
 
-    def _sever(self) -> None:
-        self._waiter.close()
-        groups, mesh = list(self._groups.values()), self._settings.mesh
-        if self._settings.grid.lanes > 1 and not self.leaving:  # a stage may be waiting in a collective of its own
-            groups += [mesh.get_group(name) for name in set(mesh.mesh_dim_names) - {"pp", "dp"}]
-        for group in groups:
-            sever(group)
+    def _send(self, peer: int, packet: Packet | None) -> _Ticket:
+        host, tensors = wire.encode(packet, self._settings.device)
+        # The device's sends go first. Once the header has left, the peer's device waits for them.
+        edge = Key("edge", (self._me, peer))
+        works = [(self._groups[edge].send([_bytes(tensor)], 1, 0), 0) for tensor in tensors]
+        works += self._outlet(peer, _PACKETS).post(host)
+        return _Ticket(peer, works, sent=[(tensor, internals.version(tensor)) for tensor in tensors])
 
+    def _receive(self, peer: int) -> _Ticket:
+        inlet = self._inlet(peer, _PACKETS)
+        if self._receiving is None:
+            return _Ticket(peer, (), inlet.post())
+        # The header comes from the sender's host, which runs ahead of its device, so no device is synchronised.
+        if peer not in self._headers:
+            self._headers[peer] = inlet.take(inlet.post())
+        computing, edge = torch.cuda.current_stream(self._settings.device), Key("edge", (peer, self._me))
+        # A receive waits for all that is queued on the stream that posts it. This stream has no computes.
+        with self._receiving:
+            arrival = wire.make_room(self._headers[peer], self._settings.device)
+            del self._headers[peer]
+            works = [(self._groups[edge].recv([_bytes(tensor)], 0, 0), 0) for tensor in arrival.tensors]
+        for tensor in arrival.tensors:
+            tensor.record_stream(computing)
+        return _Ticket(peer, works, arrival=arrival)
 
-@contextmanager
-def _threads_that_do_not_preempt() -> Iterator[None]:
-    """Threads started in here get Linux's batch policy.
+    def _wait(self, ticket: _Ticket, label: object) -> Packet | None:
+        for work in ticket.works:
+            self._waiter.wait(*work)
+        if any(internals.version(tensor) != version for tensor, version in ticket.sent):
+            raise TransferError(wire.changed_in_flight(label))
+        arrival, device = ticket.arrival, self._settings.device
+        if ticket.posted:
+            arrival = wire.make_room(self._inlet(ticket.peer, _PACKETS).take(ticket.posted), device)
+        return arrival and wire.decode(arrival, device, self._settings.mesh)
 
-    gloo's socket thread spins on a lock that a send holds. With every core busy, it would preempt the sender and spin
-    for a whole time slice.
-    """
-    with ExitStack() as stack:
-        with suppress(AttributeError, OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+    def _collective(self, effect: Collective) -> Any:
+        group, tensor = self._groups[Key("collective", effect.group)], effect.tensor
+        if effect.op == "broadcast":
+            return group.broadcast(_bytes(tensor), effect.group.index(effect.root))
+        if effect.source is None:
+            return group.allreduce([_real(tensor)])
+        if effect.op == "all_gather":
+            return internals.all_gather(group, _bytes(tensor), _bytes(effect.source))
+        return internals.reduce_scatter(group, _real(tensor).view(-1), _real(effect.source).view(-1))
 
 
 def _on_host(tensor: Tensor) -> int:
@@ -218,9 +212,9 @@ def _on_host(tensor: Tensor) -> int:
     return tensor.nbytes if tensor.is_cpu else 0
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """Not every dtype has a mapping in NCCL or gloo."""
-    return tensor.view(-1).view(torch.uint8)
+def _bytes(dense: Tensor) -> Tensor:
+    """A tensor's memory. Not every dtype has a mapping in NCCL or gloo."""
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from fpipe.errors import Error
 from fpipe.interpreter.effects import Collective, Effects, Exchange, Group, Recv, Send, T, Wait
 from fpipe.interpreter.grid import Grid
 from fpipe.stages import internals
+from fpipe.stages.packets import Packet
 from fpipe.worlds import wire
 from fpipe.worlds.world import World
 
@@ -42,13 +43,13 @@ class LocalWorld(World):
         grid = Grid(ranks, replicas, 1, tuple(range(ranks * replicas)))
         super().__init__(grid, [grid.member(process) for process in grid.processes], device)
 
-    def run(self, programs: Sequence[Effects[T]]) -> list[T]:
+    def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
         return _Run(self.grid, programs).finish()
 
-    def exchange(self, value: Any, label: object = "an exchange") -> list[Any]:
+    def _exchange(self, value: Any, label: str) -> list[Any]:
         return [value]
 
-    def guard(self) -> AbstractContextManager[None]:
+    def _call(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 
@@ -110,10 +111,8 @@ class _Run:
             said = [wire.dumps(post.value) for post in posts.values()]
             self._answers |= {process: list(map(pickle.loads, said)) for process in posts}
         elif isinstance(post, Send):
-            self._issue(first, post.label, post.packet.tensors)
-            self._issue(post.peer, posts[post.peer].label, ()).packet = wire.decode(
-                *wire.encode(post.packet, wire.on_device)
-            )
+            self._issue(first, post.label, post.packet.tensors if post.packet else ())
+            self._issue(post.peer, posts[post.peer].label, ()).packet = _delivered(post.packet)
         else:
             for (process, post), result in zip(posts.items(), _collect(posts), strict=True):
                 if post.op != "broadcast" or process != post.root:  # so that reading too early shows
@@ -137,7 +136,7 @@ class _Run:
         self._open.remove(ticket)
         for reference, version in ticket.watched:
             if (tensor := reference()) is not None and internals.version(tensor) != version:
-                raise Error(f"A tensor of {ticket.label} on {self._grid.name(me)} was changed in flight.")
+                raise Error(wire.changed_in_flight(effect.label))
         if ticket.delivery:
             ticket.delivery[0].copy_(ticket.delivery[1])
         packet, ticket.packet, ticket.delivery = ticket.packet, None, None
@@ -151,6 +150,17 @@ class _Run:
         cycle = path[path.index(path[-1]) :] if path[-1] in self._blocked else path
         steps = [f"{name(p)} waits in {self._blocked[p].label} for {name(q)}" for p, q in pairwise(cycle)]
         return f"Deadlock: {'; '.join(steps)}{'' if path[-1] in self._blocked else ', which has finished'}."
+
+
+def _delivered(packet: Packet | None) -> Packet | None:
+    """A copy that has been through the wire format."""
+    tensors = packet.tensors if packet else ()
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    host, sent = wire.encode(packet, device)
+    arrival = wire.make_room(host, device)
+    for target, source in zip(arrival.tensors, sent, strict=True):
+        target.copy_(source)
+    return wire.decode(arrival, device)
 
 
 def _collect(posts: dict[int, Collective]) -> list[Tensor]:

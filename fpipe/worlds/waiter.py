@@ -1,8 +1,14 @@
-"""Waits on gloo that can be ended: a transfer that is half done when its connection closes waits for the timeout."""
+"""Runs blocking calls on a thread of their own, so that the alarm can end the wait for them.
+
+Nothing else ends the opening of an NCCL communicator, or the wait for a gloo transfer that is half done.
+"""
 
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # A smaller message leaves in one write, so it is never half done, and is not worth the trip to another thread.
 ATOMIC_BYTES = 160 << 10
@@ -10,30 +16,42 @@ ATOMIC_BYTES = 160 << 10
 
 class Waiter:
     def __init__(self) -> None:
-        self._works: SimpleQueue[Any] = SimpleQueue()
-        self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
-        threading.Thread(target=self._serve, name="fpipe-waiter", daemon=True).start()
+        self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="fpipe-waiter", daemon=True)
+        self._thread.start()
+
+    def call(self, blocking: Callable[[], T]) -> T:
+        self._calls.put(blocking)
+        result: T
+        result, error = self._outcomes.get()
+        if error is not None:
+            self.close()
+            raise error
+        return result
 
     def wait(self, work: Any, size: int) -> None:
-        """Wait for a transfer of up to `size` bytes."""
+        """Wait for a transfer of up to `size` bytes on the host."""
         if size <= ATOMIC_BYTES:
             work.wait()
-            return
-        self._works.put(work)
-        if (error := self._outcomes.get()) is not None:
-            raise error
+        else:
+            self.call(work.wait)
 
     def close(self) -> None:
-        """End the wait that is under way, from any thread. The waiter cannot be used again."""
-        self._outcomes.put(RuntimeError("The connections were closed."))
-        self._works.put(None)
+        """End the wait that is under way, from any thread. The next call fails too."""
+        self._outcomes.put((None, RuntimeError("The connections were closed.")))
+        self._calls.put(None)
+
+    def join(self, patience: float) -> None:
+        """A thread that returns from torch while Python shuts down aborts the process."""
+        self._thread.join(patience)
 
     def _serve(self) -> None:
-        while (work := self._works.get()) is not None:
-            outcome = None
+        while (blocking := self._calls.get()) is not None:
             try:
-                work.wait()
+                outcome = [(blocking(), None)]
             except Exception as error:
-                outcome = error
-            del work  # and its buffer with it
-            self._outcomes.put(outcome)
+                self._outcomes.put((None, error))
+            else:
+                del blocking  # and its buffer with it
+                self._outcomes.put(outcome.pop())

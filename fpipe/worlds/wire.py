@@ -1,7 +1,7 @@
 """Packets and small objects as bytes.
 
-A packet becomes a host buffer, with the header and the host's tensors, and perhaps a buffer of the device's tensors.
-The host buffer begins with its own size, the header's size and the device buffer's size.
+A packet becomes one host buffer, with the header and the host's tensors, and the device's tensors, each dense.
+The host buffer begins with its own size and the header's size.
 """
 
 import ctypes
@@ -9,17 +9,17 @@ import io
 import pickle
 import struct
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fpipe.errors import Error
+from fpipe.interpreter.effects import TransferError
 from fpipe.stages import dtensors, strides
 from fpipe.stages.packets import Packet
 
-PREFIX = struct.Struct("<3q")
+PREFIX = struct.Struct("<2q")
 _ALIGNMENT = 64  # as torch's own allocations, so that kernels round alike on a received tensor
 
 
@@ -28,7 +28,7 @@ def dumps(value: Any) -> bytes:
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise Error(f"A value cannot travel between ranks: {error}. Use a plain container.") from error
+        raise TransferError(f"A value cannot travel between ranks: {error}. Use a plain container.") from error
     return file.getvalue()
 
 
@@ -66,19 +66,21 @@ def _local_class(base: type, identity: tuple[Any, ...]) -> type:
     for cls in reversed(classes):
         if _identity(cls) == identity:
             return cls
-    raise Error(f"A {identity[0]} arrived, and this rank has not defined that class. Define it at module level.")
+    raise TransferError(
+        f"A {identity[0]} arrived, and this rank has not defined that class. Define it at module level."
+    )
 
 
-def frame(header: bytes, body: int = 0, device_size: int = 0) -> Tensor:
+def frame(header: bytes, body: int = 0) -> Tensor:
     """A host buffer with `header`, and room for `body` more bytes at its end."""
     size = _aligned(PREFIX.size + len(header)) + body
     buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-    ctypes.memmove(buffer.data_ptr(), PREFIX.pack(size, len(header), device_size) + header, PREFIX.size + len(header))
+    ctypes.memmove(buffer.data_ptr(), PREFIX.pack(size, len(header)) + header, PREFIX.size + len(header))
     return buffer
 
 
 def sizes(buffer: Tensor) -> tuple[int, ...]:
-    """The sizes of the host buffer, the header and the device buffer."""
+    """The sizes of the host buffer and of its header."""
     return PREFIX.unpack(ctypes.string_at(buffer.data_ptr(), PREFIX.size))
 
 
@@ -86,68 +88,113 @@ def header_of(buffer: Tensor) -> bytes:
     return ctypes.string_at(buffer.data_ptr() + PREFIX.size, sizes(buffer)[1])
 
 
-def encode(packet: Packet, apart: Callable[[Tensor], bool]) -> tuple[Tensor, Tensor | None]:
-    """Copy a packet into its buffers. `apart` says which tensors go into the device's."""
-    ends = [0, 0]
-    tensors, entries, device = [], [], None
+class _Entry(NamedTuple):
+    """One tensor, in a header. It travels dense, and gets its own strides back on arrival."""
+
+    offset: int | None  # in the host buffer's body; None for a tensor on the device
+    dtype: str
+    shape: tuple[int, ...]
+    dense_stride: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class Arrival(NamedTuple):
+    """A packet's header, with the memory for all its tensors."""
+
+    entries: Sequence[_Entry]
+    rest: bytes | None  # all but the tensors, still pickled, since a class in it may be unknown here
+    dense: Sequence[Tensor]
+    tensors: Sequence[Tensor]  # those that the device's transfers must fill
+
+
+def encode(packet: Packet | None, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """The host buffer, and the tensors to send from `device`. Those that are dense already are not copied."""
+    if packet is None:
+        return frame(pickle.dumps(([], 0, None))), []
+    entries, spreads, on_host, on_device, body = [], {}, [], [], 0
     for at, tensor in enumerate(packet.tensors):
-        spread = None
         if type(tensor) is not Tensor:
-            spread = dtensors.spread_of(tensor) if dtensors.is_dtensor(tensor) else None
+            if dtensors.is_dtensor(tensor):
+                spreads[at] = dtensors.spread_of(tensor)
             if type(tensor := dtensors.settled(dtensors.local(tensor))) is not Tensor:
-                raise Error(f"The {type(tensor).__name__} at {packet.path(at)!r} cannot travel between ranks.")
-        # It travels dense, and gets its own strides back on arrival.
+                raise TransferError(f"The {type(tensor).__name__} at {packet.path(at)!r} cannot travel between ranks.")
         dense = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-        if side := apart(tensor):
-            device = tensor.device
-        tensors.append(tensor)
-        entries.append((side, ends[side], str(tensor.dtype)[6:], tuple(tensor.shape), dense, tensor.stride(), spread))
-        ends[side] += _aligned(tensor.nbytes or 1)
-    fields = entries, ends[0], packet[1:]
-    plain = packet.form is None and all(entry[-1] is None for entry in entries)
-    host = frame(pickle.dumps(fields) if plain else dumps(fields), *ends)
-    rest = torch.empty(ends[1], dtype=torch.uint8, device=device) if device else None
-    start = host.numel() - ends[0]
-    for tensor, entry in zip(tensors, entries, strict=True):
-        if entry[0] or not _is_plain_memory(tensor):
-            _view(host, start, rest, entry).copy_(tensor)
+        entry = _Entry(
+            body if tensor.is_cpu else None, str(tensor.dtype)[6:], tuple(tensor.shape), dense, tensor.stride()
+        )
+        entries.append(tuple(entry))
+        if tensor.is_cpu:
+            on_host.append((entry, tensor))
+            body += _aligned(tensor.nbytes or 1)
+        elif tensor.device != device:
+            raise TransferError(f"The tensor at {packet.path(at)!r} is on {tensor.device}, and the world on {device}.")
+        elif tensor.numel():
+            on_device.append(tensor if _is_dense(entry, tensor) else _allocate(entry, device).copy_(tensor))
+    rest = pickle.dumps((packet[1:], {})) if packet.form is None and not spreads else dumps((packet[1:], spreads))
+    host = frame(pickle.dumps((entries, body, rest)), body)
+    start = host.numel() - body
+    for entry, tensor in on_host:
+        if _is_dense(entry, tensor):
+            ctypes.memmove(host.data_ptr() + start + (entry.offset or 0), tensor.data_ptr(), tensor.nbytes)
         else:
-            ctypes.memmove(host.data_ptr() + start + entry[1], tensor.data_ptr(), tensor.nbytes)
-    return host, rest
+            _view(host, start, entry).copy_(tensor)
+    return host, on_device
 
 
-def decode(host: Tensor, rest: Tensor | None, mesh: Any = None) -> Packet:
-    entries, body, fields = pickle.loads(header_of(host))
-    start = sizes(host)[0] - body
-    tensors = []
-    for entry in entries:
-        tensor = _view(host, start, rest, entry)
-        if entry[-2] != tensor.stride():
-            tensor = strides.copy(tensor, entry[-2])
-        if entry[-1] is not None:
-            if mesh is None:
-                raise Error("A DTensor can travel between ranks only in a world from fp.connect(mesh=...).")
-            tensor = dtensors.join(tensor, entry[-1], mesh)
-        tensors.append(tensor)
-    return Packet(tuple(tensors), *fields)
+def make_room(host: Tensor, device: torch.device) -> Arrival:
+    """Read a host buffer, and allocate the tensors that will arrive on `device`."""
+    fields, body, rest = pickle.loads(header_of(host))
+    entries, start = list(map(_Entry._make, fields)), sizes(host)[0] - body
+    dense = [_allocate(entry, device) if entry.offset is None else _view(host, start, entry) for entry in entries]
+    tensors = [tensor for tensor in dense if not tensor.is_cpu and tensor.numel()]
+    for tensor in tensors:
+        if not tensor.is_floating_point():  # If the transfer is aborted, an index must not trip an assertion.
+            tensor.zero_()
+    return Arrival(entries, rest, dense, tensors)
 
 
-def _is_plain_memory(tensor: Tensor) -> bool:
-    """Autograd has tensors of zeros with no memory at all."""
-    return tensor.is_contiguous() and tensor.data_ptr() != 0 and not tensor.is_conj() and not tensor.is_neg()
+def decode(arrival: Arrival, device: torch.device, mesh: Any = None) -> Packet | None:
+    """The packet, once its tensors are filled."""
+    if arrival.rest is None:
+        return None
+    (form, *fields), spreads = pickle.loads(arrival.rest)
+    tensors = [
+        tensor if entry.stride == entry.dense_stride else strides.copy(tensor, entry.stride)
+        for entry, tensor in zip(arrival.entries, arrival.dense, strict=True)
+    ]
+    for at, spread in spreads.items():
+        if mesh is None:
+            raise TransferError("A DTensor can travel between ranks only in a world from fp.connect(mesh=...).")
+        tensors[at] = dtensors.join(tensors[at], spread, mesh)
+    if form is not None and device.type != "cpu":  # A stage that passes on `h.device` means the next stage's.
+        leaves = (device if type(x) is torch.device and x.type == device.type else x for x in form.leaves)
+        form = form._replace(leaves=tuple(leaves))
+    return Packet(tuple(tensors), form, *fields)
 
 
-def _view(host: Tensor, start: int, rest: Tensor | None, entry: tuple[Any, ...]) -> Tensor:
+def changed_in_flight(label: object) -> str:
+    return (
+        f"A tensor was changed in flight, before {label}. A stage must not return memory that it writes to again, such "
+        "as a buffer that it captures: return a clone."
+    )
+
+
+def _is_dense(entry: _Entry, tensor: Tensor) -> bool:
+    """Whether the tensor's memory is its values. Autograd has tensors of zeros with no memory at all."""
+    plain = tensor.data_ptr() != 0 and not tensor.is_conj() and not tensor.is_neg()
+    return plain and entry.stride == entry.dense_stride
+
+
+def _allocate(entry: _Entry, device: torch.device) -> Tensor:
+    return torch.empty_strided(entry.shape, entry.dense_stride, dtype=getattr(torch, entry.dtype), device=device)
+
+
+def _view(host: Tensor, start: int, entry: _Entry) -> Tensor:
     """A tensor on a buffer's memory. It is no view to autograd, so it may change without invalidating its fellows."""
-    side, offset, name, shape, stride, _, _ = entry
-    buffer, offset = (rest, offset) if side and rest is not None else (host, start + offset)
-    dtype = getattr(torch, name)
-    return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset // dtype.itemsize, shape, stride)
+    dtype = getattr(torch, entry.dtype)
+    offset = (start + (entry.offset or 0)) // dtype.itemsize
+    return host.new_empty(0, dtype=dtype).set_(host.untyped_storage(), offset, entry.shape, entry.dense_stride)
 
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def on_device(tensor: Tensor) -> bool:
-    return not tensor.is_cpu

@@ -1,14 +1,21 @@
 """What every world offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from fpipe.errors import Error
 from fpipe.interpreter.effects import Effects, T
 from fpipe.interpreter.grid import Grid, Member
+from fpipe.stages import internals
+
+_NESTED = (
+    "A call is under way in this world, and another cannot begin inside it, as from a signal handler, a stage or a "
+    "second thread. Let a signal handler set a flag, and act on any(world.exchange(flag)) between steps."
+)
 
 
 class World(ABC):
@@ -25,18 +32,55 @@ class World(ABC):
         self.processes = len(grid.processes) // len(members)
         self.device = device or torch.get_default_device()
         self.target = device  # where parameters are moved to; None leaves them where they are
+        self._in_call = self._communicating = False
 
-    @abstractmethod
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """One call, which all processes make. An exception in one of them ends it in all."""
+        if self._in_call:
+            raise Error(_NESTED)
+        if internals.under_transform():
+            raise Error(
+                "This call cannot run under a torch.func transform. Only pipe.loss can, under grad or vjp. Make the "
+                "call outside the transformed function, and use a loop in place of vmap."
+            )
+        try:
+            self._in_call = True
+            with self._call():
+                yield
+        finally:
+            self._in_call = False
+
     def run(self, programs: Sequence[Effects[T]]) -> list[T]:
         """Perform the effects of one program for each of `members`, and return their results."""
+        with self._communication():
+            return self._run(programs)
+
+    def exchange(self, value: Any, label: str = "world.exchange") -> list[Any]:
+        """Swap a small picklable object with all processes, and return one from each. All must give the same label."""
+        with self._communication():
+            return self._exchange(value, label)
+
+    @contextmanager
+    def _communication(self) -> Iterator[None]:
+        """Part of the call that is under way, or else a call of its own."""
+        if self._communicating:
+            raise Error(_NESTED)
+        with nullcontext() if self._in_call else self.guard():
+            try:
+                self._communicating = True
+                yield
+            finally:
+                self._communicating = False
 
     @abstractmethod
-    def exchange(self, value: Any, label: object = "an exchange") -> list[Any]:
-        """Swap a small picklable object with all processes, and return one from each."""
+    def _call(self) -> AbstractContextManager[None]: ...
 
     @abstractmethod
-    def guard(self) -> AbstractContextManager[None]:
-        """A block that all processes run. An exception in one of them ends it in all."""
+    def _run(self, programs: Sequence[Effects[T]]) -> list[T]: ...
+
+    @abstractmethod
+    def _exchange(self, value: Any, label: str) -> list[Any]: ...
 
     def __repr__(self) -> str:
         return (

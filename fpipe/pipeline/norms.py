@@ -1,0 +1,36 @@
+"""The norm of gradients that are spread over ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.pipeline.layout import Layout
+from fpipe.stages import dtensors, internals
+from fpipe.stages.trees import Shard, data_of
+from fpipe.worlds.world import World
+
+
+def own_norm(world: World, leaves: Sequence[Any], layout: Layout) -> Tensor:
+    """The norm of the elements that this process counts. Each element of the model is counted by one process."""
+    me, counted = world.members[0], []
+    for leaf, holders in zip(leaves, layout.holders, strict=True):
+        if not isinstance(data := data_of(leaf), Tensor):
+            continue
+        if dtensors.is_dtensor(data):  # all lanes take part in this
+            data = dtensors.whole(torch.linalg.vector_norm(data.detach(), dtype=_norm_dtype(data)))
+        first = holders[:1] in ((), (me.rank,)) and not me.lane and (not me.replica or type(leaf) is Shard)
+        if first or world.processes == 1:
+            counted.append(data)
+    norms: list[Tensor] = []
+    with torch.no_grad():
+        for dtype in dict.fromkeys(tensor.dtype for tensor in counted):
+            alike = [tensor for tensor in counted if tensor.dtype is dtype]
+            norms += internals.norm_each(alike, _norm_dtype(alike[0]))
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+    return norm
+
+
+def _norm_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,0 +1,193 @@
+"""One process's process groups: how they open, close and break.
+
+They are built on the job's store, not through `new_group`, so that only their members take part.
+"""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fpipe.interpreter.effects import Group
+from fpipe.interpreter.grid import Grid
+from fpipe.stages.keys import derive
+from fpipe.worlds.waiter import Waiter
+
+_BLOCKS_OF_AN_EDGE = 4  # A receive holds its thread blocks while it waits, and computes cannot use them.
+_CLOSING_SECONDS = 10
+_UNUSED_TAG = (1 << 31) - 1
+_NCCL_SETTINGS = {
+    # After an error, abort the communicator and leave the process alive, to raise an exception that names the cause.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    # The warning is about sends that share a communicator. Here, each edge has its own.
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
+}
+
+
+class Settings(NamedTuple):
+    grid: Grid
+    process: int
+    device: torch.device
+    timeout: float
+    mesh: Any
+    address: str  # this process's, on the network that joins the hosts
+    environment: Mapping[str, str]  # what makes gloo use that network
+
+
+class Key(NamedTuple):
+    """Names a group. "host" has all processes, on gloo. An "edge" carries device tensors from one to another."""
+
+    kind: Literal["host", "edge", "collective"]
+    members: Group
+
+
+class Groups:
+    def __init__(self, store: dist.Store, settings: Settings, waiter: Waiter) -> None:
+        self._store, self._settings, self._waiter = store, settings, waiter
+        self._open: dict[Key, Any] = {}
+        self._openings: Counter[Key] = Counter()
+        self._aborts: list[threading.Thread] = []
+        self._token = torch.zeros(1, device=settings.device)  # made now, so that no opening runs out of memory
+
+    def __getitem__(self, key: Key) -> Any:
+        return self._open[key]
+
+    def open(self, keys: Iterable[Key]) -> list[Key]:
+        """Open those that are not open yet, and return them."""
+        new = sorted(set(keys) - self._open.keys(), key=self._place_in_order)
+        for key in new:
+            self._waiter.call(partial(self._create, key))
+        return new
+
+    def close(self, keys: Iterable[Key] | None = None) -> None:
+        """Shut down these groups, or all. Their other members do the same, and nothing is in flight."""
+        for key in sorted(self._open if keys is None else keys, key=self._place_in_order):
+            self._waiter.call(self._open[key].shutdown)
+            del self._open[key]
+
+    def check(self) -> None:
+        """NCCL's watchdog aborts a communicator that has failed, and the device then goes on with unfilled buffers."""
+        for key, group in self._open.items():
+            if group.name() == "nccl" and (error := group.get_error()) != type(error).SUCCESS:
+                raise RuntimeError(f"NCCL reports {error.name} between the processes {key.members}.")
+
+    def sever(self) -> None:
+        """Break all groups, from any thread. The mesh's break too, since a stage may be waiting in one."""
+        groups, mesh = list(self._open.values()), self._settings.mesh
+        if self._settings.grid.lanes > 1:
+            groups += [mesh.get_group(name) for name in set(mesh.mesh_dim_names) - {"pp", "dp"}]
+        for group in groups:
+            if group.name() == "gloo":
+                _sever_gloo(group)
+            else:  # Each on its own thread: aborting one communicator waits for the kernels of the others.
+                self._aborts.append(threading.Thread(target=group.abort, name="fpipe-abort", daemon=True))
+                self._aborts[-1].start()
+
+    def abandon(self) -> None:
+        """Let go of severed groups. Threads that are still in torch when Python shuts down would abort the process."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in self._aborts:
+            thread.join(deadline - time.monotonic())
+        # Dropping a gloo group waits for a collective that was cut off half-way, which may never end.
+        dropping = threading.Thread(target=self._open.clear, name="fpipe-close", daemon=True)
+        dropping.start()
+        dropping.join(1)
+
+    def _place_in_order(self, key: Key) -> tuple[Any, ...]:
+        """Opening blocks the host, so all processes keep one order. In it, a ring of edges takes four rounds."""
+        if key.kind != "edge":
+            return key.kind, key.members
+        grid = self._settings.grid
+        source, target = (grid.member(process).rank for process in key.members)
+        ahead, behind = (target - source) % grid.ranks, (source - target) % grid.ranks
+        first = source if ahead <= behind else target
+        return key.kind, min(ahead, behind), first % 2, ahead <= behind, key.members
+
+    def _create(self, key: Key) -> None:
+        settings = self._settings
+        self._openings[key] += 1
+        name = f"fpipe-{key.kind}-{derive(*key.members):x}-{self._openings[key]}"
+        # A connection of its own: a wait on the store would hold up all other users of a shared one.
+        store = dist.PrefixStore(name, self._store.clone())  # type: ignore[attr-defined]
+        place = store, key.members.index(settings.process), len(key.members)
+        # The alarm keeps the timeout. torch's own is a last resort, longer than all stages can take in turn.
+        patience = timedelta(seconds=min(1e8, 60 + 4 * settings.grid.ranks * settings.timeout))
+        if key.kind == "host" or settings.device.type == "cpu":
+            with environment(settings.environment), _threads_that_do_not_preempt():
+                self._open[key] = dist.ProcessGroupGloo(*place, patience)
+        else:
+            torch.cuda.set_device(settings.device)
+            self._open[key] = _nccl_group(place, _nccl_options(key, name, patience), settings.device)
+            self._warm_up(key)
+
+    def _warm_up(self, key: Key) -> None:
+        """NCCL connects two devices at their first transfer, which blocks the host."""
+        group, token = self._open[key], [self._token]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if key.kind == "collective":
+                group.allreduce(token).wait()
+            else:
+                (group.send(token, 1, 0) if group.rank() == 0 else group.recv(token, 0, 0)).wait()
+            torch.cuda.current_stream().synchronize()
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """torch reads some settings of a group from the environment alone, as it builds the group."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _nccl_options(key: Key, name: str, patience: timedelta) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options(is_high_priority_stream=True)
+    options.group_name, options.global_ranks_in_group = name, list(key.members)  # for torch's flight recorder
+    options._timeout = patience
+    if key.kind == "edge":
+        options.config.max_ctas = _BLOCKS_OF_AN_EDGE
+    return options
+
+
+def _nccl_group(place: tuple[dist.Store, int, int], options: Any, device: torch.device) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    with environment(_NCCL_SETTINGS):
+        group = nccl(*place, options)
+    group.eager_connect_single_device(device)
+    return group
+
+
+def _sever_gloo(group: Any) -> None:
+    """gloo's `abort` does nothing, but a wait that times out closes its connection."""
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads started in here get Linux's batch policy.
+
+    gloo's socket thread spins on a lock that a send holds. With every core busy, it would preempt the sender and spin
+    for a whole time slice.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
