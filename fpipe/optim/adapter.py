@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -255,7 +256,14 @@ def _blank_master(leaf: Any) -> Any:
 def _follow(masters: list[Tensor], weights: list[Tensor]) -> None:
     """Where a master does not round to its weight, the user has changed the weight, so take the weight's value."""
     for master, weight in zip(masters, weights, strict=True):
-        torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+        rounded = master.to(weight.dtype)
+        if not (weight.is_cpu and _same_bits(rounded, weight)):  # on a GPU, asking would make the host wait
+            torch.where(rounded == weight, master, weight, out=master)
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    """For 16-bit tensors on the CPU, which NumPy compares ten times as fast as torch."""
+    return np.array_equal(a.view(torch.int16).numpy(), b.view(torch.int16).numpy())
 
 
 def _aligned(tree: Tree, structure: Structure, plan: _Plan, what: str) -> list[Any]:
