@@ -30,11 +30,15 @@ def seconds(world, fn):
     return taken
 
 
-def compare(world, folder, count, size):
+def model(world, count, size):
     stages = [fp.Stage(lambda *_: None, str(rank)) for rank in range(world.size)]
     pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 1), world)
     shapes = [{f"w{i}": torch.Size([size // 64, 64]) for i in range(count // world.size)} for _ in stages]
-    params = pipe.init(shapes, lambda path, tensor: tensor.uniform_())
+    return pipe, pipe.init(shapes, lambda path, tensor: tensor.uniform_())
+
+
+def compare(world, folder, count, size):
+    pipe, params = model(world, count, size)
     own = {f"{world.process}.{name}": x for name, x in params[world.process].items()}
     calls = [
         lambda: pipe.save(folder / "fpipe", params),

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
@@ -137,9 +138,12 @@ def write(file: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
         if x.data_ptr() < end:
             plain[name] = x.clone()
         end = max(end, x.data_ptr() + x.nbytes)
-    save_file(plain, file)
+    memory = {name: _bytes_of(x) for name, x in plain.items()}
+    with ThreadPoolExecutor(1) as pool:
+        sums = pool.submit(lambda: {name: checksums.of_chunks(data) for name, data in memory.items()})
+        save_file(plain, file)
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
-    return {name: checksums.of_chunks(_bytes_of(x)) for name, x in plain.items()}
+    return sums.result()
 
 
 def sync(path: Path) -> None:
