@@ -214,6 +214,7 @@ def test_damage_is_named(tmp_path, damage, message):
     [
         (lambda m: m["leaves"]["params.w"].update(pieces=[]), "pieces of 'params.w'"),
         (lambda m: m["leaves"].pop("opt.step"), "different paths"),
+        (lambda m: m["leaves"]["params.w"].update(shape=[3.0, 5.0]), "damaged"),
         (lambda m: m.update(tree={"dixt": []}), "damaged"),
     ],
 )

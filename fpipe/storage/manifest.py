@@ -1,6 +1,7 @@
 """The manifest: the one file that says what a checkpoint is. docs/checkpoints.md describes the format."""
 
 import json
+import operator
 import os
 import re
 import zlib
@@ -75,8 +76,8 @@ def read(folder: Path) -> Manifest:
         found = json.loads(file.read_bytes())
         if found["version"] not in (1, VERSION):
             raise Error(
-                f"{file} has format version {found['version']}, and this fpipe reads versions 1 and {VERSION}. Unless "
-                "the file is damaged, it needs a newer fpipe."
+                f"{file} has format version {found['version']!r}, and this fpipe reads versions 1 and {VERSION}. "
+                "Unless the file is damaged, it needs a newer fpipe."
             )
         if not DATA_FOLDER.fullmatch(found["data"]):
             raise ValueError(f"{found['data']!r} is not a data folder")
@@ -106,10 +107,14 @@ def _encode(leaf: Any) -> dict[str, Any]:
 def _decode(leaf: dict[str, Any]) -> Any:
     if "value" in leaf:
         return leaf["value"]
-    pieces = [Piece(Box(tuple(p["offset"]), tuple(p["shape"])), p["file"], p.get("checksums")) for p in leaf["pieces"]]
+    pieces = [Piece(Box(_ints(p["offset"]), _ints(p["shape"])), p["file"], p.get("checksums")) for p in leaf["pieces"]]
     if any(piece.file is not None and os.path.basename(piece.file) != piece.file for piece in pieces):
         raise ValueError("a piece lies outside the data folder")
-    return Entry(tuple(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces))
+    return Entry(_ints(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces))
+
+
+def _ints(numbers: list[Any]) -> tuple[int, ...]:
+    return tuple(map(operator.index, numbers))
 
 
 def unique_paths(structure: Structure) -> list[str]:
