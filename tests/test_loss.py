@@ -1,11 +1,15 @@
 """`pipe.loss` composes with `torch.func` and with `backward`."""
 
+import dataclasses
+import functools
+
 import optree
 import pytest
 import torch
 from launch import job
 from models import autograd, close, model, tokens
 from test_semantics import microbatch_loop, with_batch_norm
+from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
 
@@ -61,6 +65,27 @@ def test_no_grad_runs_forward_only_and_state_comes_back():
             close(pipe.loss(params, batch, state=state), (loss, new))
         assert seen == [False] * 2
         close(torch.func.grad(pipe.loss, has_aux=True)(params, batch, state=state), (expected, new))
+
+
+def check_checkpointed_stages(world):
+    def checkpointed(stage):
+        return dataclasses.replace(stage, fn=functools.partial(checkpoint, stage.fn, use_reentrant=False))
+
+    def loss_then_hooks(params):
+        loss = pipe.loss(params, batch)
+        with pytest.raises(RuntimeError, match="saved tensor hooks"), torch.autograd.graph.save_on_cpu():
+            pass  # the transform's own graph still cannot have them
+        return loss
+
+    (stages, params), batch = model(), tokens()
+    pipe = fp.Pipeline(list(map(checkpointed, stages)), fp.schedules.zbv(world.size, 2), world)
+    close(pipe.gather(torch.func.grad(loss_then_hooks)(pipe.shard(params))), autograd(stages, params, batch)[1])
+
+
+def test_stages_may_use_checkpoints_under_torch_func():
+    with fp.local(2) as world:
+        check_checkpointed_stages(world)
+    job(2).run(check_checkpointed_stages)
 
 
 def test_what_cannot_work_is_an_error_and_never_zeros():

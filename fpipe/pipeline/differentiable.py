@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages import internals
 
 # Takes the parameters' tensors, and returns the loss, a gradient or None for each, and whether any rank's require one.
 ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None], bool]]
@@ -24,7 +25,8 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
-        loss, grads, tracked = step(tensors)
+        with internals.saved_tensor_hooks_allowed():  # no transform sees the step's own graphs
+            loss, grads, tracked = step(tensors)
         return loss, *grads, tracked
 
     @staticmethod

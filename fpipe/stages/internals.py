@@ -57,6 +57,18 @@ def start_dtensor_generator(mesh: Any) -> None:
     _random.manual_seed(0, mesh)
 
 
+@contextmanager
+def saved_tensor_hooks_allowed() -> Iterator[None]:
+    """Lifts the ban that `torch.func.grad` puts on these hooks, which checkpoints need."""
+    ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    torch._C._autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if ban is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(ban)
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
