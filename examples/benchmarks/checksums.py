@@ -18,7 +18,7 @@ from checkpoints import MODELS, model, seconds
 import fpipe as fp
 from fpipe.storage import checksums
 
-ORDERS = [(True, False), (False, True)] * 5
+ORDERS = [(True, False), (False, True)] * 8
 
 
 def compare(world, folder, count, size):
