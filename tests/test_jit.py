@@ -291,7 +291,7 @@ def test_identical_blocks_and_later_steps_share_one_trace():
     for step in range(3):
         bounds = [bind(counted, trainable(weights(step + at)), at) for at in range(4)]
         found = run(tracer(bounds, True), trainable(randn(4, 6)), turn_for(), Sums())
-        assert (len(tracer), len(calls)) == (1, 4 + step)  # two watched calls, two to trace, and one for each step
+        assert (len(tracer), len(calls)) == (1, 5 + step)  # two watched calls, three to trace, and one for each step
     torch.testing.assert_close(found, run(eager(bounds), trainable(randn(4, 6)), turn_for(), Sums()))
 
 
@@ -481,7 +481,8 @@ def test_parameters_may_be_freed_and_refilled_between_actions():
 def test_an_eager_neighbour_cannot_corrupt_what_a_trace_holds(first):
     stages = [bind(first, trainable(weights()), jit=True), bind(lambda p, x, _: x.mul_(2), None, 1)]
     segment, x = compose(stages, Tracer()), trainable(randn(4, 6))
-    segment(pack(x).detached(), turn_for(), {})
+    with torch.no_grad():
+        segment(pack(x).detached(), turn_for(), {})
     with pytest.raises(Error, match="changed in place"):
         run(segment, x, turn_for(), Sums())
 

@@ -12,6 +12,8 @@ from module_checks import check
 
 import fpipe as fp
 
+pytestmark = pytest.mark.filterwarnings("error:jit runs stage")
+
 
 @pytest.mark.parametrize("name", models.SCHEDULES)
 def test_every_schedule_gives_the_whole_batchs_gradients(name):

@@ -1,5 +1,8 @@
 """Stock models, unmodified and in train mode, give the gradients of the unsplit module."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,11 +132,22 @@ def test_a_model_that_draws_from_numpy_does_not_depend_on_the_number_of_ranks():
 
 
 @pytest.mark.filterwarnings("error:jit runs stage")
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral"])
 def test_stages_can_be_traced(name):
     build, batches, cuts = MODELS[name]
-    unmasked = [{"input_ids": batch["input_ids"], "labels": batch["labels"]} for batch in batches()[:2]]
-    check(build(), loss_fn, unmasked, cuts, ["zbv"], ranks=1, jit=True)
+    unmasked = {name: batches()[0][name] for name in ("input_ids", "labels")}
+    check(build(), loss_fn, [unmasked, batches()[1]] * 2, cuts, ["zbv"], ranks=1, jit=True)
+
+
+@pytest.mark.parametrize("jitted", [0, 1])
+@pytest.mark.filterwarnings("ignore:jit runs stage")
+def test_a_models_traced_and_eager_stages_mix(jitted):
+    build, batches, cuts = MODELS["llama"]
+    model, batches = build(), batches()[:1] * 2
+    split = fp.from_module(model, loss_fn, batches[0], cuts=cuts)
+    stages = [replace(stage, jit=number % 2 == jitted) for number, stage in enumerate(split.stages)]
+    found = piped(SimpleNamespace(stages=stages, params=split.params, state=None), batches)
+    assert_same_grads(found[1], plain(model, loss_fn, batches)[1])
 
 
 def test_a_model_on_the_meta_device_trains_with_weights_given_later():

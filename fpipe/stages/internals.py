@@ -25,6 +25,11 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def base(tensor: Tensor) -> Tensor | None:
+    """The tensor that a view keeps alive."""
+    return tensor._base
+
+
 def hooks_registered() -> int:
     """A number that rises whenever a hook is put on a tensor, a node or a module."""
     return RemovableHandle.next_id

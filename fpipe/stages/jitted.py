@@ -1,16 +1,18 @@
 """Keeps `transformers` on one path in a jitted stage's eager calls and in its trace.
 
-That library skips its reads of tensor values when it finds itself traced, and computes the same without them. So under
-`jit` it is always told so. No other code is, since it might then compute something else.
+That library skips its reads of tensor values when it sees fake tensors or a compiler, and computes the same without
+them. So under `jit` it is told of a compiler. No other code is, since it might then compute something else.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+
+import torch
 
 _UNDER_JIT = ContextVar("under_jit", default=False)
+_really_compiling = torch.compiler.is_compiling
 
 
 def under_jit() -> bool:
@@ -19,14 +21,17 @@ def under_jit() -> bool:
 
 @contextmanager
 def marked(value: bool = True) -> Iterator[None]:
-    """Within this block, `under_jit` gives `value`, and so does the `is_tracing` of `transformers`."""
-    library: Any = sys.modules.get("transformers.utils.import_utils") if value != under_jit() else None
-    token = _UNDER_JIT.set(value)
-    if library:
-        before, library.is_torchdynamo_compiling = library.is_torchdynamo_compiling, under_jit
+    """Within this block `under_jit` gives `value`, and so does `torch.compiler.is_compiling` to `transformers`."""
+    token, before = _UNDER_JIT.set(value), torch.compiler.is_compiling
+    if value and "transformers" in sys.modules:
+        torch.compiler.is_compiling = _is_compiling
     try:
         yield
     finally:
         _UNDER_JIT.reset(token)
-        if library:
-            library.is_torchdynamo_compiling = before
+        torch.compiler.is_compiling = before
+
+
+def _is_compiling() -> bool:
+    caller = str(sys._getframe(1).f_globals.get("__name__"))
+    return (under_jit() and caller.startswith("transformers.")) or _really_compiling()

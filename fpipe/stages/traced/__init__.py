@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from fpipe.errors import Error
@@ -41,7 +42,8 @@ class Tracer:
 
         def segment(x: Packet, turn: Turn, states: States) -> Forward:
             batch_signature, batch = describe(turn.batch)
-            context = mode, turn.backward is not Backward.NONE, batch_signature, settings()
+            inferring = torch.is_inference_mode_enabled()
+            context = mode, turn.backward is not Backward.NONE, batch_signature, settings(), inferring
             previous: Hashable = None  # the trace that made the input, and so fixes its signature
 
             def run(stage: _Stage, x: Packet, turn: Turn, states: States) -> Forward:

@@ -2,72 +2,115 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fpipe.stages import internals
 from fpipe.stages.traced.graph import Layout
 
 _EXACT = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
+
+
+class Made(NamedTuple):
+    """A result that is a new tensor."""
+
+    like: Layout
+    requires_grad: bool
+    base: int | None = None  # the number of the tensor that it is a view of
+
+
+class Known(NamedTuple):
+    """A result that is an earlier tensor, as that of a change in place is."""
+
+    number: int
+    now: Made
+
+
+class Several(NamedTuple):
+    """A result that is a list or a tuple."""
+
+    kind: type
+    items: list[Any]
 
 
 class Transcript:
     """Calls with their constants. A tensor is written as a number, which it gets when it first appears."""
 
     def __init__(self) -> None:
-        self.entries: list[Any] = []
-        self.captured: list[weakref.ref[Tensor]] = []  # tensors that were neither given nor made
+        self.calls: list[Any] = []
+        self.results: list[Any] = []  # of each call; they follow from the calls, and are not compared
+        self.tensors: list[weakref.ref[Tensor]] = []  # by number
+        self.captured: list[weakref.ref[Tensor]] = []  # those that were neither given nor made
         self.made: list[weakref.ref[Tensor]] = []
-        self.incomplete = False  # whether a call had an argument whose contents cannot be written down
-        self._numbers: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
-        self._count = 0
+        self.incomplete = False  # whether there was an argument or a result that cannot be written down
+        self._numbers: dict[int, int] = {}  # by id
 
     def matches(self, other: "Transcript") -> bool:
         """Whether both runs made the same calls, on the very same captured tensors."""
-        return self.entries == other.entries and all(
+        return self.calls == other.calls and all(
             ours() is theirs() is not None for ours, theirs in zip(self.captured, other.captured, strict=True)
         )
 
     def continued(self) -> "Transcript":
         """A transcript for what follows, which knows this one's tensors."""
         sequel = Transcript()
-        sequel._numbers, sequel._count, sequel.made = dict(self._numbers), self._count, self.made
+        sequel._numbers, sequel.tensors, sequel.made = dict(self._numbers), list(self.tensors), self.made
         return sequel
 
     def introduce(self, leaves: Iterable[Any]) -> None:
-        """Number the tensors that the run is given."""
+        """Number the tensors among these."""
         for leaf in leaves:
             if isinstance(leaf, Tensor):
-                self._number(leaf)
+                self._add(leaf)
+
+    def note_call(self, what: Any, args: Iterable[Any], kwargs: Any = None) -> None:
+        named = [*kwargs, self._arguments(kwargs.values())] if kwargs else None
+        self.calls.append((what, self._arguments(args), named))
 
     def note(self, what: Any, args: Iterable[Any], kwargs: Any = None, result: Any = None) -> None:
-        entry = [what, self._arguments(args)]
-        if kwargs:
-            entry += [*kwargs, self._arguments(kwargs.values())]
-        for made in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(made, Tensor):
-                entry += [made.dtype, made.requires_grad]
-                if (known := self._numbers.get(id(made))) is None or known[1]() is not made:
-                    self.made.append(self._number(made))
-        self.entries.append(entry)
+        self.note_call(what, args, kwargs)
+        self.results.append(self._result(result))
 
-    def _number(self, tensor: Tensor) -> weakref.ref[Tensor]:
-        self._count += 1
-        self._numbers[id(tensor)] = self._count, (reference := weakref.ref(tensor))
+    def _add(self, tensor: Tensor) -> weakref.ref[Tensor]:
+        self._numbers[id(tensor)] = len(self.tensors)
+        self.tensors.append(reference := weakref.ref(tensor))
         return reference
+
+    def _number(self, value: Any) -> int | None:
+        number = self._numbers.get(id(value))
+        return number if number is not None and self.tensors[number]() is value else None
+
+    def _result(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return Several(type(value), [self._result(item) for item in value])
+        if not isinstance(value, Tensor):
+            plain = isinstance(value, int | float | torch.dtype | torch.device | None)  # a string may show values
+            self.incomplete |= not plain
+            return value if plain else None
+        found = self._described(value)
+        if (number := self._number(value)) is not None:
+            return Known(number, found)
+        self.made.append(self._add(value))
+        return found and found._replace(base=self._number(internals.base(value)))
+
+    def _described(self, tensor: Tensor) -> Any:
+        dense = tensor.layout is torch.strided and not tensor.is_nested
+        self.incomplete |= not dense
+        return Made(Layout.of(tensor), tensor.requires_grad) if dense else None
 
     def _arguments(self, values: Iterable[Any]) -> list[Any]:
         written: list[Any] = []
         for value in values:
             kind = type(value)
-            if (known := self._numbers.get(id(value))) is not None and known[1]() is value:
-                written.append(known[0])
-            elif kind in _EXACT:
+            if kind in _EXACT:
                 written.append(value)
             elif kind is int or kind is bool or kind is float:  # 1, 1.0 and True are equal, and NaN is not NaN
                 written.append((repr(value),))
+            elif (number := self._number(value)) is not None:
+                written.append(number)
             else:
                 written.append((kind if kind in (list, tuple) else None, self._compound(value)))
         return written
@@ -76,9 +119,8 @@ class Transcript:
         if isinstance(value, list | tuple):
             return self._arguments(value)
         if isinstance(value, Tensor):
-            self.captured.append(self._number(value))
-            dense = value.layout is torch.strided and not value.is_nested
-            return "captured", value.requires_grad, dense and Layout.of(value)
+            self.captured.append(self._add(value))
+            return "captured", self._described(value)
         if isinstance(value, slice):
             return "slice", self._arguments((value.start, value.stop, value.step))
         if isinstance(value, np.ndarray | np.generic):

@@ -48,7 +48,7 @@ def checked_trace(bound: Bound, x: Packet, turn: Turn, states: States, mode: boo
     if _stores_a_tensor(watch):
         raise Unfaithful("it stores a tensor for later")
     trace, traced = _record(bound, x, turn, states, mode)
-    if traced.functions.entries != watch.functions.entries:
+    if traced.functions.calls != watch.functions.calls:
         raise Unfaithful(_ANOTHER_PATH)
     if not all(map(partial(_close, dtypes=trace.dtypes()), _traced_trial(trace, bound, x, turn, states), expected)):
         if watch.python_in_backward and not _eager_trial(bound, x, turn, states)[2].matches(backward):
@@ -63,7 +63,7 @@ def checked_trace(bound: Bound, x: Packet, turn: Turn, states: States, mode: boo
 
 
 def _record(bound: Bound, x: Packet, turn: Turn, states: States, mode: bool | str) -> tuple[Trace, Watch]:
-    watch, training = Watch(thorough=True, fake=True), turn.backward is not Backward.NONE
+    watch, training = Watch(fake=True), turn.backward is not Backward.NONE
     try:
         with torch.inference_mode(False):
             return Trace(watch.around(bound), x, turn.batch, states.get(bound.number), training, mode), watch
@@ -74,7 +74,7 @@ def _record(bound: Bound, x: Packet, turn: Turn, states: States, mode: bool | st
 
 
 def _eager_trial(bound: Bound, x: Packet, turn: Turn, states: States) -> tuple[_Results, Watch, Transcript]:
-    watch, backward, states = Watch(thorough=True), Transcript(), dict(states)
+    watch, backward, states = Watch(), Transcript(), dict(states)
     y, input_pass = eager([watch.around(bound)])(x.copied(), turn, states)
     values, gradients = _values(y, states.get(bound.number)), []
     if input_pass is not None:

@@ -1,8 +1,8 @@
 """Decides, for each call of a stage, whether its trace may stand in for its Python.
 
-A stage is traced once two eager calls in a row have done the same. In each later step its first call is eager again,
-and the trace serves the others only if that call still does the same. These calls are real microbatches, so a steady
-step repeats no work, and a stage that never does the same twice is called exactly as often as without `jit`.
+A stage is traced once two eager calls in a row have done the same. These are real microbatches, so a stage that never
+does the same twice is called exactly as often as without `jit`. In each later step the trace serves only after a check
+that the Python still does the same. That is a dry run where one can tell, and otherwise the step's first call, watched.
 """
 
 import warnings
@@ -18,6 +18,7 @@ from fpipe.stages.packets import Packet
 from fpipe.stages.segments import Backward, Bound, States, Turn, eager
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass, WeightPass, nothing_left
+from fpipe.stages.traced import dry_runs
 from fpipe.stages.traced.trace import Strides, Trace, check_stamp, stamp_of, strides_of
 from fpipe.stages.traced.transcripts import Transcript
 from fpipe.stages.traced.trials import Unfaithful, checked_trace
@@ -44,9 +45,9 @@ class Variant:
         self.fn, self._mode, self._history = fn, mode, history  # `fn` is held so that its id is not used again
         self.trace: Trace | None = None
         self._traced_in = -1  # a step
-        self._thorough = True
+        self._script: Transcript | None = None  # what a dry run is compared with, if one can check the trace
         self._reference: Watch | None = None  # the call that later ones are compared with
-        self._watched_in = -1  # the step of the last watched forward
+        self._watched_in = -1  # the step of the last watched forward or dry run
         self._ran_in = -1  # the step of the last eager forward
         self._ran: dict[int, set[Hashable]] = {}  # by stage: the microbatches that ran eagerly in that step
         self._backwards: dict[Strides, tuple[int, Transcript]] = {}  # the last watched ones, with their steps
@@ -63,7 +64,9 @@ class Variant:
         """Whether this call must run the stage's Python, even if there is a trace."""
         if self._watched_in != self._history.step:
             return True
-        if bound.number not in self._ran:  # its backward may come before that of the stage that was watched
+        if (
+            self._ran_in != self._history.step or bound.number not in self._ran
+        ):  # its backward may come before that of the stage that was watched
             return self._python_in_backward()
         return bound.stage.remat and turn.stream in self._ran[bound.number]  # to round as its first run did
 
@@ -95,19 +98,22 @@ class Variant:
         return y, if_unchanged
 
     def run(self, bound: Bound, x: Packet, turn: Turn, states: States, inputs: list[Tensor]) -> Forward:
-        """Run the stage's Python, for a call that may not replay.
-
-        If that makes a trace, the call may replay after all. So the first step rounds as the later ones do.
-        """
+        """Run the stage's Python, for a call that may not replay. If that allows it, the call replays after all."""
         if self._ran_in != self._history.step:
             self._ran_in, self._ran = self._history.step, {}
-        is_check, before = self._is_check(bound, turn), states.get(bound.number)
+        is_check, before = self._is_check(bound, turn), dict(states)
+        if self._script is not None and self._watched_in != self._history.step:
+            if dry_runs.repeats(self._script, bound, x, turn, states):
+                self._watched_in, self._changes = self._history.step, 0
+                return self.replay(bound, x, turn, states, inputs)
+            self._changed(bound, within_step=False)
         result = self._eagerly(bound, x, turn, states)
-        if self.trace is None or is_check:
+        if self._mode is not True and self.trace is None and self._reference is not None:
+            self._eagerly(bound, x, turn, dict(before))  # Trace at once, or this step would round unlike the next.
+        if self.trace is None or (is_check and self._script is None):
             self._ran.setdefault(bound.number, set()).add(turn.stream)
             return result
-        if bound.stage.state is not None:
-            states[bound.number] = before
+        states.update(before)
         return self.replay(bound, x, turn, states, inputs)
 
     def _eagerly(self, bound: Bound, x: Packet, turn: Turn, states: States) -> Forward:
@@ -116,7 +122,7 @@ class Variant:
             self._pause = max(0, self._pause - 1)
             with jitted.marked():
                 return eager([bound])(x.copied(), turn, states)
-        watch, before = Watch(thorough=self._thorough), dict(states)
+        watch, before = Watch(), dict(states)
         y, input_pass = eager([watch.around(bound)])(x.copied(), turn, states)
         self._judge_forward(watch, bound, x, turn, before)
         if input_pass is None or not watch.python_in_backward:
@@ -134,10 +140,12 @@ class Variant:
             self._reference = watch
         elif not watch.matches(self._reference):
             self._changed(bound, within_step=same_step)
-            self._reference = watch if watch.thorough and not self._pause else None
+            self._reference = None if self._pause else watch
         elif self.trace is None:
-            self._thorough = not watch.functions_suffice(self._reference)
+            suffice = watch.functions_suffice(self._reference)
             self._make_trace(bound, x, turn, states)
+            if suffice and not self._refused and dry_runs.repeats(watch.functions, bound, x, turn, states):
+                self._script = watch.functions
         elif not same_step and not watch.python_in_backward:
             self._changes = 0
 
@@ -195,4 +203,4 @@ class Variant:
         self._refused = True
 
     def _forget(self) -> None:
-        self.trace, self._reference, self._thorough, self._backwards = None, None, True, {}
+        self.trace, self._reference, self._script, self._backwards = None, None, None, {}

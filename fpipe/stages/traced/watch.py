@@ -1,14 +1,13 @@
 """Watches what a stage's Python does in one call.
 
-Whatever state the Python reads, it can reach the result only through the torch functions that it calls. Those are few,
-so listing them is cheap. A *thorough* watch lists the ATen operations too. It is for the stages that do something
-behind the functions' back, as TorchScript and `vmap` do, and for those with Python in their backward.
+Whatever state the Python reads, it reaches the result through the torch functions that it calls. The ATen operations
+are listed too, since TorchScript and `vmap` work behind the functions' back, and a backward has only operations.
 """
 
 import pickle
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,12 +22,13 @@ from fpipe.stages import internals, jitted
 from fpipe.stages.segments import Bound
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass
+from fpipe.stages.traced.signatures import settings
 from fpipe.stages.traced.transcripts import Transcript
-from fpipe.stages.trees import flatten
+from fpipe.stages.trees import Tree, flatten
 
 # Unless they return a tensor, these tell only what the signature says. Fake tensors call them on their own account.
-_QUERIES = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
-_QUERIES |= {"device.default", "layout.default"}
+QUERIES = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point"}
+QUERIES |= {"device.default", "layout.default"}
 
 
 class Watch:
@@ -37,28 +37,32 @@ class Watch:
     On `fake` tensors no operation is listed. They are followed only to leave out the functions that they call.
     """
 
-    def __init__(self, *, thorough: bool, fake: bool = False) -> None:
-        self.thorough, self.fake = thorough, fake
+    def __init__(self, *, fake: bool = False) -> None:
+        self.fake = fake
         self.functions, self.operations = Transcript(), Transcript()
         self.drew = False  # from Python's or NumPy's global generator
-        self.python_in_backward = False  # only a thorough watch finds that out
+        self.python_in_backward = False
         self.busy = False  # within a function or an operation
 
     def matches(self, earlier: "Watch") -> bool:
-        """Whether the stage did the same as under an earlier, thorough watch."""
-        if not self.thorough:
-            return self.functions.matches(earlier.functions)
-        return self.functions.entries == earlier.functions.entries and self.operations.matches(earlier.operations)
+        """Whether the stage did the same as under an earlier watch."""
+        return self.functions.calls == earlier.functions.calls and self.operations.matches(earlier.operations)
 
     def functions_suffice(self, earlier: "Watch") -> bool:
-        """Whether two matching thorough watches show that the stage's functions tell all that it does."""
+        """Whether two matching watches show that the stage's functions tell all that it does."""
         return not (self.python_in_backward or self.functions.incomplete) and self.functions.matches(earlier.functions)
 
     def around(self, bound: Bound) -> Bound:
         """The same stage, under this watch."""
 
         def fn(*args: Any) -> Any:
-            return self._call(bound.stage.fn, args)
+            entries = _nodes(args)
+            self.operations.introduce(flatten(args)[0])
+            with _Operations(self, self.operations):
+                result = self.call(bound.stage.fn, args, _Functions(self))
+            self.operations.note("return", flatten(result)[0])
+            self.python_in_backward |= _has_custom_function(_nodes(result), entries)
+            return result
 
         fn.__name__ = bound.stage.name
         return bound._replace(stage=replace(bound.stage, fn=fn))
@@ -75,22 +79,16 @@ class Watch:
         transcript.note("return", dx)
         return dx, transcript
 
-    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        transcripts = (self.functions, self.operations) if self.thorough else (self.functions,)
-        given = flatten(args)[0]
-        for transcript in transcripts:
-            transcript.introduce(given)
-        entries = _nodes(given) if self.thorough else set()
+    def call(self, fn: Callable[..., Any], args: Sequence[Any], mode: TorchFunctionMode) -> Any:
+        """Call a stage's function under a `mode` that notes its calls. Its arguments and result are noted here."""
+        self.functions.introduce(flatten(args)[0])
         hooks = internals.hooks_registered()
-        operations = _Operations(self, self.operations) if self.thorough else nullcontext()
-        with self._watching(), jitted.marked(), operations, _Functions(self):
+        with self._watching(), jitted.marked(), mode:
             result = fn(*args)
         hooked = internals.hooks_registered() != hooks
         leaves, structure = flatten(result)
-        for transcript in transcripts:
-            transcript.note(("return", structure, hooked), leaves)
-        if self.thorough and torch.is_grad_enabled():
-            self.python_in_backward |= hooked or _has_custom_function(_nodes(leaves), entries)
+        self.functions.note(("return", structure, hooked), leaves)
+        self.python_in_backward |= hooked and torch.is_grad_enabled()
         return result
 
     @contextmanager
@@ -109,13 +107,12 @@ class _Functions(TorchFunctionMode):
         watch = self._watch
         if watch.busy:
             return func(*args, **(kwargs or {}))
-        watch.busy = True
+        watch.busy, now = True, settings()
         try:
             result = func(*args, **(kwargs or {}))
-            if isinstance(result, Tensor) or func.__name__ not in _QUERIES:
-                packing = internals.saved_tensors_are_hooked()
-                watch.functions.note((func, torch.is_grad_enabled(), packing), args, kwargs, result)
-                watch.python_in_backward |= packing
+            if isinstance(result, Tensor) or func.__name__ not in QUERIES:
+                watch.functions.note((func, now), args, kwargs, result)
+                watch.python_in_backward |= now.saving_is_hooked
         finally:
             watch.busy = False
         return result
@@ -171,8 +168,8 @@ def _python_generators() -> tuple[Any, ...]:
     return random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _nodes(leaves: list[Any]) -> set[Any]:
-    return {leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)}
+def _nodes(tree: Tree) -> set[Any]:
+    return {leaf.grad_fn for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)}
 
 
 def _has_custom_function(roots: set[Any], entries: set[Any]) -> bool:
