@@ -17,8 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from fpipe.errors import Error
 from fpipe.stages import keys
+from fpipe.stages.engines import Engines
 from fpipe.stages.packets import pack
-from fpipe.stages.segments import Backward, Bound, Turn, compose, eager
+from fpipe.stages.segments import Backward, Bound, Turn, eager
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
 from fpipe.stages.traced import Tracer, cuts, modes
@@ -480,7 +481,7 @@ def test_parameters_may_be_freed_and_refilled_between_actions():
 @pytest.mark.parametrize("first", [lambda p, x, _: linear(p, x).exp(), lambda p, x, _: linear(p, x).exp()[1:].t()])
 def test_an_eager_neighbour_cannot_corrupt_what_a_trace_holds(first):
     stages = [bind(first, trainable(weights()), jit=True), bind(lambda p, x, _: x.mul_(2), None, 1)]
-    segment, x = compose(stages, Tracer()), trainable(randn(4, 6))
+    segment, x = Engines().segment(stages), trainable(randn(4, 6))
     with torch.no_grad():
         segment(pack(x).detached(), turn_for(), {})
     with pytest.raises(Error, match="changed in place"):

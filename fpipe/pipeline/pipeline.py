@@ -20,7 +20,7 @@ from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
-from fpipe.stages.paths import subtree
+from fpipe.stages.paths import Finder
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
@@ -192,10 +192,11 @@ class Pipeline:
         return holders
 
     def _is_like_params(self, tree: Tree) -> bool:
+        finder = Finder(tree)
         try:
             for stage in self.stages:
                 for path in flatten(stage.params)[0]:
-                    subtree(tree, path or "")
+                    finder.find(path or "")
         except (KeyError, AttributeError):
             return False
         return True

@@ -1,44 +1,85 @@
 """What runs a pipeline's stages, and what it learns about them from one step to the next."""
 
+import weakref
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import groupby
 
+from torch import Tensor
+
+from fpipe.stages.audit import Audit
+from fpipe.stages.audited import Audited, Audits
 from fpipe.stages.packets import Packet
 from fpipe.stages.pending import arrived, has_arrived
-from fpipe.stages.segments import Bound, Compiler, Segment, States, Turn, compose
+from fpipe.stages.remat import not_repeatable, rematerialised
+from fpipe.stages.segments import Bound, Compiler, Segment, States, Turn, chained
 from fpipe.stages.tape import InputPass
 from fpipe.stages.trees import flatten
 
+_Forward = tuple[Packet, InputPass | None]
+
 
 class Engines:
-    """The eager and the traced engine of one pipeline.
-
-    `nonlinear` becomes True, and stays so, once a stage's backward has been seen not to be linear in its cotangent.
-    """
+    """The eager and the traced engine of one pipeline, and the audits of its stages."""
 
     def __init__(self) -> None:
-        self.nonlinear = False
+        self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
+        self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
+        self._verdicts: dict[tuple[int, str], Tensor] = {}  # by stage: whether a rerun differed, on the device
+
+    @property
+    def nonlinear(self) -> bool:
+        """Becomes True, and stays so, once a stage's backward has been seen not to be linear in its cotangent."""
+        return any(audits.training.conduct.nonlinear for audits in self._audits.values())
 
     def finish(self) -> None:
         """End a rank's row: raise any verdict that was put off, and forget what belongs to this step."""
+        for audits in self._audits.values():
+            audits.training.give_up()
+        verdicts, self._verdicts = self._verdicts, {}
+        for stage, differed in verdicts.items():
+            if differed:
+                raise not_repeatable(*stage)
 
     def segment(self, stages: Sequence[Bound]) -> Segment:
-        """One segment for neighbouring stages, for one step."""
-        segment = compose(stages, lambda bounds, option: self._tracer(bounds, option))
-        return partial(self._fetching, stages[0].number, segment)
+        """One segment for neighbouring stages, for one step. Each with `remat` stands alone; others run together."""
+        segments = []
+        for (_, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
+            bounds = list(run)
+            segment = self._audited(bounds)
+            if alone is not None:
+                stage = alone, bounds[0].stage.name
+                self._verdicts.pop(stage, None)  # of a step that failed
+                segment = partial(rematerialised, segment, partial(self._judge, stage))
+            segments.append(segment)
+        whole = segments[0] if len(segments) == 1 else partial(chained, segments)
+        return partial(self._fetching, stages[0].number, whole)
 
-    def _fetching(
-        self, first: int, inner: Segment, x: Packet, turn: Turn, states: States
-    ) -> tuple[Packet, InputPass | None]:
+    def _fetching(self, first: int, inner: Segment, x: Packet, turn: Turn, states: States) -> _Forward:
         """Run a segment with plain tensors for the leaves of the batch that it has read before."""
-        if len(turn.generators) == 1:  # on the host, where nothing is pending
+        if len(turn.generators) < 2:  # on the host, where nothing is pending
             return inner(x, turn, states)
         leaves, structure = flatten(turn.batch)
         given = [arrived(leaf) if (first, at) in self._read else leaf for at, leaf in enumerate(leaves)]
         result = inner(x, turn._replace(batch=structure.unflatten(given)), states)
         self._read |= {(first, at) for at, leaf in enumerate(leaves) if has_arrived(leaf)}
         return result
+
+    def _judge(self, stage: tuple[int, str], differed: Tensor) -> None:
+        """To read a device's tensor now would make the schedule wait for it."""
+        if not differed.is_cpu:
+            self._verdicts[stage] = differed | self._verdicts.get(stage, False)
+        elif differed:
+            raise not_repeatable(*stage)
+
+    def _audited(self, bounds: Sequence[Bound]) -> Segment:
+        if (key := (bounds[0].number, bounds[-1].number)) not in self._audits:
+            self._audits[key] = Audits(Audit(self._trained), Audit(self._trained))
+        if not self._audits[key].training.passed:
+            self._trained |= {x.data_ptr(): x for bound in bounds for x in bound.trained if type(x) is Tensor}
+        option = bounds[0].stage.jit
+        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
 
     @cached_property
     def _tracer(self) -> Compiler:

@@ -1,13 +1,15 @@
 """The private torch names that the eager stages and the worlds use, apart from the saved operands of `products`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def grad(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[Any], retain: bool) -> tuple[Any, ...]:
@@ -104,3 +106,35 @@ def outside_transforms() -> Iterator[None]:
     """What is done within is seen by no `torch.func` transform, function mode or dispatch mode."""
     with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+def sequence_number(node: Any) -> int:
+    """Autograd numbers its nodes in the order in which it makes them."""
+    return int(node._sequence_nr())
+
+
+def nodes_made() -> int:
+    """A number that rises with each autograd node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node, or None for one of torch's own operators."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """What is done within reaches no `__torch_function__`."""
+    return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """What is done within is not seen by a counter of FLOPs or memory."""
+    return _disable_current_modes()
+
+
+def never_compiled(fn: _Function) -> _Function:
+    """Keeps Dynamo from compiling a function that runs between two of its graphs, and does not import it."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return fn

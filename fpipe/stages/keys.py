@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,3 +56,8 @@ def borrowed(device: torch.device) -> Iterator[tuple[torch.Generator, ...]]:
             generator.set_state(state)
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def python_generators() -> tuple[Any, ...]:
+    """The generators behind the functions of `random` and of `np.random`."""
+    return random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]

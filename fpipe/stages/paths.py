@@ -65,11 +65,6 @@ def _splits(path: str) -> list[tuple[str, str]]:
     return [(".".join(parts[:at]), ".".join(parts[at:])) for at in range(1, len(parts))]
 
 
-def subtree(tree: Tree, path: str) -> Tree:
-    """One look-up. For many in the same tree, keep a `Finder`."""
-    return tree[path] if isinstance(tree, dict) and path and path in tree else Finder(tree).find(path)
-
-
 def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name: str) -> list[Selection]:
     """Resolve each (who asks, pytree of paths), and report every path that names nothing."""
     places = Finder(structure.unflatten(range(structure.size)))

@@ -45,6 +45,7 @@ class Survey(NamedTuple):
     foreign: list[Tensor]  # leaves that require grad and are not the stage's
     reaches_input: bool
     reentrant: bool
+    nodes: set[Node]  # all that the input pass runs
 
 
 def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor]) -> Survey:
@@ -74,7 +75,8 @@ def survey(roots: Iterable[Node], entry: Node, leaves: Mapping[int, Tensor]) -> 
             if child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return Survey(*settle(sites, early), foreign, entry is not None and entry in seen, reentrant)
+    seen.remove(None)
+    return Survey(*settle(sites, early), foreign, entry in seen, reentrant, seen)
 
 
 def settle(sites: list[Site], early: dict[int, Tensor]) -> tuple[list[Site], list[Tensor]]:

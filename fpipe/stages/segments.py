@@ -1,10 +1,8 @@
-"""Runs neighbouring stages as one function with a split backward, whatever engine each of them asks for."""
+"""Runs neighbouring stages as one function with a split backward."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +12,10 @@ from fpipe.stages import tape
 from fpipe.stages.containers import changed_path, fresh
 from fpipe.stages.keys import derive, seed_all
 from fpipe.stages.packets import Packet
-from fpipe.stages.pending import arrived
 from fpipe.stages.reducers import only_loss_differentiable
-from fpipe.stages.samples import alike, sample
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
-from fpipe.stages.tape import Cotangents, InputPass, WeightPass
+from fpipe.stages.tape import Cotangents, InputPass, Tape, WeightPass
 from fpipe.stages.trees import Tree, flatten
 
 
@@ -39,6 +35,7 @@ class Bound(NamedTuple):
     params: Tree
     trained: tuple[Tensor, ...]
     gives_loss: bool
+    tied: tuple[Tensor, ...] = ()  # those of `trained` that an earlier stage reads too
 
 
 class Turn(NamedTuple):
@@ -49,31 +46,21 @@ class Turn(NamedTuple):
     generators: tuple[torch.Generator, ...]
     stream: tuple[int, int, int]  # key, replica, microbatch
 
-    def seed(self, number: int) -> None:
-        """Start the random numbers of the user's stage `number`."""
-        seed_all(self.generators, derive(*self.stream, number))
+    def seed(self, number: int, *part: str) -> None:
+        """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""
+        seed_all(self.generators, derive(*self.stream, number, *part))
 
 
 # The state of stateful stages, by number. A segment replaces its own entries, and never changes their tensors.
 States = dict[int, Tree]
 # Takes and returns detached packets. The input pass is None if no backward follows.
 Segment = Callable[[Packet, Turn, States], tuple[Packet, InputPass | None]]
+# Is told which stage begins, and with what activation.
+Enter = Callable[[Bound, Tree], None]
+# Like a segment, but it returns the tape.
+Recorder = Callable[[Packet, Turn, States, Enter | None], tuple[Packet, Tape | None]]
 # Makes a segment of neighbours that share a `jit` setting.
 Compiler = Callable[[Sequence[Bound], bool | str], Segment]
-
-
-def compose(stages: Sequence[Bound], compiler: Compiler) -> Segment:
-    """One segment for all of `stages`. A rematerialised stage stands alone; other neighbours run together."""
-    segments = []
-    for (jit, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
-        bounds = list(run)
-        segment = partial(_with_whole_batch, compiler(bounds, jit)) if jit else eager(bounds)
-        segments.append(segment if alone is None else partial(_rematerialised, segment))
-    return segments[0] if len(segments) == 1 else partial(chained, segments)
-
-
-def _with_whole_batch(inner: Segment, x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
-    return inner(x, turn._replace(batch=fresh(turn.batch, arrived)), states)
 
 
 def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
@@ -108,21 +95,25 @@ def _with_state(stage: Stage, params: Tree, x: Tree, batch: Tree, state: Tree) -
     return result[0], found.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in after])
 
 
-def eager(stages: Sequence[Bound], *, trial: bool = False) -> Segment:
-    """No backward follows a `trial`, so its graph is checked at once."""
+def recorder(stages: Sequence[Bound]) -> Recorder:
+    """Runs the stages' Python under autograd."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
     # The stages of one module offer to share a run of its Python.
     join = getattr(stages[0].stage.fn, "join", None)
     joined = join and join([bound.stage for bound in stages])
 
-    def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+    def record(x: Packet, turn: Turn, states: States, enter: Enter | None) -> tuple[Packet, Tape | None]:
         def run(activation: Tree) -> Tree:
             if joined:
+                if enter:
+                    enter(stages[0], activation)
                 activation = joined(
                     [b.params for b in stages], activation, turn.batch, lambda at: turn.seed(stages[at].number)
                 )
                 return only_loss_differentiable(activation) if stages[-1].gives_loss else activation
             for bound in stages:
+                if enter:
+                    enter(bound, activation)
                 turn.seed(bound.number)
                 activation = invoke(bound, activation, turn.batch, states)
             return activation
@@ -130,41 +121,20 @@ def eager(stages: Sequence[Bound], *, trial: bool = False) -> Segment:
         if turn.backward is Backward.NONE:
             return tape.call(run, x).detached(), None
         with torch.enable_grad():
-            y, recorded = tape.record(run, leaves, x, strict=True)
-        if trial:
-            recorded.survey(recorded.roots)
-        return y, recorded.pull
+            return tape.record(run, leaves, x, strict=True)
+
+    return record
+
+
+def eager(stages: Sequence[Bound]) -> Segment:
+    """The eager engine, without an audit."""
+    record = recorder(stages)
+
+    def segment(x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
+        y, recorded = record(x, turn, states, None)
+        return y, recorded and recorded.pull
 
     return segment
-
-
-def _rematerialised(inner: Segment, x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:
-    if turn.backward is Backward.NONE:
-        return inner(x, turn, states)
-    before = dict(states)
-    # The first run records a graph only to drop it. That way both runs choose the same kernels.
-    y, _ = inner(x.copied(), turn, states)
-    seen = _samples(y)
-
-    def input_pass(dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:
-        if all(cotangent is None for cotangent in dy):
-            return (None,) * len(x.wanted), tape.nothing_left
-        again, pull = inner(x, turn, before)
-        assert pull is not None
-        if len(found := _samples(again)) != len(seen) or not all(map(alike, seen, found)):
-            raise Error(
-                "A stage with remat=True gave another result when it ran again. It must be a pure function, and draw "
-                "random numbers from torch's default generator only."
-            )
-        del again
-        return pull(dy, sums)
-
-    return y, input_pass
-
-
-def _samples(y: Packet) -> list[list[Any]]:
-    """Of the host's tensors only: reading a device's would make the schedule wait for it."""
-    return [sample(y.tensors[at]) for at in y.wanted if type(y.tensors[at]) is Tensor and y.tensors[at].is_cpu]
 
 
 def chained(segments: Sequence[Segment], x: Packet, turn: Turn, states: States) -> tuple[Packet, InputPass | None]:

@@ -21,6 +21,7 @@ Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; Non
 WeightPass = Callable[[Sums], None]
 InputPass = Callable[[Cotangents, Sums], tuple[Cotangents, WeightPass]]
 
+_LONG_GRAPH = 500  # nodes
 _UNOBSERVED: AbstractContextManager[Mapping[int, Tensor | None]] = nullcontext(MappingProxyType({}))
 
 
@@ -41,6 +42,7 @@ class _Enter(torch.autograd.Function):
 class Tape(NamedTuple):
     """A recorded forward. It holds the graph, and neither the inputs nor the outputs."""
 
+    nodes: list[Node]  # of a long graph, once it has been walked; first, since a tuple lets go of its last field first
     roots: tuple[GradientEdge, ...]
     entry: Node
     inputs: int
@@ -50,6 +52,10 @@ class Tape(NamedTuple):
 
     def survey(self, roots: Sequence[GradientEdge]) -> Survey:
         found = survey([root.node for root in roots], self.entry, self.leaves)
+        if len(found.nodes) > max(_LONG_GRAPH, len(self.nodes)):
+            # A node that Python has seen frees the nodes behind it recursively, which would overflow the stack. This
+            # list holds them, and lets go of the latest first.
+            self.nodes[:] = sorted(found.nodes, key=internals.sequence_number)
         if self.strict and (captured := [x for x in found.foreign if isinstance(x, torch.nn.Parameter)]):
             raise Error(
                 f"A stage captures an nn.Parameter of shape {tuple(captured[0].shape)}, which would get no gradient. "
@@ -57,17 +63,25 @@ class Tape(NamedTuple):
             )
         return found
 
-    def pull(self, dy: Cotangents, sums: Sums, *, retain: bool = False) -> tuple[Cotangents, WeightPass]:
-        """The input pass. Cheap and opaque weight gradients go into `sums` now; the products wait for the result."""
+    def pull(
+        self, dy: Cotangents, sums: Sums, *, retain: bool = False, defer: bool = True
+    ) -> tuple[Cotangents, WeightPass]:
+        """The input pass. Cheap and opaque weight gradients go into `sums` now.
+
+        The products wait for the weight pass that is returned, unless `defer` is False.
+        """
         roots = [root for root, cotangent in zip(self.roots, dy, strict=True) if cotangent is not None]
         cotangents = [cotangent for cotangent in dy if cotangent is not None]
-        sites, early, foreign, reaches_input, reentrant = self.survey(roots)
+        sites, early, foreign, reaches_input, reentrant, _ = self.survey(roots)
         with without_autocast():
             if reentrant:
                 return self._pull_whole(roots, cotangents, sums, retain), nothing_left
-            if self.hooked:
+            if not defer:
+                sites, early = settle(sites, {id(x): x for x in early + [x for site in sites for x in site.leaves]})
+            elif self.hooked:
                 sites, early = settle(sites, {id(x): x for x in early + _behind_node_hooks(sites)})
             products = [product(site, self.hooked) for site in sites]
+            versions = [internals.version(job.other) for job in products]
             inputs = [GradientEdge(self.entry, at) for at in range(self.inputs)] if reaches_input else []
             targets = [*early, *inputs, *[GradientEdge(site.node, 0) for site in sites]]
             targets += foreign  # A function that hides its parameters may hang on such a leaf alone, and must run.
@@ -77,7 +91,7 @@ class Tape(NamedTuple):
             _collect(self.leaves.values(), sums)
         first = len(early) + len(inputs)
         jobs = [
-            (job, cotangent, internals.version(job.other) + internals.version(cotangent))
+            (job, cotangent, versions[at] + internals.version(cotangent))
             for at, job in enumerate(products)
             if (cotangent := hooked.get(at, grads[first + at])) is not None
         ]
@@ -106,7 +120,7 @@ def record(
     hooks = internals.hooks_registered()
     y = call(fn, x)
     roots = tuple([get_gradient_edge(y.tensors[at]) for at in y.wanted])
-    return y.detached(), Tape(roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks, strict)
+    return y.detached(), Tape([], roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks, strict)
 
 
 def call(fn: Callable[[Tree], Tree], x: Packet) -> Packet:
@@ -153,7 +167,10 @@ def _weight_pass(jobs: list[tuple[Product, Tensor, int]], shared: bool, sums: Su
         while jobs:
             job, cotangent, version = jobs.pop()
             if internals.version(job.other) + internals.version(cotangent) != version:
-                raise Error("A tensor that the weight gradient needs was changed in place after the input gradient.")
+                raise Error(
+                    "A tensor that the weight gradient needs was changed in place during or after the input gradient. "
+                    "Change a clone."
+                )
             if (grad := job.compute(job.other, cotangent, sums)) is not None:
                 roots.append(job.edge)
                 cotangents.append(grad)

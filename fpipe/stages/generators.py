@@ -1,0 +1,104 @@
+"""Finds the random generators that a stage brings along, which no `key` sets.
+
+A draw from one of NumPy's or Python's cannot be watched, so they are looked for among what the stage's code names.
+"""
+
+import pickle
+import random
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.stages import keys
+
+_KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
+_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules"
+_ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
+_ATOMS = type(None), bool, int, float, str, bytes, Tensor, np.ndarray
+_MOST_OBJECTS, _MOST_ITEMS = 5000, 200
+
+
+class Found(NamedTuple):
+    generators: list[Any]
+    makes_one: bool  # whether the code names a way to make a generator, which it may leave unseeded
+
+
+def state_of(generator: Any) -> Any:
+    """A value that every draw changes."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
+
+
+def find(roots: Iterable[Any]) -> Found:
+    """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
+    queue, names = deque(roots), set(_CALLED_FOR_YOU)
+    unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # attributes that no code has named yet
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_OBJECTS:
+        node = queue.popleft()
+        if id(node) in seen or issubclass(type(node), _ATOMS):
+            continue
+        seen[id(node)] = node
+        if type(node) is FunctionType and not _is_library(node.__module__):
+            used = set(_names(node.__code__))
+            queue += [node.__globals__[name] for name in used if name in node.__globals__]
+            queue += [value for name in used - names for value in unnamed.pop(name, ())]
+            names |= used
+        queue += _contents(node)
+        for name, value in _attributes(node):
+            (queue if name in names else unnamed[name]).append(value)
+    defaults = keys.python_generators()
+    generators = [node for node in seen.values() if issubclass(type(node), _KINDS) and node not in defaults]
+    from_the_system = any(isinstance(generator, random.SystemRandom) for generator in generators)
+    return Found(generators, from_the_system or not _ENTROPY.isdisjoint(names))
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _contents(node: Any) -> list[Any]:
+    """What is reached without a name."""
+    kind = type(node)
+    if kind is FunctionType:
+        found = [node.__defaults__, node.__kwdefaults__]
+        for cell in node.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                found.append(cell.cell_contents)
+        return found
+    if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
+        return [getattr(node, "__self__", None), getattr(node, "__func__", None)]
+    if issubclass(kind, partial):
+        return [node.func, node.args, node.keywords]
+    if issubclass(kind, dict | list | tuple):
+        return list(node.values() if isinstance(node, dict) else node) if len(node) <= _MOST_ITEMS else []
+    return list(node.__bases__) if issubclass(kind, type) else [kind]
+
+
+def _attributes(node: Any) -> list[tuple[str, Any]]:
+    if issubclass(type(node), type):
+        return [] if _is_library(node.__module__) else list(vars(node).items())
+    try:
+        found = object.__getattribute__(node, "__dict__")  # runs none of the object's own code
+    except AttributeError:
+        return []
+    return [] if type(node) is ModuleType and _is_library(found.get("__name__")) else list(found.items())

@@ -1,0 +1,215 @@
+"""Watches one call of some stages: what it writes, what it draws from, and what it differentiates.
+
+It is a function mode. A dispatch mode would make torch choose other kernels, and the call round differently.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from fpipe.errors import Error
+from fpipe.stages import derivatives, dtensors, internals
+from fpipe.stages.fingerprints import fingerprint, plain
+from fpipe.stages.paths import Finder
+from fpipe.stages.pending import Pending, has_arrived
+from fpipe.stages.segments import Bound
+from fpipe.stages.trees import Tree, flatten
+
+_SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
+_HUGE = 1 << 26  # elements that are not worth reading
+_COLLECTIVES = "torch.distributed", "torch._ops._c10d", "torch._ops.c10d"
+
+
+class _Values:
+    """What a tensor held at some time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._address = tensor.detach(), tensor.data_ptr()
+        self._original = tensor
+        self._copy = tensor.detach().clone() if tensor.numel() <= _SMALL and tensor.is_contiguous() else None
+        self._fingerprint = self._read()
+
+    def _read(self) -> Tensor:
+        return fingerprint(self._tensor if self._tensor.numel() <= _HUGE else None)
+
+    def changed(self) -> bool:
+        if self._original.data_ptr() != self._address:
+            return True
+        # Some libraries free a tensor's memory once they have used it.
+        return bool(self._tensor.untyped_storage().nbytes()) and not torch.equal(self._read(), self._fingerprint)
+
+    def restore(self) -> None:
+        if self._copy is not None:
+            self._tensor.data.copy_(self._copy)
+
+
+@dataclass
+class Memory:
+    """A storage that the call did not make, as far as could be seen."""
+
+    name: str | None  # None unless it is the batch's or a parameter's
+    shape: tuple[int, ...]
+    values: list[_Values] = field(default_factory=list)
+    # By id, each tensor on it with its first version. `.data` counts its own versions.
+    views: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+
+    def add(self, tensor: Tensor) -> None:
+        self.views.setdefault(id(tensor), (tensor, internals.version(tensor)))
+
+    def changed(self) -> bool:
+        """Values are compared too, since some kernels, such as BatchNorm's, raise no version."""
+        return any(internals.version(view) != version for view, version in self.views.values()) or any(
+            values.changed() for values in self.values
+        )
+
+    def restore(self) -> None:
+        for values in self.values:
+            values.restore()
+
+
+class Observer(TorchFunctionMode):
+    """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
+
+    def __init__(self, bounds: Sequence[Bound], batch: Tree) -> None:
+        super().__init__()
+        self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
+        self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
+        self.dtypes: set[torch.dtype] = set()
+        self.communicates = False
+        self.in_forward = True
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._memory: dict[UntypedStorage, Memory] = {}
+        self._inputs: set[Hashable] = set()
+        self._batch = dict(_named_leaves(batch, ""))
+        self._pending: dict[int, str] = {}
+        self._shared: set[int] = set()
+        with internals.outside_transforms():
+            for bound in bounds:
+                for path, leaf in _parameters(bound):
+                    self._given(leaf, f"the parameter {path!r}")
+            for path, leaf in self._batch.items():
+                self._given(leaf, f"the batch{path and f' at {path!r}'}")
+
+    def enter(self, bound: Bound, activation: Tree) -> None:
+        """Note that a stage begins. It may change its activation."""
+        tensors = [leaf for leaf in flatten(activation)[0] if isinstance(leaf, Tensor)]
+        with internals.outside_transforms():
+            self._inputs = derivatives.edges_of(tensors)
+            self._shared = set(map(id, [*self._batch.values(), *bound.tied]))
+            for tensor in tensors:
+                self._result(tensor)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether the call was seen to make this tensor, or was given it."""
+        storage = _storage(tensor)
+        return (
+            storage is not None
+            and id(tensor) not in self.strangers
+            and (storage in self._made or storage in self._memory)
+        )
+
+    def written(self) -> Mapping[UntypedStorage, Memory]:
+        """What the call changed and may have captured. A change to a parameter or the batch is an error."""
+        with internals.outside_transforms():
+            changed = {storage: memory for storage, memory in self._memory.items() if memory.changed()}
+            given = [memory for memory in changed.values() if memory.name]
+            for memory in given:
+                memory.restore()
+        if given:
+            raise Error(
+                f"A stage changed {given[0].name} in place. Change a clone, or pass what should change as state."
+            )
+        return changed
+
+    @internals.never_compiled
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        operands = list(_operands([*args, *kwargs.values()]))
+        self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
+        with internals.without_function_modes():
+            if self.in_forward and func in derivatives.DIFFERENTIATE:
+                derivatives.check(func, args, kwargs, self._inputs, self._shared)
+            for operand in operands:
+                self._operand(operand)
+        result = func(*args, **kwargs)
+        with internals.without_function_modes():
+            for operand in filter(has_arrived, operands):
+                if name := self._pending.pop(id(operand), None):
+                    self._given(operand.moved, name)
+            for tensor in _operands([result]):
+                if isinstance(tensor, Tensor):
+                    self._result(tensor)
+        return result
+
+    def _given(self, tensor: Tensor, name: str) -> None:
+        if type(tensor) is Pending:
+            self._pending[id(tensor)] = name
+        elif (storage := _storage(tensor)) is not None:
+            self._watch(tensor, storage, name)
+
+    def _operand(self, operand: Any) -> None:
+        if isinstance(operand, torch.Generator):
+            self.generators[id(operand)] = operand
+            return
+        self.communicates |= dtensors.is_dtensor(operand)
+        if (storage := _storage(operand)) is None or storage in self._made:
+            return
+        memory = self._memory.get(storage)
+        if memory is None or id(operand) not in memory.views:
+            self.strangers[id(operand)] = operand
+            (memory or self._watch(operand, storage, None)).add(operand)
+
+    def _result(self, tensor: Tensor) -> None:
+        self.dtypes.add(tensor.dtype)
+        if (storage := _storage(tensor)) in self._memory:
+            self._memory[storage].add(tensor)
+        elif storage is not None:
+            self._made.add(storage)
+
+    def _watch(self, tensor: Tensor, storage: UntypedStorage, name: str | None) -> Memory:
+        memory = self._memory.setdefault(storage, Memory(name, tuple(tensor.shape)))
+        if id(tensor) not in memory.views and (dense := plain(tensor)) is not None:
+            with internals.outside_transforms():
+                memory.values.append(_Values(dense))
+        memory.add(tensor)
+        return memory
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    if type(tensor) is Pending or (dense := plain(tensor)) is None or not dense.numel():
+        return None
+    try:
+        storage = dense.untyped_storage()
+        return storage if storage.data_ptr() else None
+    except (NotImplementedError, RuntimeError):  # the wrappers of `torch.func` have none
+        return None
+
+
+def _operands(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, Tensor | torch.Generator):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _operands(value)
+
+
+def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    leaves, structure = flatten(tree)
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        if isinstance(leaf, Tensor):
+            yield ".".join(filter(None, (prefix, path))), leaf
+
+
+def _parameters(bound: Bound) -> Iterator[tuple[str, Tensor]]:
+    """The stage's tensors, with their paths in the whole tree."""
+    prefixes, structure = flatten(bound.stage.params)
+    own = Finder(bound.params)
+    for place, prefix in zip(structure.paths(), prefixes, strict=True):
+        yield from _named_leaves(own.find(place), prefix or "")
