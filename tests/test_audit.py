@@ -159,6 +159,18 @@ def test_a_trained_parameter_cannot_be_captured():
         pipe.value_and_grad(params, batch)
 
 
+def test_a_derivative_by_a_leaf_that_an_earlier_stage_reads_is_refused():
+    def by_the_weight(p, h, b):
+        return h @ torch.autograd.grad((h @ p["w"]).sin().sum(), p["w"], create_graph=True)[0]
+
+    stages, params, batch = model(by_the_weight)
+    batch = fp.Microbatches([batch] * 3)
+    close(next(on_every_layout(stages, params, batch)), autograd(stages, params, batch))
+    stages[0] = fp.Stage(lambda p, _, b: b["x"] @ p[0] @ p[1], ("a", "b.w"))
+    with fp.local(3) as world, pytest.raises(fp.Error, match="derivative through"):
+        step(world, stages, fp.schedules.gpipe(3, 3), params, batch)
+
+
 def test_a_derivative_that_begins_in_a_later_step_is_refused():
     stages, params, batch = model(lambda p, x, b: penalty(p, x, b) if b["on"] else x["h"] @ p["w"])
     stages[0] = fp.Stage(with_skip, "a")

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     frozen: frozenset[int]
     description: str
     rules: Rules  # for combining the replicas' state
+    readers: Sequence[Sequence[int]]  # the stages of each leaf
 
 
 def resolve(
@@ -54,7 +55,7 @@ def resolve(
     unnamed = tuple(at for at, numbers in enumerate(readers) if not numbers)
     description = f"{len(paths)} leaves, {len(fixed)} frozen, {digest((paths, sorted(fixed)))}"
     rules = Rules.of(stages, selections, paths) if field == "state" else Rules((), ())
-    return Layout(paths, selections, holders, unnamed, fixed, description, rules)
+    return Layout(paths, selections, holders, unnamed, fixed, description, rules, readers)
 
 
 def check_tensors(leaves: Sequence[Any], structure: Structure) -> None:

@@ -147,9 +147,9 @@ def run(
 def _bind(step: Step, number: int, leaves: Mapping[int, Any], trained: frozenset[int]) -> Bound:
     selection = step.layout.selections[number]
     own = tuple([leaves[at] for at in selection.used if at in trained])
-    return Bound(
-        number, step.stages[number], selection.take(leaves), own, step.train and number == len(step.stages) - 1
-    )
+    tied = tuple([leaves[at] for at in selection.used if step.layout.readers[at][0] < number])
+    gives_loss = step.train and number == len(step.stages) - 1
+    return Bound(number, step.stages[number], selection.take(leaves), own, gives_loss, tied)
 
 
 def _watch(layout: Layout, leaves: list[tuple[int, Any]], batches: Sequence[Tree]) -> Callable[[], None]:

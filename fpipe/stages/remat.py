@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages import tape
+from fpipe.stages import internals, tape
 from fpipe.stages.fingerprints import differs, fingerprint, tolerance
 from fpipe.stages.packets import Packet
 from fpipe.stages.segments import Backward, Segment, States, Turn
@@ -48,4 +48,5 @@ def not_repeatable(number: int, name: str) -> Error:
 
 
 def _fingerprints(y: Packet) -> list[Tensor]:
-    return [fingerprint(y.tensors[at]) for at in y.wanted]
+    with internals.without_dispatch_modes():
+        return [fingerprint(y.tensors[at]) for at in y.wanted]

@@ -35,7 +35,7 @@ class Bound(NamedTuple):
     params: Tree
     trained: tuple[Tensor, ...]
     gives_loss: bool
-    tied: tuple[Tensor, ...] = ()  # those of `trained` that an earlier stage reads too
+    tied: tuple[Tensor, ...] = ()  # the leaves in `params` that an earlier stage reads too
 
 
 class Turn(NamedTuple):
