@@ -271,7 +271,7 @@ def a_leaf_in_column_order():
 @case
 def autocast_inside():
     def fn(p, h, _):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(h.device.type, torch.bfloat16):
             return h + F.linear(h.float(), p["w"].float(), p["b"].float()).double().tanh()
 
     return variant(*[fn] * 4, tolerance=2e-2)

@@ -80,7 +80,8 @@ def autograd(stages, params, batch, frozen=()):
 
 def close(actual, expected, tolerance=1e-8):
     assert optree.tree_structure(actual) == optree.tree_structure(expected)
-    torch.testing.assert_close(optree.tree_leaves(actual), optree.tree_leaves(expected), rtol=tolerance, atol=tolerance)
+    leaves = map(optree.tree_leaves, (actual, expected))
+    torch.testing.assert_close(*leaves, rtol=tolerance, atol=tolerance, check_device=False)  # The oracle is on the CPU.
 
 
 def step(world, stages, program, params, batch, *, key=None, **options):

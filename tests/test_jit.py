@@ -26,7 +26,6 @@ from fpipe.stages.traced import Tracer, cuts, modes
 from fpipe.stages.trees import flatten, tree_map
 
 pytestmark = pytest.mark.filterwarnings("error:jit runs stage")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def randn(*shape, seed=0, **options):
@@ -633,11 +632,3 @@ def test_one_graph_serves_all_blocks_and_microbatches_in_flight(mock_graphs):
 @pytest.mark.parametrize("name", [name for name in STAGES if "autocast" not in name])
 def test_graph_replay_gives_what_autograd_gives(name, mock_graphs, recompute_all):
     check(STAGES[name], x=trainable(randn(5, 12)[1:, ::2]), mode="cudagraphs")
-
-
-@needs_gpu
-@pytest.mark.parametrize("mode", modes.MODES)
-def test_each_mode_gives_the_eager_results_on_a_gpu(mode):
-    torch.testing.assert_close(in_flight(mode, "cuda"), in_flight(False, "cuda"), rtol=1e-4, atol=1e-4)
-    x = trainable(randn(4, 64, 64, device="cuda"))
-    check(block, block_params(64, device="cuda"), x, mode=mode, rounds=3, rtol=1e-3, atol=1e-3)

@@ -316,14 +316,3 @@ def test_updates_do_not_import_the_compiler():
         assert "torch._dynamo" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("cls", "options"), ELEMENTWISE)
-def test_cuda_follows_torch(cls, options):
-    start, *grads = (tree_map(torch.Tensor.cuda, tree(seed)) for seed in range(4))
-    expected = reference(lambda p: cls(p.values(), lr=0.05, **options), start, grads)
-    torch.testing.assert_close(run(optim.from_torch(cls, 0.05, **options), start, grads)[0], expected)
-    start = cast(start, torch.bfloat16)
-    expected = reference(lambda p: cls(p.values(), lr=0.05, **options), cast(start, torch.float32), grads)
-    torch.testing.assert_close(run(optim.from_torch(cls, 0.05, **options), start, grads)[1]["masters"], expected)

@@ -38,7 +38,9 @@ def check_equal_to_joined_batch(world, sharded, names):
         stages[3] = fp.Stage(lambda p, h, b: F.linear(h, p["w"]).tanh() * p["gain"] + p["b"], "blocks.2")
         pipe = fp.Pipeline(stages, schedule(name, world.size, 4), world, sharded=sharded, frozen=["blocks.1.w"])
         own = pipe.shard(params)
-        expected = autograd(stages, pipe.gather(own), joined(batches), ["blocks.1.w"])
+        expected = autograd(
+            stages, optree.tree_map(torch.Tensor.cpu, pipe.gather(own)), joined(batches), ["blocks.1.w"]
+        )
         loss, grads = pipe.value_and_grad(own, own_batch(world, batches))
         close((loss, pipe.gather(grads)), expected)
         close(pipe.apply(own, own_batch(world, batches)), expected[0])
@@ -90,7 +92,7 @@ def check_state_and_metrics(world):
     batches = uneven_batches(2)
     pipe = fp.Pipeline(stages, fp.schedules.zbv(2, 4), world, sharded=True)
     (_, firsts), _, new = pipe.value_and_grad(pipe.shard(params), own_batch(world, batches), state=state)
-    assert torch.equal(firsts, torch.cat([part["tokens"][:, 0] for part in joined(batches).parts]))
+    assert torch.equal(firsts.cpu(), torch.cat([part["tokens"][:, 0] for part in joined(batches).parts]))
     each = [microbatch_loop(with_batch_norm()[0], params, state, batch.parts)[2] for batch in batches]
     close(pipe.gather(new), optree.tree_map(lambda a, b: (a + b) / 2 if a.is_floating_point() else a, *each))
 
@@ -134,13 +136,13 @@ def test_a_run_moves_between_layouts_through_its_checkpoint(tmp_path):
     close(results, [params] * 4)
 
 
-def on_mesh(shape, names, check, *args):
+def on_mesh(device, shape, names, check, *args):
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
     try:
-        mesh = DeviceMesh("cpu", torch.arange(4).view(shape), mesh_dim_names=names)
+        mesh = DeviceMesh(device, torch.arange(4).view(shape), mesh_dim_names=names)
         with fp.connect(mesh=mesh, timeout=30) as world:
             result = check(world, mesh, *args)
         assert dist.is_initialized()
@@ -186,7 +188,7 @@ def check_tensor_parallel(world, mesh, folder):
 
 
 def test_tensor_parallel_stages_and_a_failure_in_one_lane(tmp_path):
-    job(4).run(on_mesh, (2, 2), ("pp", "tp"), check_tensor_parallel, tmp_path / "run", connect=False)
+    job(4).run(on_mesh, "cpu", (2, 2), ("pp", "tp"), check_tensor_parallel, tmp_path / "run", connect=False)
 
 
 def check_mesh_of_replicas(world, mesh):
@@ -195,7 +197,7 @@ def check_mesh_of_replicas(world, mesh):
 
 
 def test_a_users_mesh_lays_out_ranks_and_replicas():
-    results = job(4).run(on_mesh, (2, 2), ("dp", "pp"), check_mesh_of_replicas, connect=False)
+    results = job(4).run(on_mesh, "cpu", (2, 2), ("dp", "pp"), check_mesh_of_replicas, connect=False)
     assert results == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 

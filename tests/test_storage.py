@@ -21,7 +21,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fpipe import local, optim
+from fpipe import optim
 from fpipe.errors import Error
 from fpipe.stages.trees import Elsewhere, Extent, Shard, flatten, tree_map
 from fpipe.storage import checksums, files, load, save, saving
@@ -546,12 +546,3 @@ def test_only_an_optimizers_state_may_lack_leaves_or_be_narrower(tmp_path):
     save(tmp_path, {"slots": {"w": ONE.bfloat16()}, "step": 1})
     with pytest.raises(Error, match=r"(?s)'masters.w' is missing.*'slots.w' is a torch.bfloat16"):
         load(tmp_path, {"slots": {"w": ONE}, "masters": {"w": ONE}})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_come_back(tmp_path):
-    tree = {"w": torch.randn(5, 3, device="cuda")}
-    save(tmp_path, tree)
-    assert_same(load(tmp_path, tree), tree)
-    with local(1, device="cuda") as world:
-        assert_same(load(tmp_path, on_meta(tree), world), tree)

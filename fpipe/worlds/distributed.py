@@ -43,8 +43,8 @@ class DistributedWorld(World):
         self._name = settings.grid.name(settings.process)
         self._calls = 0
         self._owing = False  # Other processes count on a transfer that this one has not finished.
-        self._unconfirmed = False  # Transfers have ended here, and no exchange has shown that they did everywhere.
-        self._all_know = False  # The last exchange raised on every process.
+        self._has_run = False  # This call has run a program.
+        self._verdict: str | None = None  # why this call has failed, once an exchange has told all processes
         self._left = False
         self._links = Links(store, settings)
 
@@ -54,10 +54,10 @@ class DistributedWorld(World):
             raise Error("This world has ended. Use its pipelines within `with fp.connect() as world:`.")
         if (report := self._links.alarm.report) is not None:
             raise self._error(report)
-        self._calls, self._all_know = self._calls + 1, False
+        self._calls, self._verdict, self._has_run = self._calls + 1, None, False
         try:
             yield
-            if self._unconfirmed:
+            if self._has_run:  # Its result counts only if every process has one.
                 self._exchange(None, "the end of the call")
         except BaseException as error:
             self._spread(error)
@@ -66,7 +66,7 @@ class DistributedWorld(World):
             self._links.begin("no call")
 
     def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
-        (program,) = programs
+        (program,), self._has_run = programs, True
         try:
             effect = next(program)
             while True:
@@ -81,11 +81,12 @@ class DistributedWorld(World):
             return [stop.value]
 
     def _exchange(self, value: Any, label: str, *, then_owing: bool = False) -> list[Any]:
-        messages = self._swap(_Message(self._calls, label, wire.dumps(value)))
-        fault = self._fault(messages)
-        self._owing = then_owing and not fault
-        if fault:
-            raise RankError(fault)
+        if self._verdict is None:
+            messages = self._swap(_Message(self._calls, label, wire.dumps(value)))
+            self._verdict = self._fault(messages)
+            self._owing = then_owing and self._verdict is None
+        if self._verdict is not None:
+            raise RankError(self._verdict)
         return [pickle.loads(message.value) for message in messages]
 
     def leave(self, error: BaseException | None) -> None:
@@ -120,7 +121,7 @@ class DistributedWorld(World):
         except RuntimeError as error:
             raise self._lost(error) from error
         if type(effect) is Close:
-            self._owing, self._unconfirmed = False, True
+            self._owing = False
         return answer
 
     def _swap(self, message: _Message) -> list[_Message]:
@@ -129,7 +130,6 @@ class DistributedWorld(World):
             said = self._links.exchange(tuple(message), message.label)
         except RuntimeError as error:
             raise self._lost(error) from None
-        self._unconfirmed = False
         return [_Message(*theirs) for theirs in said]
 
     def _fault(self, messages: Sequence[_Message]) -> str | None:
@@ -146,7 +146,6 @@ class DistributedWorld(World):
                 f"The ranks disagree on the call: {name(0)} has {first.label}, and {name(other)} has "
                 f"{messages[other].label}. Every rank must make the same calls in the same order."
             )
-        self._all_know = fault is not None
         return fault
 
     def _spread(self, error: BaseException) -> None:
@@ -158,7 +157,7 @@ class DistributedWorld(World):
             raise self._error(report) from error
         if self._owing or not isinstance(error, Exception):
             alarm.sound(self._describe(error))
-        elif not self._all_know and alarm.report is None:
+        elif self._verdict is None and alarm.report is None:
             try:
                 self._fault(self._swap(_Message(self._calls, "a call that failed", b"", self._describe(error))))
                 self._owing = False

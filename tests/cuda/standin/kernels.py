@@ -53,6 +53,7 @@ def on_cpu(argument):
     shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
     tensor = torch.empty(0, dtype=argument.dtype, device="cpu")
     tensor.set_(shared, argument.storage_offset(), argument.shape, argument.stride())
+    tensor = torch._neg_view(tensor) if argument.is_neg() else tensor
     return tensor.conj() if argument.is_conj() else tensor
 
 
@@ -117,12 +118,16 @@ def cpu_kernel(op):
     return kernel
 
 
+def _flags(tensor):
+    return tensor.is_conj(), tensor.is_neg()
+
+
 def copy_kernel(real_copy):
     """torch's own `copy_` where that is a cudaMemcpyAsync, and the CPU's where it would launch a kernel."""
 
     def copy_(keys, target, source, non_blocking=False):
         blocks = target.is_cuda != source.is_cuda and not non_blocking
-        alike = target.dtype == source.dtype and target.shape == source.shape and target.is_conj() == source.is_conj()
+        alike = target.dtype == source.dtype and target.shape == source.shape and _flags(target) == _flags(source)
         if source.is_meta or source._is_zerotensor() or (alike and target.is_contiguous() and source.is_contiguous()):
             if blocks:
                 standin.drain()  # Tensor.copy_ waits without the GIL, and call_boxed would keep it.

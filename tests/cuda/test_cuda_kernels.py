@@ -1,0 +1,42 @@
+"""The parts that choose their kernels by device: the optimizer, jit's modes and checkpoints."""
+
+import pytest
+import test_jit
+import test_optim
+import test_storage
+import torch
+from gpus import needs_hardware
+from optree import tree_map
+
+import fpipe as fp
+from fpipe import storage
+from fpipe.stages.traced import modes
+
+
+@pytest.mark.parametrize(("cls", "options"), test_optim.ELEMENTWISE)
+def test_the_optimizer_follows_torch(cls, options):
+    def reference(start):
+        return test_optim.reference(lambda p: cls(p.values(), lr=0.05, **options), start, grads)
+
+    optimizer = fp.optim.from_torch(cls, 0.05, **options)
+    start, *grads = (tree_map(torch.Tensor.cuda, test_optim.tree(seed)) for seed in range(4))
+    torch.testing.assert_close(test_optim.run(optimizer, start, grads)[0], reference(start))
+    start = test_optim.cast(start, torch.bfloat16)
+    masters = test_optim.run(optimizer, start, grads)[1]["masters"]
+    torch.testing.assert_close(masters, reference(test_optim.cast(start, torch.float32)))
+
+
+@pytest.mark.parametrize("mode", [True, *(pytest.param(m, marks=needs_hardware) for m in modes.MODES if m is not True)])
+def test_each_mode_of_jit_gives_the_eager_results(mode):
+    actual, expected = (test_jit.in_flight(option, "cuda") for option in (mode, False))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    x, params = test_jit.trainable(test_jit.randn(4, 64, 64, device="cuda")), test_jit.block_params(64, device="cuda")
+    test_jit.check(test_jit.block, params, x, mode=mode, rounds=3, rtol=1e-3, atol=1e-3)
+
+
+def test_a_checkpoint_comes_back_to_the_device(tmp_path):
+    tree = {"w": torch.randn(5, 3, device="cuda")}
+    fp.save(tmp_path, tree)
+    test_storage.assert_same(fp.load(tmp_path, tree), tree)
+    with fp.local(1, device="cuda") as world:
+        test_storage.assert_same(storage.load(tmp_path, test_storage.on_meta(tree), world), tree)
