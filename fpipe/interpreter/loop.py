@@ -8,11 +8,12 @@ import torch
 
 from fpipe.interpreter.effects import Compute, Effects, Recv, Send, Wait
 from fpipe.interpreter.recovery import Recovery
+from fpipe.interpreter.seeds import Seeds
 from fpipe.interpreter.weights import Resident, Sharded
 from fpipe.programs.actions import COMPUTES, RECEIVES, SENDS, WAITS, Action, B, F, I, Kind, W
 from fpipe.stages import internals
 from fpipe.stages.packets import Packet, pack
-from fpipe.stages.reducers import Tally, loss_of
+from fpipe.stages.reducers import Tally
 from fpipe.stages.segments import Backward, Segment, States, Turn
 from fpipe.stages.tape import InputPass, WeightPass
 from fpipe.stages.trees import Tree
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     generators: tuple[torch.Generator, ...]
     key: int
     replica: int
+    seeds: Seeds
     describe: Callable[[int], str]  # a slot, for messages
     timer: Callable[[Action], AbstractContextManager[Any]] | None
 
@@ -44,6 +46,7 @@ def interpret(task: Task, weights: Resident, states: States, recovery: Recovery)
     sharded = weights if isinstance(weights, Sharded) else None
     receives: dict[Address, Any] = {}
     sends: dict[Address, Any] = {}
+    last = len(task.hosts) - 1
     for action in task.row:
         slot, kind, microbatch = action
         if kind in COMPUTES:
@@ -51,6 +54,8 @@ def interpret(task: Task, weights: Resident, states: States, recovery: Recovery)
                 machine.accept(address, (yield from recovery.attempt(Wait(receives.pop(address), action), None)))
             if sharded:
                 yield from sharded.ready(action)
+            if slot == last and kind is not F:
+                yield from task.seeds.prepare(machine.tally, recovery)
             if not recovery.failed:
                 yield Compute(action)
                 machine.compute(action)
@@ -136,17 +141,16 @@ class _Machine:
         if slot + 1 < len(task.hosts):
             self.values[True, slot + 1, microbatch] = y
             return
-        value = y.tree()
-        tally = Tally.of(value, (task.replica, microbatch))
+        tally = Tally.of(y.tree(), (task.replica, microbatch))
         self.tally = tally if self.tally is None else self.tally.merge(tally)
-        if input_pass is not None:  # The count is known only at the end, so the gradients are divided then.
-            ones = (torch.ones_like(loss_of(value).total),) if y.wanted else ()
-            self.values[False, slot, microbatch] = Packet(ones, None, (0,) * len(ones))
+        if input_pass is not None:
+            task.seeds.note(microbatch, y)
 
     def _input_gradient(self, slot: int, microbatch: int) -> None:
         """A packet of cotangents has those that are not zero, and `wanted` says which they are."""
         input_pass, count = self._input_passes.pop((slot, microbatch))
-        packet = self.values.pop((False, slot, microbatch))
+        is_last = slot + 1 == len(self._task.hosts)
+        packet = self._task.seeds.cotangents(microbatch) if is_last else self.values.pop((False, slot, microbatch))
         given = dict(zip(packet.wanted, packet.tensors, strict=True))
         dx, self._weight_passes[slot, microbatch] = input_pass(
             [given.get(at) for at in range(count)], self._weights.sums

@@ -5,22 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from fpipe.errors import Error
-from fpipe.stages import dtensors
-from fpipe.stages.microbatches import flat_batch
-from fpipe.stages.packets import PLAIN
 from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Tree
 from fpipe.worlds.world import World
 
-_BLOCK = 1024  # bytes
-_ADVICE = {
-    "batch": " All ranks of a replica must pass the same batch: seed the shuffle, and pick data by world.replica.",
-}
+SAME_BATCH = " All ranks of a replica must pass the same batch: seed the shuffle, and pick data by world.replica."
 
 
 def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None, paths: Sequence[str] = ()) -> list[Any]:
@@ -38,7 +27,7 @@ def agree(world: World, call: str, facts: Mapping[str, str], extra: Any = None, 
             other = head if name == "batch" else 0
             if (expected := said[other][0].get(name)) != value:
                 found = f"{world.grid.name(other)} has {expected}, and {world.grid.name(process)} has {value}"
-                faults.setdefault(name, f"The ranks disagree on the {name}: {found}.{_ADVICE.get(name, '')}")
+                faults.setdefault(name, f"The ranks disagree on the {name}: {found}.{SAME_BATCH * (name == 'batch')}")
     if faults:
         trees = [set(theirs) for theirs in world.exchange(paths, call)]
         if odd := sorted(set.union(*trees) - set.intersection(*trees)):
@@ -62,34 +51,3 @@ def describe_stages(stages: Sequence[Stage]) -> str:
         return stage.name, source, bound, stage.params, stage.state, stage.combine
 
     return f"{len(stages)} stages, {digest(list(map(identity, stages)))}"
-
-
-def describe_batch(batch: Tree) -> str:
-    """A checksum of every value in the batch. Tensors on a device cost one transfer between them."""
-    leaves, _ = flat_batch(batch)
-    folded = [_folded(leaf) for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)]
-    remote = [part for part in folded if not part.is_cpu]
-    fetched = iter(torch.cat(remote).cpu().split([len(part) for part in remote]) if remote else ())
-    checksum = 0
-    for part in folded:
-        checksum = zlib.crc32((part if part.is_cpu else next(fetched)).numpy().data, checksum)
-    shapes = [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)]
-    plain = [leaf for leaf in leaves if isinstance(leaf, (*PLAIN, list, tuple)) and not isinstance(leaf, torch.device)]
-    return f"shapes {str(shapes[:3])[1:-1]}{', ...' * (len(shapes) > 3)}, {digest((checksum, shapes, plain))}"
-
-
-def _folded(leaf: Any) -> Tensor:
-    """A leaf's bytes or, if it has many, the sums along both sides of a matrix of them, which reordering changes."""
-    if isinstance(leaf, np.ndarray):
-        return torch.tensor([0 if leaf.dtype == object else zlib.crc32(leaf.tobytes())], device="cpu").view(torch.uint8)
-    if dtensors.is_dtensor(leaf) or leaf.layout is not torch.strided or not leaf.numel():
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    flat = leaf.detach().resolve_conj().resolve_neg().reshape(-1)
-    data: Tensor = (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint8
-    )
-    if len(data) < 64 * _BLOCK:
-        return data
-    whole = len(data) // _BLOCK * _BLOCK
-    blocks = (data.clone() if data.storage_offset() % 8 else data)[:whole].view(torch.int64).view(-1, _BLOCK // 8)
-    return torch.cat([blocks.sum(0).view(torch.uint8), blocks.sum(1).view(torch.uint8), data[whole:]])

@@ -1,6 +1,7 @@
 """A step as a node in an outer autograd graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +10,17 @@ from torch import Tensor
 from fpipe.errors import Error
 from fpipe.stages import internals
 
-# Takes the parameters' tensors, and returns the loss, a gradient or None for each, and whether any rank's require one.
-ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None], bool]]
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a backward through the step must meet."""
+
+    tracked: bool  # whether a parameter of any rank requires grad
+    cotangents: tuple[float, ...] | None  # the only ones that the gradients hold for; None for any
+
+
+# Takes the parameters' tensors, and returns the loss and a gradient or None for each.
+ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None], Conditions]]
 
 
 def differentiable_loss(step: ValueAndGrad, params: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
@@ -26,12 +36,12 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
         with internals.saved_tensor_hooks_allowed():  # no transform sees the step's own graphs
-            loss, grads, tracked = step(tensors)
-        return loss, *grads, tracked
+            loss, grads, conditions = step(tensors)
+        return loss, *grads, conditions
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.tracked = output[-1]
+        ctx.conditions = output[-1]
         ctx.mark_non_differentiable(*(grad for grad in output[1:-1] if grad is not None))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*output[:-1])
@@ -41,10 +51,16 @@ class _Loss(torch.autograd.Function):
         loss, *grads = ctx.saved_tensors
         if any(ctx.needs_input_grad[2 + len(grads) :]):
             raise Error("pipe.loss has gradients for the parameters only, and a tensor of the batch requires one.")
-        if not ctx.tracked:
+        if not ctx.conditions.tracked:
             raise Error(
                 "No leaf that pipe.loss was given requires grad, so nothing would be trained. Give it the tensors that "
                 "the optimizer has, as in pipe.shard(dict(module.named_parameters()))."
+            )
+        allowed = ctx.conditions.cotangents
+        if allowed and cotangent is not None and float(cotangent) not in allowed:
+            raise Error(
+                "A stage's backward is not linear in its cotangent, so the gradients of pipe.loss cannot be multiplied "
+                f"by {float(cotangent):g} afterwards. Put the factor into the loss that the last stage returns."
             )
         present = [grad for grad in grads if grad is not None]
         scaled = iter(_Scale.apply(cotangent, loss, *present) if cotangent is not None else ())  # type: ignore[no-untyped-call]

@@ -23,10 +23,14 @@ def own_norm(world: World, leaves: Sequence[Any], layout: Layout) -> Tensor:
         first = holders[:1] in ((), (me.rank,)) and not me.lane and (not me.replica or type(leaf) is Shard)
         if first or world.processes == 1:
             counted.append(data)
+    return norm_of(counted)
+
+
+def norm_of(tensors: Sequence[Tensor]) -> Tensor:
     norms: list[Tensor] = []
     with torch.no_grad():
-        for dtype in dict.fromkeys(tensor.dtype for tensor in counted):
-            alike = [tensor for tensor in counted if tensor.dtype is dtype]
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype is dtype]
             norms += internals.norm_each(alike, _norm_dtype(alike[0]))
     norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
     return norm

@@ -12,10 +12,11 @@ from fpipe import storage
 from fpipe.errors import Error
 from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest
-from fpipe.pipeline.differentiable import differentiable_loss
+from fpipe.pipeline.differentiable import Conditions, differentiable_loss
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.norms import own_norm
-from fpipe.pipeline.runner import Result, Runner
+from fpipe.pipeline.originals import guard_optimizers
+from fpipe.pipeline.runner import Call, Result, Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
@@ -26,6 +27,7 @@ from fpipe.stages.trees import Elsewhere, Shard, Tree, data_of, flatten, with_da
 from fpipe.worlds.world import World
 
 Path = str | os.PathLike[str]
+Count = float | Tensor | Sequence[float | Tensor] | None
 
 
 class Pipeline:
@@ -61,36 +63,58 @@ class Pipeline:
         return f"<Pipeline of stages {places}; {self.schedule.microbatches} microbatches>"
 
     def value_and_grad(
-        self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None
+        self,
+        params: Tree,
+        batch: Tree,
+        *,
+        key: int | None = None,
+        state: Tree = None,
+        count: Count = None,
+        loss_scale: float = 1.0,
     ) -> tuple[Any, ...]:
         """`(value, grads)`, and the new state after them if `state` is given.
 
         `value` is what the last stage returns, reduced over the batch. `grads` mirrors `params`.
+
+        The backward starts from `loss_scale` times the loss, and `grads` are divided by it again. `count` is the
+        `fp.Mean`'s count over all microbatches and replicas, or a list with one for each. Most models do not need it;
+        for the others, it saves running the forwards twice.
         """
-        result = self._step("value_and_grad", params, batch, key, state)
+        result = self._step(Call("value_and_grad", key, count, loss_scale), params, batch, state)
         return result[:2] if state is None else result[:3]
 
     def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
         """The value alone, or `(value, state)` if `state` is given. Nothing is kept for a backward."""
-        result = self._step("apply", params, batch, key, state)
+        result = self._step(Call("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
 
-    def loss(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
-        """The loss as a differentiable scalar, or `(loss, state)` if `state` is given."""
+    def loss(
+        self,
+        params: Tree,
+        batch: Tree,
+        *,
+        key: int | None = None,
+        state: Tree = None,
+        count: Count = None,
+        loss_scale: float = 1.0,
+    ) -> Any:
+        """The loss as a differentiable scalar, or `(loss, state)` if `state` is given. Options as above."""
         leaves, structure = flatten(params)
         places = [at for at, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
         rest, rest_structure = flatten((batch, state))
         results: list[Result] = []
 
-        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any], bool]:
+        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any], Conditions]:
             plain = iter(tensors)
             given = [with_data(x, next(plain)) if isinstance(data_of(x), Tensor) else x for x in leaves]
             data, kept = rest_structure.unflatten([next(plain) if isinstance(x, Tensor) else x for x in rest])
-            result = self._step("loss" if train else "apply", structure.unflatten(given), data, key, kept, tracked)
+            call = Call("loss" if train else "apply", key, count, loss_scale, tracked)
+            result = self._step(call, structure.unflatten(given), data, kept)
             results.append(result._replace(grads=None))
             loss = result.value[0] if type(result.value) is tuple else result.value
             grads = flatten(result.grads)[0]
-            return loss, [data_of(grads[at]) if train else None for at in places], result.flagged
+            conditions = Conditions(result.flagged, (1.0, float(loss_scale)) if result.nonlinear else None)
+            return loss, [data_of(grads[at]) if train else None for at in places], conditions
 
         # Not "if a leaf requires grad": a rank whose leaves are all frozen must run the same program as the others.
         train = torch.is_grad_enabled()
@@ -102,7 +126,7 @@ class Pipeline:
 
     def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
         """Run `value_and_grad`, and return when each compute of each rank ran, in seconds."""
-        recorder = self._step("record", params, batch, key, state).recorder
+        recorder = self._step(Call("record", key), params, batch, state).recorder
         assert recorder is not None
         return recorder.timeline(self.world)
 
@@ -120,7 +144,9 @@ class Pipeline:
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
             shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, structure.paths())
-            return structure.unflatten(spread.keep_own(self.world, leaves, holders, self._step.sharded))
+            own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
+            guard_optimizers(leaves, own, structure.paths())
+            return structure.unflatten(own)
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
         """The whole of any tree that is spread over the ranks, on every rank's device.

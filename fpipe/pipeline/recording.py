@@ -15,10 +15,12 @@ from fpipe.worlds.world import World
 
 
 class Recorder:
-    """Made just after an exchange, so that the clocks of all ranks start together."""
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.restart()
+
+    def restart(self) -> None:
+        """Call this just after an exchange, so that the clocks of all ranks start together."""
         self._origin = self._now()
         self._marks: dict[int, list[tuple[Action, Any, Any]]] = defaultdict(list)
 

@@ -1,7 +1,7 @@
 """Takes a step from the caller's trees to the ranks of a world, and back."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.interpreter.seeds import Start
 from fpipe.interpreter.weights import shard_of
-from fpipe.pipeline.agreement import agree, describe_batch, describe_stages, digest
+from fpipe.pipeline.agreement import agree, describe_stages, digest
+from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
+from fpipe.pipeline.counting import differentiate, needs_counts, start_from
 from fpipe.pipeline.layout import Layout, check_copies, check_held, check_named, check_tensors, resolve, sample_copies
 from fpipe.pipeline.recording import Recorder
 from fpipe.pipeline.step import Outcome, Program, Step, run
@@ -27,12 +30,34 @@ from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatt
 from fpipe.worlds.world import World
 
 
+class Call(NamedTuple):
+    """A method of the pipeline, and its options."""
+
+    name: str
+    key: int | None
+    count: Any = None
+    loss_scale: Any = 1.0
+    flag: bool = False
+
+
+class _Opening(NamedTuple):
+    """What a process tells the others as a step begins."""
+
+    key: int
+    sizes: Sequence[int]  # of its microbatches
+    copies: Mapping[tuple[int, int], list[Any]]  # samples of the leaves that others hold too
+    flag: bool
+    sampled: bool  # whether its checksum of the batch left out values
+    count_first: bool
+
+
 class Result(NamedTuple):
     value: Tree
     grads: Tree
     state: Tree
     recorder: Recorder | None
     flagged: bool  # whether any process passed `flag`
+    nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
 
 class Runner:
@@ -54,6 +79,7 @@ class Runner:
         self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
         self._ranks = frozenset(member.rank for member in world.members)
         self._alone = world.processes == 1  # then this process runs every rank of every replica
+        self._count_first = False  # whether the last step showed that the loss's counts are needed before a backward
         self.sharded = sharded and world.replicas > 1
         ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
@@ -73,10 +99,8 @@ class Runner:
         check_named(layout, leaves, self._stages)
         return leaves, structure, layout
 
-    def __call__(
-        self, call: str, params: Tree, batch: Tree, key: int | None, state: Tree, flag: bool = False
-    ) -> Result:
-        world, train, count = self._world, call != "apply", self._schedule.microbatches
+    def __call__(self, call: Call, params: Tree, batch: Tree, state: Tree) -> Result:
+        world, train, count = self._world, call.name != "apply", self._schedule.microbatches
         with world.guard(), torch.inference_mode(False), torch.no_grad():
             leaves, structure, layout = self.parameters(params)
             check_held(layout, leaves, self._ranks, sharded=self.sharded and not self._alone, exactly=train)
@@ -84,38 +108,57 @@ class Runner:
             kept, state_structure, state_layout = self._state(state, device)
             batches = cut(batch, count, device, world.replicas if self._alone else 1)
 
-            key = _integer(key)
+            key, start = _integer(call.key), start_from(call.count, call.loss_scale)
             facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
+            facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
+            sampled = not self._alone and is_costly(batch, device)
             if not self._alone:
-                facts["batch"] = describe_batch(batch)
-            own = (
+                facts["batch"] = describe_batch(batch, sampled=sampled)
+            own = _Opening(
                 keys.fresh_key() if key is None else key,
                 list(map(size_of, batches)) if self._costs else [],
                 {} if self._alone else sample_copies(layout, leaves, world.replicas),
-                flag,
+                call.flag,
+                sampled,
+                self._count_first,
             )
-            said = agree(world, call, self.facts | facts, own, layout.paths)
-            drawn, sizes, samples, flags = zip(*said, strict=True)
-            check_copies(layout, samples)
-            program = self._steered(train, [size for theirs in sizes for size in theirs])
+            said: list[_Opening] = agree(world, call.name, self.facts | facts, own, layout.paths)
+            check_copies(layout, [theirs.copies for theirs in said])
+            sizes = [size for theirs in said for size in theirs.sizes]
+            recorder = Recorder(device) if call.name == "record" else None
 
-            recorder = Recorder(device) if call == "record" else None
-            with keys.borrowed(device) as generators:
-                step = Step(
-                    self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
-                    train, self.sharded, drawn[0], device, generators, self._engines, recorder,
-                )  # fmt: skip
-                try:
-                    outcomes = world.run(
-                        [run(step, me, *self._inputs(me.replica, leaves, batches), kept) for me in world.members]
-                    )
-                finally:
-                    torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
+            def attempt(start: Start | None) -> list[Outcome]:
+                program = self._steered(start is not None, sizes)
+                if recorder:
+                    recorder.restart()
+                with keys.borrowed(device) as generators:
+                    step = Step(
+                        self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
+                        start, self.sharded, said[0].key, device, generators, self._engines, recorder,
+                    )  # fmt: skip
+                    try:
+                        return world.run(
+                            [run(step, me, *self._inputs(me.replica, leaves, batches), kept) for me in world.members]
+                        )
+                    finally:
+                        torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
+
+            outcomes: Sequence[Outcome]
+            if train:
+                outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
+                self._count_first = needs_counts(outcomes[0])
+            else:
+                outcomes = attempt(None)
+            if any(theirs.sampled for theirs in said):
+                check_what_was_read(world, batches)
             grads = structure.unflatten(self._gradients(leaves, outcomes)) if train else None
             changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
             new = [changed.get(at, Elsewhere() if holders else leaf) for at, (leaf, holders) in held]
-            return Result(outcomes[0].tally.result(), grads, state_structure.unflatten(new), recorder, any(flags))
+            flagged, first = any(theirs.flag for theirs in said), outcomes[0]
+            return Result(
+                first.tally.result(), grads, state_structure.unflatten(new), recorder, flagged, first.nonlinear
+            )
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, Layout]:
         if self._stateful and state is None:

@@ -15,12 +15,13 @@ from fpipe.interpreter.effects import Close, Effects, Open
 from fpipe.interpreter.grid import Grid, Member
 from fpipe.interpreter.loop import Task, interpret
 from fpipe.interpreter.recovery import Recovery
+from fpipe.interpreter.seeds import Seeds, Start, correction
 from fpipe.interpreter.weights import Resident, Sharded
 from fpipe.pipeline.layout import Layout
 from fpipe.programs.actions import RECEIVES, SENDS, Action, Kind, Rows
 from fpipe.stages import internals
 from fpipe.stages.engines import Engines
-from fpipe.stages.reducers import Tally, gradient_scale
+from fpipe.stages.reducers import Tally
 from fpipe.stages.segments import Bound
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
@@ -54,7 +55,7 @@ class Step(NamedTuple):
     grid: Grid
     layout: Layout
     state_layout: Layout
-    train: bool
+    start: Start | None  # None if there is no backward
     sharded: bool
     key: int
     device: torch.device
@@ -67,6 +68,9 @@ class Outcome(NamedTuple):
     tally: Tally
     grads: dict[int, Tensor]  # by place: this process's part, in the dtype of the sums
     state: dict[int, Any]
+    counts: tuple[float, ...] = ()  # of each Mean in the loss
+    estimate: float = 0  # what stood for 1 / count
+    nonlinear: bool = False  # whether any stage's backward is not linear in its cotangent
 
 
 def run(
@@ -77,7 +81,7 @@ def run(
     uses = {slot: sorted({at for n in numbers for at in layout.selections[n].used}) for slot, numbers in slots.items()}
     mine = sorted({at for places in uses.values() for at in places})
     trained = frozenset(
-        at for at in mine if step.train and at not in layout.frozen and differentiable(data_of(leaves[at]))
+        at for at in mine if step.start and at not in layout.frozen and differentiable(data_of(leaves[at]))
     )
     replicas = grid.group([me.rank], range(grid.replicas), [me.lane])
     ties: dict[tuple[int, ...], list[int]] = {}
@@ -99,7 +103,7 @@ def run(
     kept = {n: step.state_layout.selections[n] for ns in slots.values() for n in ns if step.stages[n].state is not None}
     states = {number: selection.take(state) for number, selection in kept.items()}
     unchanged = _watch(layout, [(at, weights.leaves[slot][at]) for slot in slots for at in uses[slot]], batches)
-    timer = step.timer
+    timer, seeds = step.timer, Seeds(step.start or Start(), len(batches), replicas, step.device)
     task = Task(
         step.program.rows[me.rank],
         [process(rank) for rank in step.placement],
@@ -108,6 +112,7 @@ def run(
         step.generators,
         step.key,
         me.replica,
+        seeds,
         lambda slot: f"{_describe(step.stages, step.slots[slot])} on {grid.name(me.process)}",
         timer and (lambda action: timer(me, action)),
     )
@@ -130,7 +135,9 @@ def run(
         if at is not None
     }
     # Every rank takes part, also so that none returns from a step that fails on another.
-    offer: dict[Any, Any] = {} if tally is None or me.lane else {me.replica: tally}
+    offer: dict[Any, Any] = {} if tally is None or me.lane else {me.replica: tally, "estimate": seeds.estimate}
+    if step.engines.nonlinear:
+        offer["nonlinear"] = True
     if grid.replicas > 1 and new_state:
         offer[me.process, "state"] = step.state_layout.rules.offer(me.replica, state, new_state)
     shared = yield from share(offer, me.process, step.device, _END)
@@ -139,16 +146,19 @@ def run(
         chains = [grid.group(range(grid.ranks), [replica], [me.lane]) for replica in range(grid.replicas)]
         offers = [{at: x for p in chain for at, x in shared.get((p, "state"), {}).items()} for chain in chains]
         new_state = step.state_layout.rules.combine(offers, new_state)
-    if grads and (scale := gradient_scale(total)) != 1:
-        internals.scale_each(list(grads.values()), scale)
-    return Outcome(total, grads, new_state)
+    if step.start is None:
+        return Outcome(total, grads, new_state)
+    counts, estimate = tuple(map(float, total.counts())), float(shared["estimate"])
+    if grads and (factor := correction(step.start, estimate, counts)) != 1:
+        internals.scale_each(list(grads.values()), factor)
+    return Outcome(total, grads, new_state, counts, estimate, "nonlinear" in shared)
 
 
 def _bind(step: Step, number: int, leaves: Mapping[int, Any], trained: frozenset[int]) -> Bound:
     selection = step.layout.selections[number]
     own = tuple([leaves[at] for at in selection.used if at in trained])
     tied = tuple([leaves[at] for at in selection.used if step.layout.readers[at][0] < number])
-    gives_loss = step.train and number == len(step.stages) - 1
+    gives_loss = step.start is not None and number == len(step.stages) - 1
     return Bound(number, step.stages[number], selection.take(leaves), own, gives_loss, tied)
 
 

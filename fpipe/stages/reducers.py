@@ -13,17 +13,53 @@ from fpipe.stages.sums import wide
 from fpipe.stages.trees import Structure, Tree, flatten, is_strings, tree_map
 
 
-class Mean(NamedTuple):
+class _Arithmetic:
+    """Means and sums add to each other, and multiply by scalars, as in `Mean(a, n) + 0.3 * Mean(b, k)`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # or a NumPy scalar would take these for sequences
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int | float) and other == 0:  # where `sum` starts
+            return self
+        if not isinstance(other, _Arithmetic):
+            raise Error(f"Cannot add {_describe(other)} to a loss. Say how it combines: wrap it in fp.Mean or fp.Sum.")
+        return Terms((*_terms(self), *_terms(other)))
+
+    def __mul__(self, factor: Any) -> Any:
+        if isinstance(factor, _Arithmetic):
+            raise Error("A product of means or sums cannot be taken microbatch by microbatch. Return both as metrics.")
+        terms = tuple(term._replace(total=term.total * factor) for term in _terms(self))
+        return Terms(terms) if isinstance(self, Terms) else terms[0]
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (divisor if isinstance(divisor, _Arithmetic) else 1 / divisor)
+
+
+class Mean(_Arithmetic, NamedTuple("Mean", [("total", Any), ("count", Any)])):
     """The sum of all totals over the sum of all counts."""
 
-    total: Any
-    count: Any
+    __slots__ = ()
 
 
-class Sum(NamedTuple):
+class Sum(_Arithmetic, NamedTuple("Sum", [("total", Any)])):
     """The sum of all totals."""
 
-    total: Any
+    __slots__ = ()
+
+
+class Terms(_Arithmetic, NamedTuple("Terms", [("terms", tuple[Any, ...])])):
+    """Means and sums that are each reduced over the batch, and then added."""
+
+    __slots__ = ()
 
 
 class Concat(NamedTuple):
@@ -38,31 +74,37 @@ _FORMS = (
 )
 
 
-def loss_of(value: Tree) -> Mean | Sum:
-    """The loss in what a last stage returns for training."""
+def terms_of(value: Tree) -> tuple[Mean | Sum, ...]:
+    """The terms of the loss in what a last stage returns for training."""
     loss = value[0] if type(value) is tuple and len(value) == 2 else value
-    if not isinstance(loss, Mean | Sum):
+    if not isinstance(loss, _Arithmetic):
         found = "a bare tensor" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise Error(f"The last stage must return a loss or (loss, metrics), and its loss is {found}. {_FORMS}")
-    return loss
+    return _terms(loss)
+
+
+def _terms(loss: Any) -> tuple[Any, ...]:
+    return loss.terms if type(loss) is Terms else (loss,)
 
 
 def only_loss_differentiable(value: Tree) -> Tree:
-    """The last stage's result, checked, with no graph behind anything but the loss's total."""
-    loss = loss_of(value)
-    if not isinstance(loss.total, Tensor) or loss.total.ndim or not loss.total.is_floating_point():
-        raise Error(f"The loss's total must be a real scalar tensor, not {_describe(loss.total)}. Sum it.")
-    if isinstance(loss, Mean) and isinstance(loss.count, Tensor):
-        if loss.count.requires_grad:
+    """The last stage's result, checked, with no graph behind anything but the loss's totals."""
+    terms = tuple(map(_checked, terms_of(value)))
+    loss = Terms(terms) if len(terms) > 1 else terms[0]
+    if isinstance(value, _Arithmetic):
+        return loss
+    return loss, tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value[1])
+
+
+def _checked(term: Any) -> Any:
+    if not isinstance(term.total, Tensor) or term.total.ndim or not term.total.is_floating_point():
+        raise Error(f"The loss's total must be a real scalar tensor, not {_describe(term.total)}. Sum it.")
+    if type(term) is Mean and isinstance(count := term[1], Tensor):
+        if count.requires_grad:
             raise Error("The loss's count depends on the parameters. Detach it: it is not differentiated.")
-        if loss.count.ndim:
-            raise Error(f"The loss's count must be a scalar, not {_describe(loss.count)}. Sum it.")
-    if type(loss.total) is not Tensor:
-        whole = loss._replace(total=dtensors.whole(loss.total))
-        value = whole if value is loss else (whole, value[1])
-    if isinstance(value, Mean | Sum):
-        return value
-    return value[0], tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value[1])
+        if count.ndim:
+            raise Error(f"The loss's count must be a scalar, not {_describe(count)}. Sum it.")
+    return term if type(term.total) is Tensor else term._replace(total=dtensors.whole(term.total))
 
 
 class Tally(NamedTuple):
@@ -102,7 +144,16 @@ class Tally(NamedTuple):
         return Tally(tuple(map(self._add, range(len(self.parts)), self.parts, other.parts)), self.structure)
 
     def result(self) -> Tree:
-        return self.structure.unflatten([self._finish(at, part) for at, part in enumerate(self.parts)])
+        tree = self.structure.unflatten([self._finish(at, part) for at, part in enumerate(self.parts)])
+        leaves, structure = flatten(tree, lambda node: type(node) is Terms)
+        return structure.unflatten([sum(leaf.terms) if type(leaf) is Terms else leaf for leaf in leaves])
+
+    def loss_terms(self) -> tuple[Mean | Sum, ...]:
+        return terms_of(self.structure.unflatten(self.parts))
+
+    def counts(self) -> list[Any]:
+        """The count of each Mean in the loss."""
+        return [term[1] for term in self.loss_terms() if type(term) is Mean]
 
     def _outline(self) -> Tree:
         return self.structure.unflatten([type(part).__name__ for part in self.parts])
@@ -130,14 +181,6 @@ class Tally(NamedTuple):
         if part is None:
             return None
         return torch.as_tensor(part.total) / part.count if type(part) is Mean else torch.as_tensor(part.total)
-
-
-def gradient_scale(tally: Tally) -> float:
-    """What turns gradients of the loss's total into gradients of the loss. A mean over nothing has zero gradient."""
-    loss = tally.parts[0]
-    if type(loss) is Sum:
-        return 1.0
-    return 1 / count if (count := float(loss.count)) else 0.0
 
 
 def _is_reducer(node: Any) -> bool:

@@ -12,7 +12,7 @@ from fpipe.stages.containers import fresh
 from fpipe.stages.microbatches import Microbatches, cut
 from fpipe.stages.paths import frozen_places, select_for
 from fpipe.stages.pending import arrived
-from fpipe.stages.reducers import Mean, Tally, loss_of
+from fpipe.stages.reducers import Mean, Tally, terms_of
 from fpipe.stages.segments import Backward, Bound, Turn, invoke
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
@@ -57,10 +57,12 @@ def sequential(
                     if at is not None:
                         carried[at] = leaf
             values.append(x)
-        losses = [loss_of(value) for value in values]
-        count = sum(loss.count for loss in losses) if isinstance(losses[0], Mean) else 1  # type: ignore[misc]
+        loss: Any = 0
+        for terms in zip(*map(terms_of, values), strict=True):
+            count = sum(term[1] for term in terms) if type(terms[0]) is Mean else 1
+            loss = loss + sum(term.total for term in terms) / (count or 1)
         results[:] = flatten((values, carried))
-        return sum(loss.total for loss in losses) / (count or 1), [x for x in results[0] if isinstance(x, Tensor)]
+        return loss, [x for x in results[0] if isinstance(x, Tensor)]
 
     results: list[Any] = []  # torch.func returns only tensors, so the other leaves leave this way
     with keys.borrowed(device) as generators:

@@ -1,0 +1,84 @@
+"""The cotangents that the backwards of a step start from.
+
+A plain loop starts from 1 / count, and a pipeline knows the count only when the step ends. So a step starts from an
+estimate, and its gradients are corrected at the end. The estimate is a power of two, which changes no rounding. Where
+the correction is not enough, the caller gives the exact counts.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.interpreter.effects import Collective, Effects, Group, Wait
+from fpipe.interpreter.recovery import Recovery
+from fpipe.stages.packets import Packet
+from fpipe.stages.reducers import Mean, Tally, terms_of
+
+
+class Start(NamedTuple):
+    counts: tuple[float, ...] | None = None  # of each Mean in the loss, over the whole batch
+    loss_scale: float = 1.0
+
+
+class Seeds:
+    """On the last slot's rank. `estimate` is what stands for 1 / count, once a backward has needed it."""
+
+    def __init__(self, start: Start, microbatches: int, replicas: Group, device: torch.device) -> None:
+        self._start, self._microbatches, self._replicas = start, microbatches, replicas
+        self.estimate = torch.zeros((), dtype=torch.float32, device=device)
+        self._ready = start.counts is not None
+        self._seen = 0
+        # For each microbatch and each total that wants a cotangent: its dtype, device and terms.
+        self._totals: dict[int, list[tuple[torch.dtype, torch.device, list[int]]]] = {}
+        self._factors: list[float | None] = []  # for each term; None for the estimate
+
+    def note(self, microbatch: int, y: Packet) -> None:
+        """Take in what the last stage has returned."""
+        terms, (counts, _) = terms_of(y.tree()), self._start
+        means = sum(type(term) is Mean for term in terms)
+        if counts is not None and len(counts) != means:
+            raise Error(f"`count` needs one number for each fp.Mean in the loss: {means}, and not {len(counts)}.")
+        inverses = iter([None] * means if counts is None else [count and 1 / count for count in counts])
+        self._factors = [next(inverses) if type(term) is Mean else 1.0 for term in terms]
+        totals = [y.tensors[at] for at in y.wanted]
+        self._totals[microbatch] = [
+            (total.dtype, total.device, [n for n, term in enumerate(terms) if term.total is total]) for total in totals
+        ]
+        self._seen += 1
+
+    def prepare(self, tally: Tally | None, recovery: Recovery) -> Effects[None]:
+        """Before the first backward, estimate the count from the forwards so far, alike on all replicas."""
+        if self._ready:
+            return
+        self._ready, label = True, "the estimate of the count"
+        if tally is not None and not recovery.failed and (counts := tally.counts()):
+            recovery.allocate(lambda: self.estimate.add_(counts[0], alpha=self._microbatches / self._seen))
+        if len(self._replicas) > 1:
+            yield Wait((yield Collective("all_reduce", self._replicas, self.estimate, label)), label)
+        self.estimate = recovery.allocate(lambda: _inverse_power_of_two(self.estimate))
+
+    def cotangents(self, microbatch: int) -> Packet:
+        seeds = []
+        for dtype, device, terms in self._totals.pop(microbatch):
+            factors = [self._factors[term] for term in terms]
+            if None in factors:
+                seeds.append((self.estimate * self._start.loss_scale).to(device, dtype))
+            else:
+                value = self._start.loss_scale * sum(filter(None, factors))
+                seeds.append(torch.full((), value, dtype=dtype, device=device))
+        return Packet(tuple(seeds), None, tuple(range(len(seeds))))
+
+
+def correction(start: Start, estimate: float, counts: tuple[float, ...]) -> float:
+    """What turns a step's sums into the loss's gradients. A mean over nothing has zero gradient."""
+    if start.counts is not None or not counts:
+        return 1 / start.loss_scale
+    return counts[0] and 1 / (start.loss_scale * estimate * counts[0])
+
+
+def _inverse_power_of_two(count: Tensor) -> Tensor:
+    """One over the least power of two that reaches `count`; 1 for a count of 0."""
+    below = count * 0.999  # so that a power of two is its own
+    return (torch.frexp(below).mantissa / below).nan_to_num(1, 1, 1)
