@@ -3,8 +3,6 @@
 import os
 import signal
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import optree
 import pytest

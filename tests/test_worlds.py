@@ -6,8 +6,10 @@ from launch import job
 
 import fpipe as fp
 from fpipe.interpreter.effects import Close, Collective, Open, Recv, Send, Wait
+from fpipe.interpreter.grid import Grid
 from fpipe.stages.packets import Packet
 from fpipe.worlds.connect import choose_device
+from fpipe.worlds.groups import Key, place_in_order
 
 
 def run(*programs):
@@ -98,6 +100,16 @@ def stream(world):
 
 def test_messages_of_any_size_arrive_whole():
     assert job(2).run(stream) == [150, 150]
+
+
+@pytest.mark.parametrize("ranks", [4, 6, 16])
+def test_a_ring_of_edges_opens_in_four_rounds(ranks):
+    grid = Grid(ranks, 1, 1, tuple(range(ranks)))
+    edges = [Key("edge", (rank, (rank + step) % ranks)) for rank in range(ranks) for step in (1, -1)]
+    rounds = [0] * ranks
+    for _, (source, target) in sorted(edges, key=lambda key: place_in_order(grid, key)):
+        rounds[source] = rounds[target] = 1 + max(rounds[source], rounds[target])
+    assert max(rounds) == 4
 
 
 def test_without_a_job_the_world_is_this_process():

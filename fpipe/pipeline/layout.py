@@ -16,6 +16,7 @@ from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, data_of, flatten
 
+_DRIFT = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 _PLACED = Elsewhere, Shard, Tensor
 
 
@@ -109,7 +110,7 @@ def check_copies(layout: Layout, samples: Iterable[Mapping[tuple[int, int], list
     first: dict[tuple[int, int], list[Any]] = {}
     for theirs in samples:
         for place, values in theirs.items():
-            if not alike(first.setdefault(place, values), values):
+            if not alike(first.setdefault(place, values), values, _DRIFT):
                 raise Error(
                     f"The copies of the parameter {layout.paths[place[0]]!r} differ between processes. Start from "
                     "pipe.shard(params), and update all copies alike: clip by pipe.global_norm, not by a rank's own."

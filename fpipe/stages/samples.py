@@ -14,8 +14,9 @@ def sample(x: Tensor) -> list[Any]:
     return [str(zlib.crc32(flat.cpu().contiguous().numpy().data))]
 
 
-def alike(a: list[Any] | None, b: list[Any] | None) -> bool:
-    """Copies that kernels rounded differently must not end a run."""
+def alike(a: list[Any] | None, b: list[Any] | None, tolerance: float = 1e-3) -> bool:
+    """Copies that kernels rounded differently must not end a run. `tolerance` is relative to the largest value."""
     if a == b or not a or not b or len(a) != len(b) or isinstance(a[0], str):
         return a == b
-    return np.allclose(a, b, rtol=0, atol=1e-3 * np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max(), equal_nan=True)
+    largest = np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max()
+    return np.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True)

@@ -54,6 +54,7 @@ class Groups:
         self._store, self._settings, self._waiter = store, settings, waiter
         self._open: dict[Key, Any] = {}
         self._openings: Counter[Key] = Counter()
+        self._order = partial(place_in_order, settings.grid)
         self._aborts: list[threading.Thread] = []
         self._token = torch.zeros(1, device=settings.device)  # made now, so that no opening runs out of memory
 
@@ -62,14 +63,14 @@ class Groups:
 
     def open(self, keys: Iterable[Key]) -> list[Key]:
         """Open those that are not open yet, and return them."""
-        new = sorted(set(keys) - self._open.keys(), key=self._place_in_order)
+        new = sorted(set(keys) - self._open.keys(), key=self._order)
         for key in new:
             self._waiter.call(partial(self._create, key))
         return new
 
     def close(self, keys: Iterable[Key] | None = None) -> None:
         """Shut down these groups, or all. Their other members do the same, and nothing is in flight."""
-        for key in sorted(self._open if keys is None else keys, key=self._place_in_order):
+        for key in sorted(self._open if keys is None else keys, key=self._order):
             self._waiter.call(self._open[key].shutdown)
             del self._open[key]
 
@@ -101,16 +102,6 @@ class Groups:
         dropping.start()
         dropping.join(1)
 
-    def _place_in_order(self, key: Key) -> tuple[Any, ...]:
-        """Opening blocks the host, so all processes keep one order. In it, a ring of edges takes four rounds."""
-        if key.kind != "edge":
-            return key.kind, key.members
-        grid = self._settings.grid
-        source, target = (grid.member(process).rank for process in key.members)
-        ahead, behind = (target - source) % grid.ranks, (source - target) % grid.ranks
-        first = source if ahead <= behind else target
-        return key.kind, min(ahead, behind), first % 2, ahead <= behind, key.members
-
     def _create(self, key: Key) -> None:
         settings = self._settings
         self._openings[key] += 1
@@ -137,6 +128,16 @@ class Groups:
             else:
                 (group.send(token, 1, 0) if group.rank() == 0 else group.recv(token, 0, 0)).wait()
             torch.cuda.current_stream().synchronize()
+
+
+def place_in_order(grid: Grid, key: Key) -> tuple[Any, ...]:
+    """Opening a group blocks the host, so all processes keep one order. In it, a ring of edges takes four rounds."""
+    if key.kind != "edge":
+        return key.kind, key.members
+    source, target = (grid.member(process).rank for process in key.members)
+    ahead, behind = (target - source) % grid.ranks, (source - target) % grid.ranks
+    first = source if ahead <= behind else target
+    return key.kind, min(ahead, behind), first % 2, ahead <= behind, key.members
 
 
 @contextmanager

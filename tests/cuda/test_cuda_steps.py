@@ -8,6 +8,8 @@ from pathlib import Path
 
 import optree
 import pytest
+import test_calls
+import test_counts
 import test_hard_cases
 import test_pipeline
 import test_replicas
@@ -199,6 +201,15 @@ def test_training_moves_between_layouts_and_devices_through_its_checkpoint(tmp_p
 
 def trained_on_host(*args):
     return optree.tree_map(torch.Tensor.cpu, test_replicas.train(*args))
+
+
+def test_a_sum_of_means_and_a_nonlinear_backward():
+    gpus(4).run(test_counts.sum_of_means, "zb_h1", False, replicas=2)
+    gpus(2).run(test_counts.nonlinear_backward, test_counts.attaching)
+
+
+def test_gather_to_one_host():
+    assert gpus(4).run(test_calls.gather_to_one, 1, replicas=2) == [False, True, False, False]
 
 
 def naming_devices(world):
