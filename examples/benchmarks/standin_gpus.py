@@ -102,7 +102,8 @@ def race(world, transfer, names):
             worst = max(worst, taken / predicted - 1)
             cells.append(f"{label}{taken:.3f} ({taken / predicted - 1:+.1%})")
         yield f"  {name}: {', '.join(cells)}"
-    yield f"  torch's best over fpipe's best: {min(theirs.values()) / min(ours.values()):.3f}; worst excess {worst:+.1%}"
+    ratio = min(theirs.values()) / min(ours.values())
+    yield f"  torch's best over fpipe's best: {ratio:.3f}; worst excess {worst:+.1%}"
 
 
 def races(options):
