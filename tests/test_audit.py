@@ -320,3 +320,4 @@ def test_a_backward_that_is_not_linear_is_found(name):
 
 def test_it_is_found_under_jit():
     assert is_nonlinear(attached, jit=True) and not is_nonlinear(torch.tanh, jit=True)
+    assert is_nonlinear(torch.tanh, attached, jit=True)

@@ -91,6 +91,17 @@ def weighted(world, jit):
         close(fp.sequential(stages, params, batch, microbatches=4), (loss, grads))
 
 
+def test_a_leaf_that_is_as_long_as_the_batch_by_chance_is_refused():
+    def run(weigh):
+        stage = fp.Stage(lambda _, x, batch: fp.Sum(weigh(batch["x"], batch["weight"]).sum()))
+        with fp.local(1) as world:
+            return fp.Pipeline([stage], fp.schedules.gpipe(1, 3), world).apply(None, {"x": X[:3], "weight": Y[:3]})
+
+    with pytest.raises(fp.Error, match=r"broadcasts the batch at 'weight'.*fp\.Shared"):
+        run(lambda x, weight: x * weight)
+    assert run(lambda x, weight: x * weight[:, None]) == (X[:3] * Y[:3, None]).sum()
+
+
 def test_a_shared_part_stays_whole():
     job(2).run(weighted, False)
     with fp.local(2) as world:

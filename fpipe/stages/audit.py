@@ -58,6 +58,7 @@ class Audit:
         self.conduct = Conduct()
         self.passed = False
         self.unprobed: set[Hashable] = set()  # custom code that has turned up since the last probe
+        self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
         self._trained = trained
         self._code: set[Hashable] = set()
         self._sizes: set[_Size] = set()
@@ -75,8 +76,9 @@ class Audit:
         return self.passed and not self.unprobed and not (self._unwatched and self._watched < _MOST_WATCHED)
 
     def run(self, call: Call) -> tuple[Packet, Tape | None]:
+        """Make the call, and audit it unless the stages are steady."""
         if not self.is_steady:
-            return self._audit(call)
+            return self.watch(call)
         start = internals.nodes_made()
         y, tape = call.record(call.x, call.turn, call.states, None)
         if tape and (size := (internals.nodes_made() - start, tape.hooked)) not in self._sizes:
@@ -100,11 +102,12 @@ class Audit:
         """Stages that call collectives may only in their first call, when their partners do the same."""
         return not (self.passed and self._communicates)
 
-    def _audit(self, call: Call) -> tuple[Packet, Tape | None]:
+    def watch(self, call: Call) -> tuple[Packet, Tape | None]:
+        """Make the call, and audit it."""
         spare = call.copied()
         found = generators.find([*(bound.stage.fn for bound in call.bounds), call.turn.batch])
         before = _states(found.generators, call.turn)
-        first = self._watch(call)
+        first = self._observe(call)
         self._watched += 1
         self._communicates |= first.observer.communicates
         self._note(first.code)
@@ -119,7 +122,7 @@ class Audit:
         self.passed = True
         return first.y, first.tape
 
-    def _watch(self, call: Call) -> _Watched:
+    def _observe(self, call: Call) -> _Watched:
         observer, start = Observer(call.bounds, call.turn.batch), internals.nodes_made()
         with observer:
             y, tape = call.record(call.x, call.turn, call.states, observer.enter)
@@ -138,7 +141,7 @@ class Audit:
     def _settle(self, spare: Call, first: _Watched, own: list[Any]) -> None:
         """Run the stages again. What both calls touch was not made by either."""
         states = _states(own, spare.turn)
-        second = self._watch(spare.copied())
+        second = self._observe(spare.copied())
         _refuse_writes(first.written, second.written)
         for key in first.untracked.keys() & second.untracked.keys():
             raise Error(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from fpipe.stages import jitted, strides
+from fpipe.stages import internals, jitted, strides
 from fpipe.stages.audit import Audit, Call
 from fpipe.stages.containers import fresh
 from fpipe.stages.packets import Packet
-from fpipe.stages.pending import arrived
+from fpipe.stages.pending import arrived, has_arrived, may_be_pending
 from fpipe.stages.segments import Backward, Bound, Recorder, Segment, States, Turn, chained, recorder
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass, Tape, WeightPass
@@ -27,6 +27,7 @@ class Audited:
     def __init__(self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None) -> None:
         self._bounds, self._audits, self._traced = bounds, audits, traced
         self._record = recorder(bounds)
+        self._is_first_step = not audits.training.passed
 
     def __call__(self, x: Packet, turn: Turn, states: States) -> _Forward:
         audit = self._audits.evaluation if turn.backward is Backward.NONE else self._audits.training
@@ -38,12 +39,11 @@ class Audited:
     def _forward(self, audit: Audit, call: Call) -> _Forward:
         _, _, x, turn, states = call
         if self._traced and not audit.passed:
-            with jitted.marked():
-                audit.run(call.copied())
+            _audit_aside(audit, call)
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, turn, states)
         if self._traced and not audit.conduct.overwrites_operands:
-            return self._traced(x, turn._replace(batch=fresh(turn.batch, arrived)), states)
+            return self._replay(self._traced, audit, call)
         spare = None if audit.is_steady else call.copied()
         y, tape = audit.run(call)
         if spare and audit.conduct.draws:
@@ -51,9 +51,34 @@ class Audited:
             return self._forward(audit, spare._replace(states=states))
         return _with_pull(audit, self._bounds[0].number, turn, y, tape)
 
+    def _replay(self, traced: Segment, audit: Audit, call: Call) -> _Forward:
+        """A trace makes no autograd nodes. A new number of them means that the stage's Python has changed."""
+        before, start = dict(call.states), internals.nodes_made()
+        turn = call.turn
+        if may_be_pending(turn.generators):
+            turn = turn._replace(batch=fresh(turn.batch, lambda leaf: arrived(leaf) if has_arrived(leaf) else leaf))
+        result = traced(call.x, turn, call.states)
+        if (nodes := internals.nodes_made() - start) in audit.sizes_under_jit:
+            return result
+        audit.sizes_under_jit.add(nodes)
+        if self._is_first_step or not nodes:
+            return result
+        conduct = audit.conduct
+        _audit_aside(audit, call._replace(states=before))
+        if audit.conduct == conduct:
+            return result
+        call.states.update(before)
+        return self._forward(audit, call)
+
     @cached_property
     def _each(self) -> list[tuple[int, Recorder]]:
         return [(bound.number, recorder([bound])) for bound in self._bounds]
+
+
+def _audit_aside(audit: Audit, call: Call) -> None:
+    """Audit a call whose result comes from a trace."""
+    with jitted.marked():
+        audit.watch(call.copied())
 
 
 def _alone(audit: Audit, number: int, record: Recorder, x: Packet, turn: Turn, states: States) -> _Forward:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fpipe.stages.audit import Audit
 from fpipe.stages.audited import Audited, Audits
 from fpipe.stages.packets import Packet
-from fpipe.stages.pending import arrived, has_arrived
+from fpipe.stages.pending import arrived, has_arrived, may_be_pending
 from fpipe.stages.remat import not_repeatable, rematerialised
 from fpipe.stages.segments import Bound, Compiler, Segment, States, Turn, chained
 from fpipe.stages.tape import InputPass
@@ -58,7 +58,7 @@ class Engines:
 
     def _fetching(self, first: int, inner: Segment, x: Packet, turn: Turn, states: States) -> _Forward:
         """Run a segment with plain tensors for the leaves of the batch that it has read before."""
-        if len(turn.generators) < 2:  # on the host, where nothing is pending
+        if not may_be_pending(turn.generators):
             return inner(x, turn, states)
         leaves, structure = flatten(turn.batch)
         given = [arrived(leaf) if (first, at) in self._read else leaf for at, leaf in enumerate(leaves)]
@@ -69,7 +69,7 @@ class Engines:
     def _judge(self, stage: tuple[int, str], differed: Tensor) -> None:
         """To read a device's tensor now would make the schedule wait for it."""
         if not differed.is_cpu:
-            self._verdicts[stage] = differed | self._verdicts.get(stage, False)
+            self._verdicts[stage] = differed | self._verdicts.get(stage, differed)
         elif differed:
             raise not_repeatable(*stage)
 

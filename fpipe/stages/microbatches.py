@@ -1,7 +1,7 @@
 """Cuts a batch into microbatches."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -20,6 +20,8 @@ Flat = tuple[list[Any], Structure]
 
 _WAY_OUT = "Wrap what every microbatch needs whole in fp.Shared, or cut the batch yourself: fp.Microbatches([...])."
 _SEQUENCES = list, tuple, deque, range
+_ROWS = "_fpipe_rows"  # an attribute of a tensor that is a single row of a leaf: how many that leaf had
+_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "pow", "where", "masked_fill"})
 _FEW = 3  # how many fields of one kind a batch commonly has, as in [anchor, positive, negative]
 
 
@@ -70,10 +72,31 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
 
     def place(tensor: Tensor) -> Tensor:
         if id(tensor) not in placed:
-            placed[id(tensor)] = on_demand(tensor.detach(), device)
+            placed[id(tensor)] = _marked(on_demand(tensor.detach(), device), getattr(tensor, _ROWS, None))
         return placed[id(tensor)]
 
     return list(fresh(unshared(tuple(parts)), place))
+
+
+def check_broadcast(func: Any, operands: Sequence[Any], name_of: Callable[[Tensor], str]) -> None:
+    """Refuse arithmetic that spreads a leaf's single row along a dimension that the uncut leaf would have matched.
+
+    Such a leaf, as of class weights, only happens to be as long as the batch. With more rows, torch refuses the shapes.
+    """
+    for leaf in operands if getattr(func, "__name__", "").strip("_") in _ARITHMETIC else ():
+        rows = getattr(leaf, _ROWS, None)
+        if rows and any(other.ndim > leaf.ndim and other.shape[-leaf.ndim] == rows for other in operands):
+            raise Error(
+                f"A stage broadcasts {name_of(leaf)} along a dimension of {rows} that is not its first, but that leaf "
+                f"was cut into examples since it has {rows} rows. If it has a value for each example, add dimensions, "
+                "as in `x[:, None]`. Else wrap it in fp.Shared."
+            )
+
+
+def _marked(leaf: Any, rows: int | None) -> Any:
+    if rows and isinstance(leaf, Tensor):
+        setattr(leaf, _ROWS, rows)
+    return leaf
 
 
 def _parts(batch: Tree, count: int) -> list[Tree]:
@@ -92,7 +115,9 @@ def _parts(batch: Tree, count: int) -> list[Tree]:
                 raise _ambiguous(leaf, structure, at)
             columns.append([type(leaf)(list(leaf)[span]) if type(leaf) is deque else leaf[span] for span in spans])
         elif (length := _length(leaf)) == rows:
-            columns.append([leaf[span] for span in spans])
+            columns.append(
+                [_marked(leaf[span], rows if span.stop - span.start == 1 < rows else None) for span in spans]
+            )
         elif length is not None:
             raise Error(
                 f"The batch's leaves disagree on dimension 0: it has {rows} examples, and {structure.paths()[at]!r} "

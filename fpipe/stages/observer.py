@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fpipe.errors import Error
 from fpipe.stages import derivatives, dtensors, internals
 from fpipe.stages.fingerprints import fingerprint, plain
+from fpipe.stages.microbatches import check_broadcast
 from fpipe.stages.paths import Finder
 from fpipe.stages.pending import Pending, has_arrived
 from fpipe.stages.segments import Bound
@@ -85,15 +86,16 @@ class Observer(TorchFunctionMode):
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._memory: dict[UntypedStorage, Memory] = {}
         self._inputs: set[Hashable] = set()
-        self._batch = dict(_named_leaves(batch, ""))
+        named = list(_named_leaves(batch, ""))
+        self._batch, self._paths = {id(leaf): leaf for _, leaf in named}, {id(leaf): path for path, leaf in named}
         self._pending: dict[int, str] = {}
         self._shared: set[int] = set()
         with internals.outside_transforms():
             for bound in bounds:
                 for path, leaf in _parameters(bound):
                     self._given(leaf, f"the parameter {path!r}")
-            for path, leaf in self._batch.items():
-                self._given(leaf, f"the batch{path and f' at {path!r}'}")
+            for leaf in self._batch.values():
+                self._given(leaf, self._name_in_batch(leaf))
 
     def enter(self, bound: Bound, activation: Tree) -> None:
         """Note that a stage begins. It may change its activation."""
@@ -136,6 +138,7 @@ class Observer(TorchFunctionMode):
         with internals.without_function_modes():
             if self.in_forward and func in derivatives.DIFFERENTIATE:
                 derivatives.check(func, args, kwargs, self._inputs, self._shared)
+            check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
             for operand in operands:
                 self._operand(operand)
         result = func(*args, **kwargs)
@@ -147,6 +150,10 @@ class Observer(TorchFunctionMode):
                 if isinstance(tensor, Tensor):
                     self._result(tensor)
         return result
+
+    def _name_in_batch(self, leaf: Tensor) -> str:
+        path = self._paths.get(id(leaf))
+        return f"the batch at {path!r}" if path else "the batch"
 
     def _given(self, tensor: Tensor, name: str) -> None:
         if type(tensor) is Pending:

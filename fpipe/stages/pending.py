@@ -1,6 +1,6 @@
 """Tensors of the batch that stay on the host until a stage reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -62,6 +62,11 @@ def arrived(leaf: Any) -> Any:
                 host = torch.empty_like(host, pin_memory=True).copy_(host)
             leaf.moved = host.to(leaf.target, non_blocking=pins)
     return leaf.moved
+
+
+def may_be_pending(generators: Sized) -> bool:
+    """Whether a step with these generators runs on a device. On the host it has only one."""
+    return len(generators) > 1
 
 
 def has_arrived(leaf: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fpipe.errors import Error
 from fpipe.stages import internals
 from fpipe.stages.packets import PLAIN
+from fpipe.stages.pending import Pending
 from fpipe.stages.trees import Tree, fields_of, flatten
 
 WAY_OUT = "Give that stage jit=False, as in fp.Stage(fn, params, jit=False); the others stay traced."
@@ -30,6 +31,8 @@ def layout(x: Tensor) -> tuple[Any, ...]:
 
 
 def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
+    if type(x) is Pending:  # no stage has read it, so it is no input
+        return Pending, x.shape, x.dtype
     if isinstance(x, Tensor):
         return found.setdefault(id(x), (len(found), x))[0], x.requires_grad, layout(x)
     if x is None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fpipe.stages import jitted
 from fpipe.stages.packets import Packet
+from fpipe.stages.pending import has_arrived
 from fpipe.stages.segments import Backward, Bound, States, Turn, eager
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass, WeightPass, nothing_left
@@ -23,6 +24,7 @@ from fpipe.stages.traced.trace import Strides, Trace, check_stamp, stamp_of, str
 from fpipe.stages.traced.transcripts import Transcript
 from fpipe.stages.traced.trials import Unfaithful, checked_trace
 from fpipe.stages.traced.watch import Watch
+from fpipe.stages.trees import flatten
 
 Forward = tuple[Packet, InputPass | None]
 
@@ -136,6 +138,8 @@ class Variant:
         same_step, self._watched_in = self._watched_in == self._history.step, self._history.step
         if watch.drew:
             self._refuse(bound, "it draws from Python's or NumPy's random generator")
+        elif any(map(has_arrived, flatten(turn.batch)[0])):  # The next call has another signature.
+            self._forget()
         elif self._reference is None:
             self._reference = watch
         elif not watch.matches(self._reference):
