@@ -75,7 +75,8 @@ def correction(start: Start, estimate: float, counts: tuple[float, ...]) -> floa
     """What turns a step's sums into the loss's gradients. A mean over nothing has zero gradient."""
     if start.counts is not None or not counts:
         return 1 / start.loss_scale
-    return counts[0] and 1 / (start.loss_scale * estimate * counts[0])
+    excess = start.loss_scale * estimate * counts[0]
+    return excess and 1 / excess
 
 
 def _inverse_power_of_two(count: Tensor) -> Tensor:

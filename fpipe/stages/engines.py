@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fpipe.stages.audit import Audit
 from fpipe.stages.audited import Audited, Audits
+from fpipe.stages.fingerprints import any_true
 from fpipe.stages.packets import Packet
 from fpipe.stages.pending import arrived, has_arrived, may_be_pending
 from fpipe.stages.remat import not_repeatable, rematerialised
@@ -39,7 +40,7 @@ class Engines:
             audits.training.give_up()
         verdicts, self._verdicts = self._verdicts, {}
         for stage, differed in verdicts.items():
-            if differed:
+            if any_true([differed]):
                 raise not_repeatable(*stage)
 
     def segment(self, stages: Sequence[Bound]) -> Segment:

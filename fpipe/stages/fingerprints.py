@@ -51,6 +51,19 @@ def differs(a: Tensor, b: Tensor, relative: float, absolute: float = 0) -> Tenso
 
 def any_differs(first: Sequence[Tensor], second: Sequence[Tensor], relative: float, absolute: float = 0) -> bool:
     """Compare two lists of fingerprints. This waits for the device."""
-    return len(first) != len(second) or any(
+    return len(first) != len(second) or any_true(
         differs(a, b, relative, absolute) for a, b in zip(first, second, strict=True)
     )
+
+
+def any_true(flags: Iterable[Tensor]) -> bool:
+    """Whether any of these 0-dimensional flags is set, with one wait for their device.
+
+    The answer starts as a copy of False. It stays so in a dry run of the stand-in for GPUs, where no kernel computes.
+    """
+    answers: dict[torch.device, Tensor] = {}
+    for flag in flags:
+        if flag.device not in answers:
+            answers[flag.device] = torch.tensor(False, device="cpu").to(flag.device, non_blocking=True)
+        answers[flag.device] |= flag
+    return any(answers.values())

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fpipe.errors import Error
 from fpipe.stages import derivatives, dtensors, internals
-from fpipe.stages.fingerprints import fingerprint, plain
+from fpipe.stages.fingerprints import any_differs, fingerprint, plain
 from fpipe.stages.microbatches import check_broadcast
 from fpipe.stages.paths import Finder
 from fpipe.stages.pending import Pending, has_arrived
@@ -42,7 +42,7 @@ class _Values:
         if self._original.data_ptr() != self._address:
             return True
         # Some libraries free a tensor's memory once they have used it.
-        return bool(self._tensor.untyped_storage().nbytes()) and not torch.equal(self._read(), self._fingerprint)
+        return bool(self._tensor.untyped_storage().nbytes()) and any_differs([self._read()], [self._fingerprint], 0)
 
     def restore(self) -> None:
         if self._copy is not None:

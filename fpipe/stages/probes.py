@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages import generators, internals, keys
-from fpipe.stages.fingerprints import any_differs, fingerprint, tolerance
+from fpipe.stages.fingerprints import any_differs, any_true, fingerprint, tolerance
 from fpipe.stages.packets import Packet
 from fpipe.stages.products import Survey
 from fpipe.stages.segments import Turn
@@ -89,7 +89,7 @@ def probe(
     except Exception:  # Such code may refuse these cotangents. If it has a fault, the real backward will raise it.
         return UNKNOWN
     return whole.conduct | Conduct(
-        nonlinear=_differ(whole.gradients, less.gradients, dtypes) or any(found.any() for found in none.gradients),
+        nonlinear=_differ(whole.gradients, less.gradients, dtypes) or any_true(f.any() for f in none.gradients),
         overwrites_operands=split.conduct.overwrites_operands or _differ(whole.gradients, split.gradients, dtypes),
     )
 

@@ -3,7 +3,7 @@
 import gc
 import math
 import traceback
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages.fingerprints import any_true
 from fpipe.stages.packets import Packet
 from fpipe.stages.segments import Backward, Bound, States, Turn, eager
 from fpipe.stages.sums import Sums
@@ -132,22 +133,24 @@ def _close(found: list[Tensor], expected: list[Tensor], dtypes: set[torch.dtype]
         return False
     inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     eps = max([torch.finfo(dtype).eps for dtype in inexact if dtype.itemsize > 1], default=0.0)
-    errors, sizes = [], []
+    faults, errors, sizes = [], [], []
     for ours, theirs in zip(map(_wide, found), map(_wide, expected), strict=True):
         finite = theirs.isfinite()
-        if not torch.equal(ours.isfinite(), finite):
-            return False
+        faults.append((ours.isfinite() != finite).any())
         errors.append(_rms((ours - theirs).where(finite, 0)))
         sizes.append(_rms(theirs.where(finite, 0)))
-    return all(error <= eps**0.5 * size + 4 * eps * max(sizes) for error, size in zip(errors, sizes, strict=True))
+    floor = 4 * eps * reduce(torch.maximum, sizes, torch.zeros((), device="cpu"))
+    faults += [error > eps**0.5 * size + floor for error, size in zip(errors, sizes, strict=True)]
+    return not any_true(faults)
 
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_complex() or tensor.dtype is torch.float64 else tensor.float()
 
 
-def _rms(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor)) / math.sqrt(max(1, tensor.numel()))
+def _rms(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor)
+    return norm / math.sqrt(max(1, tensor.numel()))
 
 
 def _untraceable(bound: Bound, error: Exception) -> Error:

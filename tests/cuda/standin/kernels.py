@@ -88,7 +88,12 @@ def cpu_kernel(op):
     out_names = [argument.name for argument in schema.arguments if argument.is_out]
     random = torch.Tag.nondeterministic_seeded in op.tags
 
+    # A number that stood for a tensor comes here as a number again, and only arithmetic takes it so.
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
+    tensors = [] if takes_numbers else [at for at, a in enumerate(schema.arguments) if str(a.type) == "Tensor"]
+
     def call(device, args, kwargs):
+        args = [torch.as_tensor(value, device="cpu") if at in tensors else value for at, value in enumerate(args)]
         if not random:
             return op(*args, **kwargs)
         generator = cpu_generator(device, kwargs.pop("generator", None))
