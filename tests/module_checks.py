@@ -20,7 +20,8 @@ def plain(module, loss_fn, batches):
 
 
 def assert_same_grads(found, expected):
-    assert found.keys() == expected.keys()
+    assert found.keys() >= expected.keys()
+    assert all(found[buffer] is None for buffer in found.keys() - expected.keys())
     assert any(grad is not None and grad.any() for grad in expected.values())
     for name, grad in expected.items():
         if grad is None:
@@ -56,7 +57,8 @@ def check_random(module, loss_fn, batches, cuts):
     """As `check`, for code that draws random numbers: the stages run in turn on the plain run's random stream."""
     split = fp.from_module(module, loss_fn, batches[0], cuts=cuts)
     for seed, batch in enumerate(batches):
-        params = {name: param.detach().requires_grad_() for name, param in split.params.items()}
+        trained = dict(module.named_parameters())
+        params = {name: leaf.detach().requires_grad_(name in trained) for name, leaf in split.params.items()}
         torch.manual_seed(seed)
         x, links = None, []
         for stage in split.stages:

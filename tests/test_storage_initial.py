@@ -58,7 +58,7 @@ def test_only_own_leaves_are_made():
 
 def test_files_are_converted_renamed_and_completed(folder):
     like = {"base": {"a": {"w": SHAPES["a.w"].bfloat16()}}, "head": SHAPES["a.b"]}
-    found = initialise(like, [str(folder), normal], rename=lambda name: "base." + name)
+    found = initialise(like, [str(folder), normal], rename=lambda name: "base." + name, ignore=["a.b", "[gi]*"])
     assert_same(found, {"base": {"a": {"w": WEIGHTS["a.w"].bfloat16()}}, **initialise({"head": like["head"]}, normal)})
     assert_same(initialise(SHAPES, list(folder.glob("model-*"))), WEIGHTS)
 

@@ -6,17 +6,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
-from operator import is_
+from itertools import chain
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, jit, nn
 
 from fpipe.errors import Error
+from fpipe.modules.parameters import Traits
 from fpipe.modules.values import Absent, items_of, tensors_in
+from fpipe.modules.variables import MISSING, Holder, identical
 
 INTERNAL = frozenset(vars(nn.Module()))
+_REPLACED = frozenset({"_modules", "_parameters", "_buffers", "forward", "_call_impl"})  # by every copy
 _CONTAINERS = (list, dict, set, OrderedDict)
 Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -32,6 +34,19 @@ class Node:
     empty: tuple[tuple[str, type], ...]
     mutable: tuple[str, ...]
     containers: tuple[str, ...]
+    nested: tuple[str, ...]  # containers that hold others
+
+
+class Attribute(NamedTuple):
+    """An attribute of a submodule, a parameter or a buffer. Buffers that are not saved count as attributes."""
+
+    owner: str
+    key: str
+    is_buffer: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}.{self.key}".lstrip(".")
 
 
 class Blueprint:
@@ -47,19 +62,22 @@ class Blueprint:
                 f"{name or 'The module'!r} is TorchScript, which keeps its parameters to itself. Pass its source."
             )
         parts = set(map(id, module.modules()))
+        self.hooks: list[Callable[..., Any]] = []  # those that are shared with the original
         for part in module.modules():
             for hook in chain(part._forward_hooks.values(), part._forward_pre_hooks.values()):
                 # A hook often fills an object that loss_fn reads, so it is shared, unless it is bound to the module.
                 bound = getattr(hook, "__self__", hook), *getattr(hook, "args", ())
                 if parts.isdisjoint(map(id, bound)):
+                    self.hooks.append(hook)
                     memo[id(hook)] = lambda *args, _hook=hook: _hook(*args)
         for name, leaf in chain(module.named_parameters(), module.named_buffers()):
             if nn.parameter.is_lazy(leaf):
                 raise Error(f"{name!r} has no shape yet. Call the module once before from_module.")
             why = f"{name!r} through a helper object. Reach it through a submodule."
             self.leaves[name] = memo[id(leaf)] = Absent(why, leaf.shape, leaf.dtype, "meta")
+        traits = {name: Traits.of(leaf) for name, leaf in chain(module.named_parameters(), module.named_buffers())}
         try:
-            self.root = copy.deepcopy(module, memo)
+            self.root, self.traits = copy.deepcopy((module, traits), memo)
         except Exception as error:
             raise Error(f"from_module works on a copy of the module, but copy.deepcopy failed: {error}") from error
         for part in self.root.modules():
@@ -67,6 +85,16 @@ class Blueprint:
                 vars(part)["forward"] = partial(part.get_submodule("_orig_mod"))
         self.names = {id(part): name for name, part in chain(self.leaves.items(), self.root.named_modules())}
         self.nodes = {name: self._node(name, part) for name, part in self.root.named_modules()}
+        self.persistent = {
+            self.names[id(buffer)]
+            for part in self.root.modules()
+            for key, buffer in part._buffers.items()
+            if buffer is not None and key not in part._non_persistent_buffers_set
+        }
+        self._made = [value for key, value in memo.items() if key != id(memo)]  # kept, so that their ids stay theirs
+        self.owned = {id(each) for value in self._made for each in (value, getattr(value, "__dict__", value))}
+        # Each copy has its own version of these dicts and lists, so they never change.
+        self.templates = {id(each) for part in self.root.modules() for each in _containers_in([vars(part)])}
 
     def _node(self, name: str, module: nn.Module) -> Node:
         own = {key: value for key, value in vars(module).items() if not (key in INTERNAL and "state_dict" in key)}
@@ -79,6 +107,7 @@ class Blueprint:
             tuple(empty.items()),
             tuple(key for key, value in own.items() if _is_mutable(value) and key not in (*empty, "_modules")),
             tuple(key for key, value in own.items() if type(value) in _CONTAINERS and key != "_modules"),
+            tuple(key for key, value in own.items() if key not in INTERNAL and any(True for _ in _within(value))),
         )
 
 
@@ -88,26 +117,60 @@ def _is_mutable(value: Any) -> bool:
     return type(value) in _CONTAINERS or isinstance(value, (nn.Module, Absent, MethodType, partial))
 
 
+def _containers_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) in _CONTAINERS:
+            yield value
+        yield from _within(value)
+
+
+def _within(value: Any) -> Iterator[Any]:
+    """The containers that `value` holds, at any depth."""
+    return _containers_in(items_of(value) if type(value) in (tuple, *_CONTAINERS) else ())
+
+
+def _alike(found: Any, built: Any) -> bool:
+    """Whether `found` is still as `Copy.of` built it, given a new result of that."""
+    kind = type(built)
+    if found is built or type(found) is not kind:
+        return found is built
+    if kind in (dict, OrderedDict):
+        return found.keys() == built.keys() and all(_alike(found[key], built[key]) for key in built)
+    if kind in (list, tuple):
+        return len(found) == len(built) and all(map(_alike, found, built))
+    return found.func == built.func if kind is partial else kind in (set, MethodType) and bool(found == built)
+
+
+def _without(table: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
 def _contents(views: Iterable[Iterable[Iterable[Any]]]) -> list[Any]:
     return list(chain.from_iterable(filter(None, chain.from_iterable(views))))
-
-
-def _same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(is_, these, those))
 
 
 class Copy:
     """One copy of a blueprint, built as far as it is used.
 
-    `leaves` has a tensor for each name. A `watched` module's forward is `handler(name, forward, args, kwargs)`.
+    `given` has the leaves that are here, and `absent(name)` stands in for any other. A `watched` module's forward is
+    `handler(name, forward, args, kwargs)`.
     """
 
     handler: Handler
 
-    def __init__(self, blueprint: Blueprint, leaves: Mapping[str, Tensor], watched: Container[str]) -> None:
-        self.blueprint, self.leaves, self.watched = blueprint, leaves, watched
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        given: Mapping[str, Tensor],
+        watched: Container[str],
+        absent: Callable[[str], Tensor] | None = None,
+    ) -> None:
+        self.blueprint, self.given, self.watched, self._absent = blueprint, given, watched, absent
+        self.leaves = {name: blueprint.traits[name].with_class(name, leaf) for name, leaf in given.items()}
         self.built: dict[str, nn.Module] = {}
+        self._dressed: set[str] = set()  # the leaves that have their attributes
         self._views: dict[str, list[Iterable[Any]]] = {}  # live views of each module's attributes and containers
+        self._order: list[list[Iterable[Any]]] = []  # the same, in the order of building
         self._as_built: list[Any] = []  # what they showed at first
 
     def of(self, value: Any) -> Any:
@@ -115,7 +178,7 @@ class Copy:
         kind, name = type(value), self.blueprint.names.get(id(value))
         if name is not None:
             if kind is Absent:
-                return self.leaves[name]
+                return self._leaf(name)
             return self.built[name] if name in self.built else self._build(self.blueprint.nodes[name])
         if kind in (dict, OrderedDict):
             return kind(zip(value, map(self.of, value.values()), strict=True))
@@ -126,6 +189,13 @@ class Copy:
         if kind is partial:
             return partial(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
         return value
+
+    def _leaf(self, name: str) -> Tensor:
+        leaf = self._absent(name) if self._absent and name not in self.leaves else self.leaves[name]
+        if name not in self._dressed:
+            self._dressed.add(name)
+            vars(leaf).update(self.of(self.blueprint.traits[name].attributes))
+        return leaf
 
     def _build(self, node: Node) -> nn.Module:
         module = self.built[node.name] = object.__new__(type(node.module))
@@ -142,6 +212,9 @@ class Copy:
             key = "_call_impl" if source["_backward_hooks"] or source["_backward_pre_hooks"] else "forward"
             attributes[key] = _Forward(self._handle, node.name, weakref.ref(module), key, attributes.get(key))
         views = self._views[node.name] = [attributes.values(), *(items_of(attributes[key]) for key in node.containers)]
+        views += [items_of(inner) for key in node.nested for inner in _within(attributes[key])]
+        views += [vars(self.leaves[name]).values() for name in node.leaves if name in self.leaves]
+        self._order.append(views)
         self._as_built += _contents([views])
         return module
 
@@ -154,17 +227,44 @@ class Copy:
 
     def changed(self) -> bool:
         """Whether any attribute or hook differs from how it was built."""
-        return not _same(_contents(self._views.values()), self._as_built)
+        return not identical(_contents(self._order), self._as_built)
+
+    def changes(self) -> dict[Attribute, Any]:
+        """The attributes that differ from how they were built, with their values. This is slower than `changed`."""
+        tables: list[tuple[str, bool, Mapping[str, Any], Mapping[str, Any]]] = []
+        for name, module in self.built.items():
+            source = self.blueprint.nodes[name].module
+            saved = {
+                key
+                for key, x in source._buffers.items()
+                if self.blueprint.names.get(id(x)) in self.blueprint.persistent
+            }
+            tables.append((name, False, _without(vars(module), _REPLACED), _without(vars(source), _REPLACED)))
+            tables.append((name, True, _without(module._buffers, saved), _without(source._buffers, saved)))
+        for name in self._dressed & self.leaves.keys():
+            own = self.blueprint.traits[name]
+            tables.append((name, False, own.attributes_of(self.leaves[name]), own.attributes))
+        return {
+            Attribute(owner, key, is_buffer): now.get(key, MISSING)
+            for owner, is_buffer, now, before in tables
+            for key in {**before, **now}
+            if not _alike(now.get(key, MISSING), self.of(before.get(key, MISSING)))
+        }
+
+    def set(self, attribute: Attribute, value: Any) -> None:
+        blueprint, name = self.blueprint, attribute.owner
+        owner = self.of(blueprint.nodes[name].module if name in blueprint.nodes else blueprint.leaves[name])
+        table = owner._buffers if attribute.is_buffer else vars(owner)
+        Holder(name, table).write(attribute.key, self.of(value))
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""
         views = [self._views[inner] for inner in self.blueprint.nodes[name].within if inner in self._views]
         views.append([items_of(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))])
-        before, modules, items = _contents(views), len(self._views), len(self._as_built)
+        before, modules, items = _contents(views), len(self._order), len(self._as_built)
 
         def changed() -> bool:
-            built_since = islice(self._views.values(), modules, None)
-            return not _same(_contents([*views, *built_since]), before + self._as_built[items:])
+            return not identical(_contents(views + self._order[modules:]), before + self._as_built[items:])
 
         return changed
 
@@ -173,7 +273,7 @@ class Copy:
 
     def close(self) -> None:
         """Break the reference cycles, so that tensors die without the garbage collector."""
-        self.built, self._views, self._as_built = {}, {}, []
+        self.built, self._views, self._order, self._as_built = {}, {}, [], []
 
 
 @dataclass(eq=False, slots=True)

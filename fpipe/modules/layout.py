@@ -22,7 +22,8 @@ def resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:
     for cut in ["*"] if cuts is None else [cuts] if isinstance(cuts, str) else cuts:
         if not isinstance(cut, str):
             raise Error(f"A cut is the name of a submodule, as in named_modules(), not {type(cut).__name__}.")
-        matches = [name for name in modules if name.count(".") == cut.count(".") and fnmatchcase(name, cut)]
+        matches = [cut] if cut in modules else []
+        matches = matches or [name for name in modules if name.count(".") == cut.count(".") and fnmatchcase(name, cut)]
         if not matches:
             raise Error(f"The cut {cut!r} names no submodule.{nearest(cut, modules)}")
         found |= {blueprint.names[id(modules[name])] for name in matches}
@@ -94,11 +95,16 @@ class Layout:
                 else:  # An uncalled module is held where it would run, so that another loss_fn finds the same layout.
                     held[first].update(leaf for leaf in node.leaves if name not in called or not self.reads[leaf])
         for leaves in held:
-            leaves -= {leaf for leaf in state if self.reads[leaf]}  # state lives only where it is used
+            leaves -= {
+                leaf for leaf in leaves if leaf in state and self.reads[leaf]
+            }  # state lives only where it is used
         for leaf, ticks in self.reads.items():
             for tick in ticks:
-                held[bisect_right(self.bounds, (tick, len(self.rank)))].add(leaf)
+                held[self.stage_at(tick)].add(leaf)
         return held
+
+    def stage_at(self, tick: int) -> int:
+        return bisect_right(self.bounds, (tick, len(self.rank)))
 
     def route(self, may_skip: Callable[[str], bool]) -> Route:
         """The route whose units are the largest modules that lie within one stage and that `may_skip` accepts."""
@@ -111,7 +117,8 @@ class Layout:
             if call.start > hidden_until:
                 seen[call.name].append(bisect_right(self.bounds, (call.start, self.rank[call.name])))
                 hidden_until = call.end if call.name in units else hidden_until
-        openers = {name for name in seen if {start for start, _ in self.spans[name]} & {t for t, _ in self.bounds}}
+        ticks = {tick for tick, _ in self.bounds}
+        openers = {name for name in seen if any(start in ticks for start, _ in self.spans[name])}
         hidden = {inner for name in units for inner in self.nodes[name].within[1:]}
         others = {name: [first for first, _ in stages[name]] for name in self.nodes if name not in hidden}
         return Route(len(self.names), {name: tuple(s) for name, s in (others | seen).items()}, openers, units)

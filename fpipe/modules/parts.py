@@ -1,8 +1,10 @@
 """The stage functions."""
 
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +12,10 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
+from fpipe.modules.leftovers import Leftovers
 from fpipe.modules.tape import ANOTHER_EXAMPLE, Route, Run
-from fpipe.modules.values import Absent, ReadAhead, tensors_in
+from fpipe.modules.values import ReadAhead, tensors_in
+from fpipe.modules.variables import Holder, Snapshot
 from fpipe.stages import internals
 from fpipe.stages.containers import fresh
 from fpipe.stages.stage import Stage
@@ -29,7 +33,14 @@ class Model:
     route: Route
     held: list[set[str]]  # the leaves of each stage
     trainable: set[str]
-    constants: Mapping[str, Tensor]
+    state: set[str]
+    constants: Mapping[str, Tensor]  # the other buffers, for a stage that is not given them as leaves
+    leftovers: Leftovers
+    watch: Sequence[Holder] | None = None  # the variables to check in each call; None while the example runs
+
+    @cached_property
+    def last_holder(self) -> dict[str, int]:
+        return {name: stage for stage, leaves in enumerate(self.held) for name in leaves}
 
 
 @dataclass(eq=False)
@@ -39,7 +50,7 @@ class Part:
     model: Model
     stages: range
     __name__: str
-    _cache: dict[tuple[range, torch.device], Any] = field(default_factory=dict, repr=False)
+    _cache: dict[tuple[range, torch.device], "_Fixed"] = field(default_factory=dict, repr=False)
 
     def __call__(self, params: Tree, x: Tree, batch: Tree, state: Tree = None) -> Any:
         y, new_state, _ = self.run(params, x, batch, state or {})
@@ -61,7 +72,7 @@ class Part:
         def joined(params: Sequence[Tree], x: Tree, batch: Tree, begin: Callable[[int], None]) -> Any:
             begin(0)
             merged = {name: leaf for each in params for name, leaf in each.items()}
-            return part.run(merged, x, batch, {}, lambda stage: begin(stage - first), spare)[0]
+            return part.run(merged, x, batch, {}, lambda stage, _: begin(stage - first), spare)[0]
 
         weakref.finalize(joined, lambda: spare.pop().close() if spare else None)
         return joined
@@ -72,42 +83,69 @@ class Part:
         x: Tree,
         batch: Tree,
         state: Tree,
-        begin: Callable[[int], None] = lambda _: None,
+        begin: Callable[[int, Run], None] = lambda *_: None,
         spare: list[Copy] | None = None,
     ) -> tuple[Any, Tree, Run]:
         model = self.model
         near = next(tensors_in((params, state, x and x["values"])), None)
         device = next(tensors_in(flatten(batch)[0]), torch.empty(0)).device if near is None else near.device
         if (self.stages, device) not in self._cache:
-            self._cache[self.stages, device] = self._fixed(device)
-        absent, constants, trainable = self._cache[self.stages, device]
-        versions = list(map(internals.version, constants.values()))
-        trainable = trainable | {id(leaf) for name, leaf in params.items() if name in model.trainable}
-        run = Run(model.route, self.stages, x, device, trainable, begin)
-        if spare and any(spare[0].leaves[name] is not leaf for name, leaf in params.items()):
+            self._cache[self.stages, device] = _Fixed(model, self.stages, device)
+        fixed = self._cache[self.stages, device]
+        given = {name: leaf for name, leaf in params.items() if leaf is not None} | state
+        given |= {
+            name: fixed.constant(name)
+            for name in fixed.buffers
+            if name not in given and not model.constants[name].is_meta
+        }
+        if spare and any(spare[0].given[name] is not leaf for name, leaf in given.items()):
             spare.pop().close()
-        copy = spare.pop() if spare else Copy(model.blueprint, absent | constants | params | state, model.route.stages)
-        copy.handler = run.call
+        copy = spare.pop() if spare else Copy(model.blueprint, given, model.route.stages, fixed.absent)
+        versions = {name: internals.version(copy.leaves[name]) for name in fixed.buffers if name in given}
+        trainable = dict.fromkeys(id(copy.leaves[name]) for name in params if name in model.trainable)
+        run = Run(model.route, self.stages, x, device, ChainMap(trainable, fixed.trainable), begin)
+        copy.handler, variables, changed = run.call, Snapshot(model.watch or ()), True
         try:
             y = run(model.loss_fn, copy, fresh(batch))  # every stage replays what loss_fn does to it
-            for (name, constant), version in zip(constants.items(), versions, strict=True):
-                if internals.version(constant) != version or copy.buffer(name) is not constant:
+            for name, version in versions.items():
+                if internals.version(copy.leaves[name]) != version or copy.buffer(name) is not copy.leaves[name]:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
+            changed = copy.changed()
+            if model.watch is not None:
+                model.leftovers.check({variable: variable.get() for variable in variables.changes()})
+                if changed and not run.recording:  # the last stage has run all but the units, which are checked
+                    model.leftovers.check(copy.changes())
             return y, {name: copy.buffer(name).detach() for name in state}, run
         finally:
-            if spare is None or copy.changed():
+            if spare is None or changed:
                 copy.close()
             else:
                 spare.append(copy)
 
-    def _fixed(self, device: torch.device) -> tuple[dict[str, Tensor], dict[str, Tensor], set[int]]:
-        """Stand-ins for all leaves, this part's constant buffers, and the ids of the stand-ins that are trained."""
-        model, absent = self.model, {}
-        first, stop = self.stages.start, self.stages.stop
-        own, later = set().union(*model.held[first:stop]), set().union(*model.held[stop:])
-        for name, leaf in model.blueprint.leaves.items():
-            why = f"{name!r}, which stage {first} did not need for the example. {ANOTHER_EXAMPLE}"
-            absent[name] = Absent(why, leaf.shape, leaf.dtype, device)
-            absent[name].error = ReadAhead if name in later else Error
-        constants = {name: constant.to(device) for name, constant in model.constants.items() if name in own}
-        return dict(absent), constants, {id(absent[name]) for name in model.trainable}
+
+class _Fixed:
+    """What is the same in all calls of some stages on one device. Each tensor is made when it is first asked for."""
+
+    def __init__(self, model: Model, stages: range, device: torch.device) -> None:
+        self.model, self.stages, self.device = model, stages, device
+        self.buffers = {name for stage in stages for name in model.held[stage] if name in model.constants}
+        self.trainable: dict[int, None] = {}  # the ids of the stand-ins for parameters that are trained
+        self._constants: dict[str, Tensor] = {}
+        self._absent: dict[str, Tensor] = {}
+
+    def constant(self, name: str) -> Tensor:
+        if name not in self._constants:
+            self._constants[name] = self.model.constants[name].to(self.device)
+        return self._constants[name]
+
+    def absent(self, name: str) -> Tensor:
+        if name not in self._absent:
+            blueprint = self.model.blueprint
+            why = f"{name!r}, which stage {self.stages[0]} did not need for the example. {ANOTHER_EXAMPLE}"
+            if name in self.buffers:
+                why = f"{name!r}, which is on the meta device and not in the tree. Make the tree from split.params."
+            leaf = self._absent[name] = blueprint.traits[name].absent(why, blueprint.leaves[name], self.device)
+            leaf.error = ReadAhead if self.model.last_holder.get(name, 0) > self.stages[-1] else Error
+            if name in self.model.trainable:
+                self.trainable[id(leaf)] = None
+        return self._absent[name]

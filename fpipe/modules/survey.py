@@ -1,8 +1,10 @@
 """Watching the example run: which modules are called, which tensors are read, and what is computed from what."""
 
+import enum
 import inspect
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.errors import Error
-from fpipe.modules.copies import INTERNAL, Copy
+from fpipe.modules.copies import Copy
 from fpipe.modules.values import describe, place, tensors_in
+from fpipe.modules.variables import Holder, Snapshot
 from fpipe.stages.packets import PLAIN
 from fpipe.stages.trees import flatten
+
+_ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 
 
 def python_generators() -> Any:
@@ -41,6 +46,15 @@ def _function_inputs() -> list[Any]:
     return found
 
 
+class Source(enum.IntEnum):
+    """What a tensor's values come from. That of a result is the highest of its inputs'."""
+
+    CONSTANTS = enum.auto()
+    WEIGHTS = enum.auto()  # differentiably, so that to compute it anew is what a cache of it means
+    THIS_CALL = enum.auto()  # the batch, random numbers, or the weights as they were at this moment
+    EARLIER_CALL = enum.auto()
+
+
 class Observer(TorchDispatchMode):
     """Notes when each tensor is read, and labels it with a hash of the operations that led to it.
 
@@ -50,7 +64,12 @@ class Observer(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, leaves: Mapping[str, Tensor], readonly: Mapping[Tensor, str], module: nn.Module) -> None:
+    def __init__(
+        self,
+        leaves: Mapping[str, Tensor],
+        readonly: Mapping[Tensor, str],
+        parameter_name: Callable[[Tensor], str | None],
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.now = self.draws = 0
         self.reads, self.births = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -59,7 +78,23 @@ class Observer(TorchDispatchMode):
         self.writes = WeakIdKeyDictionary()
         self.readonly = WeakIdKeyDictionary({_storage(tensor): name for tensor, name in readonly.items()})
         self.places: dict[int, str] = {}  # of each operation, by label
-        self.originals = {id(leaf): name for name, leaf in module.named_parameters()}
+        self.parameter_name = parameter_name  # of the original module's
+        self.sources = WeakIdKeyDictionary()  # by tensor, and by storage for what was written in place
+        self.looked_back = False  # whether Python read values from an earlier call
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """For questions about tensors, which no tape may see."""
+        return torch._C.DisableTorchFunction()
+
+    def follow(self, earlier: "Observer") -> None:
+        """This run begins with what an earlier one left."""
+        self.writes.update(earlier.writes)
+        for key, source in list(earlier.sources.items()):
+            self.sources.setdefault(key, Source.EARLIER_CALL if source is Source.THIS_CALL else source)
+
+    def source(self, value: Any) -> Source:
+        found = (self.sources.get(key) for tensor in tensors_in(value) for key in (tensor, _storage(tensor)))
+        return max(filter(None, found), default=Source.CONSTANTS)
 
     def label(self, tensor: Tensor) -> Any:
         if tensor not in self.labels:  # made outside torch, say from an array
@@ -71,9 +106,9 @@ class Observer(TorchDispatchMode):
             self.reads.setdefault(tensor, set()).add(self.now)
             if self.in_stages and self.births.get(tensor, self.now) < self.now:
                 raise Error(f"{place()} reads a tensor that an earlier stage left in a global or a helper object.")
-            if id(tensor) in self.originals:
+            if name := self.parameter_name(tensor):
                 raise Error(
-                    f"{place()} reads {self.originals[id(tensor)]!r} of the original module, through a closure or a "
+                    f"{place()} reads {name!r} of the original module, through a closure or a "
                     "global. Use only the module that loss_fn is given."
                 )
             outside = isinstance(tensor, nn.Parameter) or (tensor.grad_fn is not None and tensor not in self.labels)
@@ -83,7 +118,7 @@ class Observer(TorchDispatchMode):
                 )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():  # the tape must not see this
+        with self.paused():
             return self._observe(func, args, kwargs or {})
 
     def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -93,39 +128,39 @@ class Observer(TorchDispatchMode):
         label = hash(repr((str(func), draws and self.draws, describe((args, kwargs), self.label))))
         if func is not torch.ops.aten.detach.default:  # which a cut adds, and which keeps a tensor's label
             self.places[label] = place()
+        source = Source.THIS_CALL if draws else self._source_of_result(func, args, kwargs)
         schema = func._schema.arguments if hasattr(func, "_schema") else []
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         for tensor in tensors_in([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]):
             if name := self.readonly.get(_storage(tensor)):
                 raise Error(f"{place()} changes {name} in place, which a stage may not do. Change a clone.")
-            self.writes[_storage(tensor)] = label
+            self.writes[_storage(tensor)], self.sources[_storage(tensor)] = label, source
         result = func(*args, **kwargs)
+        self.looked_back |= source is Source.EARLIER_CALL and isinstance(result, int | float)
         for at, tensor in enumerate(tensors_in(result)):
             if tensor not in self.labels:
-                self.births[tensor] = self.now
+                self.sources[tensor] = source
+                if func not in _ALIASES or args[0] in self.births:  # a stage's version of a leaf is no result
+                    self.births[tensor] = self.now
             self.labels.setdefault(
                 tensor, self.labels[args[0]] if func is torch.ops.aten.detach.default else (label, at)
             )
         return result
 
+    def _source_of_result(self, func: Any, args: Any, kwargs: Any) -> Source:
+        name = getattr(func, "_opname", "")
+        if name.startswith("new_") or name.endswith("_like"):  # these read a shape alone
+            return Source.CONSTANTS
+        source = self.source((args, kwargs))
+        detaches = self.now and (name == "detach" or not torch.is_grad_enabled())  # at 0, a copy takes its leaves
+        return Source.THIS_CALL if source is Source.WEIGHTS and detaches else source
+
     def outcome(self, result: Any) -> str:
         """The label of a whole result, which is read by being returned."""
         leaves = flatten(result)[0]
         self.read(leaves)
+        self.looked_back |= self.source(leaves) is Source.EARLIER_CALL
         return repr(describe(leaves, self.label))
-
-    def attributes(self, copy: Copy) -> dict[str, str]:
-        """The label of each attribute that the run has left on the modules."""
-        found: dict[str, str] = {}
-        for name, node in copy.blueprint.nodes.items():
-            module = copy.of(node.module)
-            caches = {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
-            own = {key: value for key, value in vars(module).items() if key not in INTERNAL}
-            own |= {
-                key: value for key, value in caches.items() if value is not copy.leaves.get(f"{name}.{key}".lstrip("."))
-            }
-            found |= {f"{name}.{key}".lstrip("."): repr(describe([value], self.label)) for key, value in own.items()}
-        return found
 
 
 @dataclass
@@ -140,21 +175,28 @@ class Call:
 
 
 class Survey:
-    """Lists the calls that a copy makes, in the order in which they begin."""
+    """Lists the calls that a copy makes, in the order in which they begin.
 
-    def __init__(self, observer: Observer, copy: Copy) -> None:
-        self.observer, self.copy, copy.handler = observer, copy, self.call
+    A call that changes a variable of `watched` cannot be skipped.
+    """
+
+    def __init__(self, observer: Observer, copy: Copy, watched: Sequence[Holder]) -> None:
+        self.observer, self.copy, self.watched, copy.handler = observer, copy, watched, self.call
         self.calls: list[Call] = []
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.observer.now += 1
         call = Call(name, self.observer.now, in_function=bool(_function_inputs()))
         self.calls.append(call)
-        changed, generators = self.copy.watch(name, args, kwargs), python_generators()
+        changed, variables, generators = (
+            self.copy.watch(name, args, kwargs),
+            Snapshot(self.watched),
+            python_generators(),
+        )
         try:
             result = forward(*args, **kwargs)
         finally:
             call.end = self.observer.now = self.observer.now + 1
-        pure = not changed() and generators == python_generators()
+        pure = not changed() and not variables.changes() and generators == python_generators()
         call.skippable = pure and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
         return result

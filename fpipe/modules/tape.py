@@ -10,7 +10,7 @@ import json
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +54,7 @@ class _Leave(BaseException):
 
 
 class Run(TorchFunctionMode):
-    """One call of the `stages`, which are neighbours. `begin(stage)` is called as each one after the first begins.
+    """One call of the `stages`, which are neighbours. `begin(stage, run)` is called as each but the first begins.
 
     `trainable` has the ids of the leaves that the user's module trains.
     """
@@ -67,11 +67,12 @@ class Run(TorchFunctionMode):
         stages: range,
         x: Any,
         device: torch.device,
-        trainable: Iterable[int],
-        begin: Callable[[int], None] = lambda _: None,
+        trainable: Container[int],
+        begin: Callable[[int, "Run"], None] = lambda *_: None,
     ) -> None:
         self.route, self.device, self.begin = route, device, begin
-        self.trainable = dict.fromkeys(trainable, True)
+        self.trainable = trainable
+        self.flags: dict[int, bool] = {}  # `requires_grad`, where the user's code has set it
         self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
         self.stage, self.last, self.recording = stages[0], stages[-1], stages.stop < route.count
         # `until` has, for each value, the last stage that may need it.
@@ -111,7 +112,7 @@ class Run(TorchFunctionMode):
         if self.idle or func in _UNTAPED:
             return func(*args, **kwargs)
         if args and id(args[0]) in self.trainable and (func == _REQUIRES_GRAD or func in _FREEZERS):
-            return self.trainable[id(args[0])] if func == _REQUIRES_GRAD else self._set_trainable(*args, **kwargs)
+            return self.flags.get(id(args[0]), True) if func == _REQUIRES_GRAD else self._set_trainable(*args, **kwargs)
         if _transform_level() != self.level:
             self._pin((args, kwargs))
             return func(*args, **kwargs)
@@ -153,7 +154,7 @@ class Run(TorchFunctionMode):
                 if self.stage == self.last:
                     raise _Leave(self._activation((args, kwargs)))
                 self.stage += 1
-                self.begin(self.stage)
+                self.begin(self.stage, self)
             if name in self.route.units:
                 if replaying:
                     return self._replay(name, args, kwargs)
@@ -173,7 +174,7 @@ class Run(TorchFunctionMode):
 
     def _set_trainable(self, leaf: Tensor, requires_grad: bool = True) -> Tensor:
         """`requires_grad_` on a parameter. Each stage does it to its own, for one call, so it is not on the tape."""
-        self.trainable[id(leaf)] = requires_grad
+        self.flags[id(leaf)] = requires_grad
         self.toggled += [leaf] if leaf.requires_grad else []
         return leaf.requires_grad_(requires_grad and any(leaf is other for other in self.toggled))
 
@@ -181,6 +182,8 @@ class Run(TorchFunctionMode):
         stages = self.route.stages[name]
         if name in self.route.openers:
             return stages[min(occurrence, len(stages) - 1)] > self.stage
+        if name not in self.route.units and stages[min(occurrence, len(stages) - 1)] <= self.stage:
+            return False  # a container that is called in a loop, and spans cuts
         return stages[-1] > self.stage and self.stage not in stages  # the module that opens its stage was skipped
 
     def _run_unit(self, site: Site, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -196,7 +199,7 @@ class Run(TorchFunctionMode):
 
     def _number(self, tensor: Tensor) -> int | None:
         number = self.numbers.get(id(tensor))
-        return number if number is not None and self.values[number]() is tensor else None
+        return number if number in self.values and self.values[number]() is tensor else None
 
     def _record(self, name: str, site: Site, mark: int, args: Any, result: Any) -> None:
         """Append `[name, mark, tree, slots]`. A slot describes a leaf of the result that is not plain data."""
@@ -259,11 +262,16 @@ class Run(TorchFunctionMode):
                 blank.detach_().copy_(value)
         return False
 
+    def held(self) -> dict[int, Tensor]:
+        """The values that the user's code still holds."""
+        alive = {number: value for number, ref in self.values.items() if (value := ref()) is not None}
+        self.values = {number: self.values[number] for number in alive}
+        return {number: value for number, value in alive.items() if not isinstance(value, Absent)}
+
     def _activation(self, arguments: Any) -> dict[str, Any]:
         """The tape, and each value that the user's code still holds, unless the example did not read it again."""
         wanted = {self._number(tensor) for tensor in tensors_in(arguments)}
-        held = {n: value() for n, value in self.values.items() if n in wanted or self.until[n] > self.last}
-        values = {number: value for number, value in held.items() if not isinstance(value, Absent | None)}
+        values = {n: value for n, value in self.held().items() if n in wanted or self.until[n] > self.last}
         return {"tape": json.dumps([self.entries, self.until, self.traced]), "trees": self.trees, "values": values}
 
     def _diverged(self, found: str) -> Error:

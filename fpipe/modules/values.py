@@ -93,4 +93,16 @@ class Opaque:
     """Stands for an object that a call returned in an earlier stage, and that cannot travel."""
 
     def __getattr__(self, name: str) -> Any:
-        raise Error(f"{place()} uses an object from an earlier stage that is not a tensor or plain data.")
+        return self.__torch_function__()
+
+    def __eq__(self, other: object) -> Any:
+        return other is not None and self.__torch_function__()
+
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise Error(
+            f"{place()} uses an object from an earlier stage that is not a tensor or plain data. Use it in the "
+            "submodule that made it."
+        )

@@ -14,7 +14,7 @@ from fpipe.stages.paths import Selection, frozen_places, select_for
 from fpipe.stages.samples import alike, sample
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Structure, data_of, flatten
+from fpipe.stages.trees import Elsewhere, Shard, Structure, address_of, data_of, flatten
 
 _DRIFT = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 _PLACED = Elsewhere, Shard, Tensor
@@ -77,15 +77,16 @@ def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) 
 
 
 def check_distinct(layout: Layout, leaves: Sequence[Any]) -> None:
-    """Two paths are two leaves. On two ranks, they would not stay tied."""
-    paths: dict[Any, str] = {}
-    for path, leaf in zip(layout.paths, leaves, strict=True):
+    """Two paths are two leaves. On two ranks, they would not stay tied. Frozen ones stay equal anyway."""
+    places: dict[Any, int] = {}
+    for at, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and leaf.numel() and all(leaf.stride()) and differentiable(leaf):
-            memory = id(leaf) if leaf.is_meta or dtensors.is_dtensor(leaf) else (leaf.data_ptr(), leaf.numel())
-            if (first := paths.setdefault(memory, path)) != path:
+            address = address_of(leaf)
+            first = places.setdefault((address, leaf.numel()) if address else id(leaf), at)
+            if first != at and not layout.frozen.issuperset((first, at)):
                 raise Error(
-                    f"The parameters {first!r} and {path!r} are one tensor. To tie them, keep one path and name it in "
-                    "both stages. Otherwise clone one."
+                    f"The parameters {layout.paths[first]!r} and {layout.paths[at]!r} are one tensor. To tie them, "
+                    "keep one path and name it in both stages. Otherwise clone one."
                 )
 
 

@@ -12,6 +12,7 @@ from fpipe import storage
 from fpipe.errors import Error
 from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.constants import check_constants
 from fpipe.pipeline.differentiable import Conditions, differentiable_loss
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.norms import own_norm
@@ -144,6 +145,7 @@ class Pipeline:
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
             shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, structure.paths())
+            check_constants(self.world, self.stages, self._step.stage_ranks, structure.paths())
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
             guard_optimizers(leaves, own, structure.paths())
             return structure.unflatten(own)
@@ -172,17 +174,26 @@ class Pipeline:
             norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
             return norm.to(self.world.target or norm.device)
 
-    def init(self, shapes: Tree, source: Any, *, key: int = 0, rename: Callable[[str], str] | None = None) -> Tree:
+    def init(
+        self,
+        shapes: Tree,
+        source: Any,
+        *,
+        key: int = 0,
+        rename: Callable[[str], str] | None = None,
+        ignore: str | Sequence[str] = (),
+    ) -> Tree:
         """This rank's part of the parameters, made without the rest.
 
         `shapes` has meta tensors or `torch.Size`s. `source` is an initialiser `fn(path, tensor)`, or safetensors files,
-        whose names `rename` maps to paths.
+        whose names `rename` maps to paths. `ignore` has patterns for names in the files that are left out on purpose.
+        For a module with state, `shapes` may be `(split.params, split.state)`.
         """
         leaves, structure = flatten(shapes)
         hollow = [torch.empty(leaf, device="meta") if isinstance(leaf, torch.Size) else leaf for leaf in leaves]
         like = self.shard(structure.unflatten(hollow))
         with self._together("init", {"key": str(key)}):
-            return storage.initialise(like, source, key, self.world.device, rename, self.stages)
+            return storage.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
 
     def save(self, path: Path, tree: Tree) -> None:
         """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
@@ -192,7 +203,7 @@ class Pipeline:
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves of a checkpoint that `like`, this rank's tree, has. The layout that saved it does not matter."""
         with self._together("load", {}):
-            return storage.load(path, like, self.world)
+            return storage.load(path, like, self.world, self.stages)
 
     def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
         agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)

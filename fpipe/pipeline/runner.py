@@ -24,6 +24,7 @@ from fpipe.programs.simulate import Costs
 from fpipe.schedules.steer import steer
 from fpipe.stages import dtensors, keys
 from fpipe.stages.engines import Engines
+from fpipe.stages.hooks import after_hooks, hooked_paths
 from fpipe.stages.microbatches import cut
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
@@ -81,7 +82,8 @@ class Runner:
         self._alone = world.processes == 1  # then this process runs every rank of every replica
         self._count_first = False  # whether the last step showed that the loss's counts are needed before a backward
         self.sharded = sharded and world.replicas > 1
-        ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
+        self.stage_ranks = ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
+        self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
         self._lower = partial(_lower, costs, self.sharded)
         self._program = cache(partial(self._lower, schedule, None))
@@ -151,7 +153,11 @@ class Runner:
                 outcomes = attempt(None)
             if any(theirs.sampled for theirs in said):
                 check_what_was_read(world, batches)
-            grads = structure.unflatten(self._gradients(leaves, outcomes)) if train else None
+            grads = None
+            if train:
+                flat = self._gradients(leaves, outcomes)
+                flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=call.name == "loss")
+                grads = structure.unflatten(flat)
             changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
             new = [changed.get(at, Elsewhere() if holders else leaf) for at, (leaf, holders) in held]

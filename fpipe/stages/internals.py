@@ -76,6 +76,11 @@ def saved_tensor_hooks_allowed() -> Iterator[None]:
             torch._C._autograd._saved_tensors_hooks_disable(ban)
 
 
+def gradient_hooks(tensor: Tensor) -> tuple[Any, ...]:
+    """Those from `register_hook`, in order."""
+    return tuple((tensor._backward_hooks or {}).values())
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

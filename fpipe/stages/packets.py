@@ -14,7 +14,7 @@ from fpipe.stages.trees import Structure, Tree, flatten
 # Values that cannot hide a tensor, whose gradient would be lost without a word.
 PLAIN = (
     *(type(None), int, float, complex, str, bytes, range, slice, type(...), enum.Enum, np.generic, np.ndarray),
-    *(torch.dtype, torch.device, torch.Size),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
 )
 
 

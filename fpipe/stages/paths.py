@@ -1,10 +1,12 @@
 """Resolves the dotted paths that stages name."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from fpipe.errors import Error, nearest
+from fpipe.stages.origin import OptionalPath
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Structure, Tree, fields_of, flatten
 
@@ -31,6 +33,10 @@ class Finder:
 
     def find(self, path: str) -> Tree:
         """The part at `path`, or a KeyError. In a flat dictionary, a path also names the keys that extend it."""
+        if isinstance(path, OptionalPath):
+            with suppress(KeyError):
+                return self.find(str(path))
+            return None
         if not path:
             return self._tree
         if path in self._children:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fpipe.stages import keys
 from fpipe.stages.containers import fresh
+from fpipe.stages.hooks import after_hooks, hooked_paths
 from fpipe.stages.microbatches import Microbatches, cut
 from fpipe.stages.paths import frozen_places, select_for
 from fpipe.stages.pending import arrived
@@ -71,5 +72,6 @@ def sequential(
     found = iter(tree_map(Tensor.detach, tensors))
     values, carried = results[1].unflatten([next(found) if isinstance(x, Tensor) else x for x in results[0]])
     value = reduce(Tally.merge, (Tally.of(value, (0, at)) for at, value in enumerate(values))).result()
-    both = value, structure.unflatten([grads.get(at) for at in range(len(leaves))])
+    flat = [grads.get(at) for at in range(len(leaves))]
+    both = value, structure.unflatten(after_hooks(hooked_paths(stages), structure.paths(), leaves, flat))
     return both if state is None else (*both, state_structure.unflatten(carried))

@@ -1,11 +1,12 @@
 """A stage: a pure function, and the paths of the leaves that it reads."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
 from fpipe.errors import Error
+from fpipe.stages.origin import Origin
 
 Combine = str | Mapping[str, str | None] | None
 
@@ -22,6 +23,7 @@ class Stage:
     `frozen` lists paths that get no gradient, in addition to the pipeline's.
     `remat` keeps only the stage's input and runs the forward again for the backward.
     `jit` overrides the pipeline's setting for this stage.
+    `origin` is set by `from_module`.
     """
 
     fn: Callable[..., Any]
@@ -32,6 +34,7 @@ class Stage:
     frozen: Sequence[str] = ()
     remat: bool = False
     jit: bool | str | None = None
+    origin: Origin | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -60,3 +63,9 @@ def prefixes(path: str) -> list[str]:
     """The paths that cover `path`, from itself to the empty one."""
     parts = path.split(".")
     return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
+
+
+def suffixes(path: str) -> list[str]:
+    """The paths that the leaf has within each of the trees around it, from the outermost."""
+    parts = path.split(".")
+    return [".".join(parts[count:]) for count in range(len(parts))]

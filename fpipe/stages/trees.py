@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
+import torch
 from torch import Tensor
 
 from fpipe.errors import Error
@@ -53,6 +54,12 @@ def _is_marker(node: Any) -> bool:
 def data_of(leaf: Any) -> Any:
     """The tensor inside a shard; any other leaf as it is."""
     return leaf.data if isinstance(leaf, Shard) else leaf
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where a tensor's values begin; 0 if it has no memory of its own, as a meta tensor or a wrapper of others."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
+    return tensor.data_ptr() if plain and not tensor.is_meta else 0
 
 
 def with_data(leaf: Any, data: Tensor) -> Any:

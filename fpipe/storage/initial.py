@@ -1,21 +1,23 @@
 """First values for a model that no process holds whole, from safetensors files or an initialiser."""
 
-import json
+import operator
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.errors import Error, nearest
+from fpipe.errors import Error
 from fpipe.stages import keys
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Tree, flatten
 from fpipe.storage import files
 from fpipe.storage.blocks import blocks, has_data, held, home, replacing, shape_of, whole_box
-from fpipe.storage.manifest import refuse, unique_paths
+from fpipe.storage.manifest import unique_paths
+from fpipe.storage.pretrained import find, index, saved_buffers
 
 Initialiser = Callable[[str, Tensor], object]
 Source = str | os.PathLike[str] | Initialiser
@@ -28,35 +30,35 @@ def initialise(
     device: torch.device | None = None,
     rename: Callable[[str], str] | None = None,
     stages: Sequence[Stage] = (),
+    ignore: str | Sequence[str] = (),
 ) -> Tree:
     """New tensors for the leaves of `like` that this process holds.
 
     `source` is `fn(path, tensor)`, a safetensors file, a model's folder, or a list of these, in which the function
-    serves the leaves that no file has. `rename` turns a name in a file into a path in the tree.
+    serves the leaves that no file has. `rename` turns a name in a file into a path in the tree, and `ignore` has
+    patterns for the names to leave out. For the stages of a module, `like` may be the pair of parameters and state.
     """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     fns = [each for each in sources if callable(each)]
     places = [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
     if len(fns) > 1 or len(fns) + len(places) != len(sources):
         raise Error("The source must be paths of safetensors files or folders, and at most one `fn(path, tensor)`.")
-    stored = _index(places, rename or str)
+    try:
+        key = operator.index(key)
+    except TypeError:
+        raise Error(f"`key` must be an integer, not {key!r}.") from None
     leaves, structure = flatten(like)
     paths = unique_paths(structure)
+    if type(like) is tuple and len(like) == 2 and any(stage.origin for stage in stages):
+        paths = [path.partition(".")[2] for path in paths]
     wanted = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if has_data(leaf)}
-    missing = [path for path in wanted if path not in stored]
-    faults = []
-    if missing and (not fns or (places and stored.keys().isdisjoint(paths))):
-        faults = [f"{path!r} is missing." for path in missing]
-        faults[0] += f"{nearest(missing[0], stored)} `rename` can turn the files' names into the tree's paths."
-    for path, leaf in wanted.items():
-        if found := stored.get(path):
-            shape, dtype = shape_of(leaf), held(leaf).dtype
-            if found.shape != shape or found.dtype.is_floating_point != dtype.is_floating_point:
-                faults.append(f"{path!r} is {found.dtype} {found.shape} in {found.file}, and {dtype} {shape} here.")
-    refuse(faults, f"The weights in {', '.join(map(str, places))} do not fit this tree.")
+    available = index(places, rename or str, [ignore] if isinstance(ignore, str) else ignore)
+    stored, buffers = find(available, wanted, paths, stages, has_initialiser=bool(fns)), saved_buffers(stages)
 
     def create(path: str, leaf: Any) -> Any:
         old, box = held(leaf), whole_box(shape_of(leaf))
+        if path in buffers and path not in stored and not old.is_meta:
+            return leaf  # the module has initialised it
         data = torch.empty_like(old, device=home(old, device))
         if path in stored:
             for target, part in blocks(path, leaf, data):
@@ -79,43 +81,18 @@ def _draw(fn: Initialiser, path: str, key: int, tensor: Tensor) -> Tensor:
     with keys.borrowed(tensor.device) as (generator,), torch.no_grad():
         generator.manual_seed(keys.derive("initialise", key, path))
         result = fn(path, tensor)
-        if isinstance(result, Tensor) and not _same_memory(result, tensor):
-            if result.shape != tensor.shape:
-                raise Error(f"The initialiser gave {path!r} the shape {(*result.shape,)}, not {(*tensor.shape,)}.")
-            tensor.copy_(result)
+        if isinstance(result, Tensor | np.ndarray):
+            _take(torch.as_tensor(result), tensor, path)
     if checked and tensor.max().isnan():
         raise Error(f"The initialiser left elements of {path!r} unset. It must fill the tensor or return a new one.")
     return tensor
 
 
-def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
-def _index(places: Sequence[Path], rename: Callable[[str], str]) -> dict[str, files.Stored]:
-    index: dict[str, files.Stored] = {}
-    for file in dict.fromkeys(file for place in places for file in _files_at(place)):
-        for name, stored in files.contents(file).items():
-            if index.setdefault(path := rename(name), stored) is not stored:
-                raise Error(f"Both {index[path].file} and {file} give {path!r}. Pass only the files that you mean.")
-    return index
-
-
-def _files_at(place: Path) -> list[Path]:
-    """A folder's weights, in the order of preference that transformers has."""
-    if place.is_dir():
-        for pattern in (
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "*.safetensors.index.json",
-            "*.safetensors",
-        ):
-            if found := sorted(place.glob(pattern)):
-                return [file for each in found for file in _files_at(each)]
-        raise Error(f"{place} has no safetensors files. A checkpoint from `save` is read with `load`.")
-    if place.suffix != ".json":
-        return [place]
-    try:
-        return [place.parent / name for name in json.loads(place.read_bytes())["weight_map"].values()]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Error(f"Cannot read {place} as an index of safetensors files: {error!r}.") from error
+def _take(result: Tensor, tensor: Tensor, path: str) -> None:
+    """Give `tensor` the values that the initialiser returned, unless that is only a part of it that was filled."""
+    if result.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr():
+        if result.shape != tensor.shape:
+            raise Error(f"The initialiser gave {path!r} the shape {(*result.shape,)}, not {(*tensor.shape,)}.")
+        tensor.copy_(result)
+    elif result is not tensor and (result.shape, result.dtype) == (tensor.shape, tensor.dtype):
+        tensor.copy_(result.clone())

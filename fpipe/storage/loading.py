@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -10,27 +11,28 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Tree
 from fpipe.storage import files, folders, manifest
 from fpipe.storage.blocks import Box, blank, blocks, has_data, held, home, is_blank, replacing
 from fpipe.storage.manifest import Manifest, Piece
-from fpipe.storage.matching import match
+from fpipe.storage.matching import Match, match
 from fpipe.storage.together import exchange, together
 
 ATTEMPTS = 100
 
 
-def load(path: str | os.PathLike[str], like: Tree = None, world: Any = None) -> Tree:
+def load(path: str | os.PathLike[str], like: Tree = None, world: Any = None, stages: Sequence[Stage] = ()) -> Tree:
     """The checkpoint's values in the form of `like`, which is not changed; without `like`, the whole tree.
 
     `like` may leave out some of the checkpoint, and an empty container in it gets what was saved there. Its meta
-    tensors come back on the world's device.
+    tensors come back on the world's device. `stages` tell which leaves are a module's buffers.
     """
     folder = Path(path)
     for _ in range(ATTEMPTS):
         before = _manifest_bytes(folder)
         try:
-            return _attempt(folder, like, world)
+            return _attempt(folder, like, world, stages)
         except Error as error:  # which all processes raise
             if not any(exchange(world, _manifest_bytes(folder) != before, "the end of a failed load")):
                 raise
@@ -44,7 +46,7 @@ def _manifest_bytes(folder: Path) -> bytes | None:
     return None
 
 
-def _attempt(folder: Path, like: Tree, world: Any) -> Tree:
+def _attempt(folder: Path, like: Tree, world: Any, stages: Sequence[Stage]) -> Tree:
     saved: Manifest
     result: Tree = None
 
@@ -56,7 +58,7 @@ def _attempt(folder: Path, like: Tree, world: Any) -> Tree:
 
     def read() -> None:
         nonlocal result
-        result = _read(folder, saved, like, world and world.device)
+        result = _read(folder, match(like, saved, stages), saved, world and world.device)
 
     with ExitStack() as stack:
         identities, places = zip(*together(world, "Cannot load", "the manifest of a load", begin), strict=True)
@@ -70,11 +72,13 @@ def _attempt(folder: Path, like: Tree, world: Any) -> Tree:
     return result
 
 
-def _read(folder: Path, saved: Manifest, like: Tree, device: torch.device | None) -> Tree:
-    structure, wanted, found = match(like, saved)
+def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | None) -> Tree:
+    structure, wanted, found = matched
     contents = functools.cache(lambda file: files.contents(folder / saved.data / file))
 
     def restore(path: str, leaf: Any) -> Any:
+        if path not in found:  # a buffer that format 1 did not save; without values here, its stage has them
+            return None if has_data(leaf) and held(leaf).is_meta else leaf
         if not has_data(leaf):
             return leaf if isinstance(leaf, Elsewhere) else found[path]
         entry, old = found[path], held(leaf)

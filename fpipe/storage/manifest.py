@@ -53,6 +53,7 @@ class Manifest(NamedTuple):
     leaves: dict[str, Any]
     outline: Outline
     identity: str = ""
+    version: int = VERSION
 
     def to_json(self) -> str:
         leaves = {path: _encode(leaf) for path, leaf in self.leaves.items()}
@@ -87,7 +88,9 @@ def read(folder: Path) -> Manifest:
         leaves = {path: _decode(leaf) for path, leaf in found["leaves"].items()}
         if first_format and set(flatten(paths_of(found["tree"]))[0]) != leaves.keys():
             raise ValueError("the tree and the leaves have different paths")
-        return Manifest(found["data"], leaves, found["tree"], found["data" if first_format else "checksum"])
+        return Manifest(
+            found["data"], leaves, found["tree"], found["data" if first_format else "checksum"], found["version"]
+        )
     except OSError as error:
         raise Error(f"There is no checkpoint at {folder}. Cannot read {NAME}: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:

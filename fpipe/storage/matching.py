@@ -1,12 +1,15 @@
 """Matches the tree that a load asks for with the one that was saved, before any data is read."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from fpipe.errors import Error, nearest
+from fpipe.stages.origin import OptionalPath
+from fpipe.stages.stage import Stage, suffixes
 from fpipe.stages.trees import Elsewhere, Structure, Tree, fields_of, flatten, tree_map
 from fpipe.storage.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
 from fpipe.storage.manifest import Entry, Manifest, Piece, refuse, unique_paths
@@ -21,7 +24,7 @@ class Match(NamedTuple):
     found: dict[str, Any]
 
 
-def match(like: Tree, saved: Manifest) -> Match:
+def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
     """Raise unless every leaf of `like` can be loaded. Without `like`, all that was saved is wanted."""
     stored = dict(containers(whole := paths_of(saved.outline)))
     if like is None:
@@ -36,7 +39,11 @@ def match(like: Tree, saved: Manifest) -> Match:
     wanted = dict(zip(paths, leaves, strict=True))
     found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
 
-    missing = [path for path in wanted if path not in found]
+    # When format 1 was written, a module's constant buffers were not leaves.
+    buffers = {
+        p for stage in stages for p in flatten(stage.params)[0] if isinstance(p, OptionalPath) and saved.version == 1
+    }
+    missing = [path for path in wanted if path not in found and buffers.isdisjoint(suffixes(path))]
     faults = [f"{path!r} is missing." for path in missing]
     if missing:
         faults[0] += nearest(missing[0], saved.leaves)

@@ -1,0 +1,106 @@
+"""What a parameter has besides its values: a class, attributes and hooks."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fpipe.errors import Error
+from fpipe.modules.values import Absent
+from fpipe.stages import internals
+from fpipe.stages.origin import Hook
+
+
+class Traits(NamedTuple):
+    """The class and attributes of a parameter or buffer, which the tensor that takes its place in a stage gets too."""
+
+    cls: type[Tensor]
+    attributes: Mapping[str, Any]
+
+    @staticmethod
+    def of(leaf: Tensor) -> "Traits":
+        """Attributes that hold a tensor subclass's data are left out: the tree's leaf brings its own."""
+        data = vars(leaf.detach()) if _wraps(type(leaf)) else ()
+        attributes = {key: value for key, value in vars(leaf).items() if key not in data}
+        if isinstance(leaf, nn.Parameter):
+            attributes["_is_param"] = True  # by which any tensor passes isinstance(..., nn.Parameter)
+        return Traits(Tensor if type(leaf) is nn.Parameter else type(leaf), attributes)
+
+    def exact(self) -> "Traits":
+        """With `nn.Parameter` as the class itself. Any class but `Tensor` costs a view of the leaf in every call."""
+        return self._replace(cls=nn.Parameter) if self.cls is Tensor and "_is_param" in self.attributes else self
+
+    def attributes_of(self, leaf: Tensor) -> Mapping[str, Any]:
+        """Those that a stage's tensor has now, without any that its class or a tracer keeps there."""
+        return vars(leaf) if not _wraps(type(leaf)) else {key: vars(leaf).get(key) for key in self.attributes}
+
+    def absent(self, why: str, like: Tensor, device: torch.device) -> Absent:
+        plain = self.cls in (Tensor, nn.Parameter) or _wraps(self.cls)
+        return (Absent if plain else _absent_class(self.cls))(why, like.shape, like.dtype, device)
+
+    def with_class(self, name: str, leaf: Tensor) -> Tensor:
+        """A tensor for `leaf` that may be given attributes. One that requires grad is the step's own already."""
+        leaf = leaf if leaf.requires_grad else leaf.detach()
+        if issubclass(type(leaf), self.cls):
+            return leaf
+        if type(leaf) is Tensor and not _wraps(self.cls):
+            return leaf.as_subclass(self.cls)
+        raise Error(
+            f"{name!r} is a {self.cls.__name__} in the module, which cannot be made from the {type(leaf).__name__} "
+            "that its stage was given. Shard split.params, and use neither jit nor sharded=True."
+        )
+
+
+def _wraps(cls: type[Tensor]) -> bool:
+    """Whether the class keeps its data in a way of its own."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+@cache
+def _absent_class(cls: type[Tensor]) -> Any:
+    return type(cls.__name__, (Absent, cls), {"__torch_function__": torch._C._disabled_torch_function_impl})
+
+
+def hooks_of(module: nn.Module) -> dict[str, tuple[Hook, ...]]:
+    """The hooks on the gradients of the parameters that are trained."""
+    trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
+    for name in (name for name, param in trained.items() if param._post_accumulate_grad_hooks):
+        raise Error(
+            f"{name!r} has a hook from register_post_accumulate_grad_hook, but a pipeline returns gradients and never "
+            "sets `.grad`. Remove the hook, and do its work on the gradients after the step."
+        )
+    return {name: hooks for name, param in trained.items() if (hooks := internals.gradient_hooks(param))}
+
+
+def names_of(module: nn.Module) -> Callable[[Tensor], str | None]:
+    """Gives the name of each of the module's parameters, and keeps none of them alive."""
+    return WeakIdKeyDictionary({param: name for name, param in module.named_parameters()}).get
+
+
+def meta_parameters() -> AbstractContextManager[Any]:
+    """Modules built within have their parameters on the meta device, and keep the values of their buffers."""
+    replaced = WeakIdKeyDictionary()  # so that a parameter which is registered twice stays tied
+
+    def to_meta(_module: nn.Module, _name: str, param: nn.Parameter) -> Any:
+        if not param.is_meta and param not in replaced:
+            replaced[param] = _on_meta(param)
+        return replaced.get(param, param)
+
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
+
+
+def _on_meta(param: nn.Parameter) -> Tensor:
+    data = param.detach().to("meta")
+    if _wraps(type(param)):
+        meta: Tensor = nn.Parameter(data, param.requires_grad)
+        vars(meta).update(Traits.of(param).attributes)
+    else:
+        meta = Tensor._make_subclass(type(param), data, param.requires_grad)
+        meta.__dict__ = vars(param)  # shared, since the constructor may go on to set attributes on the original
+    for hook in internals.gradient_hooks(param):
+        meta.register_hook(hook)
+    return meta

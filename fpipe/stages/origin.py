@@ -1,0 +1,25 @@
+"""What the stages of a module know about its tensors, beyond the paths of their leaves."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+Hook = Callable[[Tensor], Tensor | None]
+
+
+class OptionalPath(str):
+    """A path that gives None if the tree lacks it. That of a buffer is one: the stage then uses the module's own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Everything is keyed by the module's names."""
+
+    aliases: Mapping[str, str] = field(default_factory=dict)  # from each other name of a tied tensor to its first
+    saved: Mapping[str, Tensor] = field(default_factory=dict)  # buffers that are leaves or state, as they were built
+    unsaved: frozenset[str] = frozenset()  # the other buffers, which the stages keep to themselves
+    hooks: Mapping[str, tuple[Hook, ...]] = field(default_factory=dict)  # on the parameters' gradients
+    parameter_name: Callable[[Tensor], str | None] = lambda _: None  # if the tensor is one of the module's own
+    samples: Mapping[str, list[Any]] = field(default_factory=dict)  # of this stage's buffers and tensor attributes

@@ -1,0 +1,241 @@
+"""What a module leaves in attributes, helper objects and globals: the plain module's result, or a refusal."""
+
+import itertools
+import types
+
+import numpy as np
+import pytest
+import torch
+from launch import job
+from module_checks import check, piped, plain
+from test_modules import CUTS, Block, Net, batches, chain, loss_fn
+from torch import nn
+
+import fpipe as fp
+from fpipe.modules.tape import Run
+
+NOTES = {}
+CALLS = 0
+
+
+def block(body, **attributes):
+    layer = Block(body)
+    vars(layer).update(attributes)
+    return layer
+
+
+def set_once(make):
+    def body(self, y):
+        if self.kept is None:
+            self.kept = make(self, y)
+        return y * self.kept
+
+    return block(body, kept=None)
+
+
+def running_max(self, y):
+    self.top = max(self.top, y.abs().max().item())
+    return y / self.top
+
+
+def longest(self, y):
+    self.notes["rows"] = max(self.notes["rows"], len(y))
+    return y / self.notes["rows"]
+
+
+def warms_up(self, y):
+    self.helper.calls += 1
+    return y * (self.helper.calls > 3)
+
+
+def makes_a_helper(self, y):
+    self.helper = self.helper or types.SimpleNamespace(calls=0)
+    return warms_up(self, y)
+
+
+def counts_globally(self, y):
+    global CALLS
+    CALLS += 1
+    return y * (CALLS > 1000)
+
+
+def first_time(self, y):
+    y, self.first = y * (2 if self.first else 1), False
+    return y
+
+
+def counts_on_the_weight(self, y):
+    self.weight.calls = getattr(self.weight, "calls", 0) + 1
+    return y
+
+
+def sticks(self, y):
+    self.helper.large = self.helper.large or len(y) == 5
+    return y * (2 if self.helper.large else 1)
+
+
+def rarely_sets(self, y):
+    if len(y) == 5:
+        self.nested["scales"][0] = 2.0
+    return y * self.nested["scales"][0]
+
+
+def adds_in_place(self, y):
+    self.helper.total.add_(y.detach().sum())
+    return y
+
+
+def fills_an_array(self, y):
+    self.top[0] = max(self.top[0], y.abs().max().item())
+    return y / float(self.top[0])
+
+
+def remembers_its_state():
+    layer = set_once(lambda self, _: self.calls.clone())
+    layer.register_buffer("calls", torch.zeros(()))
+    layer.register_forward_hook(lambda self, _, y: y + self.calls.add_(1))
+    return layer
+
+
+HIDDEN_STATE = {
+    "from the first batch": (lambda: set_once(lambda _, y: y.detach().std()), "kept"),
+    "a number from the first batch": (lambda: set_once(lambda _, y: y.std().item()), "kept"),
+    "through a list": (lambda: set_once(lambda _, y: torch.tensor(y.abs().amax(0).tolist())), "kept"),
+    "through a number": (lambda: set_once(lambda _, y: torch.full((4,), y.max().item())), "kept"),
+    "an array": (lambda: block(fills_an_array, top=np.zeros(1)), "top"),
+    "an iterator": (lambda: block(lambda self, y: y * (next(self.clock) > 99), clock=itertools.count()), "clock"),
+    "the first state": (remembers_its_state, "kept"),
+    "drawn once": (lambda: set_once(lambda *_: torch.rand(4)), "kept"),
+    "the first weights": (lambda: set_once(lambda self, _: self.bias.detach().clone()), "kept"),
+    "a running maximum": (lambda: block(running_max, top=0.0), "top"),
+    "the longest batch": (lambda: block(longest, notes={"rows": 0}), "notes"),
+    "a helper's counter": (lambda: block(warms_up, helper=types.SimpleNamespace(calls=0)), r"helper\.calls"),
+    "a new helper's counter": (lambda: block(makes_a_helper, helper=None), r"helper\.calls"),
+    "a helper's tensor": (lambda: block(adds_in_place, helper=types.SimpleNamespace(total=torch.zeros(()))), "total"),
+    "a global counter": (lambda: block(counts_globally), "CALLS"),
+    "a flag": (lambda: block(first_time, first=True), "first"),
+    "a parameter's counter": (lambda: block(counts_on_the_weight), r"weight\.calls"),
+    "a flag for some batches": (lambda: block(sticks, helper=types.SimpleNamespace(large=False)), r"helper\.large"),
+    "a list for some batches": (lambda: block(rarely_sets, nested={"scales": [1.0]}), "(nested|' changed an attr)"),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_STATE)
+@pytest.mark.parametrize("layer", "bd")
+def test_state_that_is_not_a_buffer_is_refused_by_name(name, layer):
+    make, place = HIDDEN_STATE[name]
+    with pytest.raises(fp.Error, match=place):
+        piped(fp.from_module(Net(chain, **{layer: make()}), loss_fn, batches()[0], cuts=CUTS), batches())
+    assert CALLS == 0
+
+
+def grows(self, y):
+    if len(y) > self.rows:
+        self.rows, self.table = len(y), torch.arange(len(y))[:, None].to(y) + y.new_ones(())
+    return y * self.table[: len(y)]
+
+
+def by_shape(self, y):
+    if y.shape not in self.helper.tables:
+        table = self.helper.tables[y.shape] = torch.ones_like(y)
+        table[:, 0] = 2
+    return y * self.helper.tables[y.shape]
+
+
+def notes_shape(self, y):
+    self.shape, self.odd, self.output = y.shape, len(y) % 2 == 1, y.detach()
+    return y
+
+
+HARMLESS = {
+    "a table that grows": lambda: block(grows, rows=0, table=None),
+    "tables by shape": lambda: block(by_shape, helper=types.SimpleNamespace(tables={})),
+    "a constant number": lambda: set_once(lambda _, y: y.shape[1] ** -0.5),
+    "a function of the weights": lambda: set_once(lambda self, _: self.bias.exp()),
+    "notes that nothing reads": lambda: block(notes_shape),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+@pytest.mark.parametrize("layer", "bd")
+def test_caches_and_notes_work(name, layer):
+    check(Net(chain, **{layer: HARMLESS[name]()}), loss_fn, batches(), CUTS)
+
+
+def test_a_log_gets_one_entry_for_each_microbatch_and_none_for_the_example():
+    log, counts = [], {"calls": 0}
+
+    def logs(_, y):
+        log.append(len(y))
+        counts["calls"] += 1
+        return y
+
+    piped(fp.from_module(Net(chain, b=Block(logs)), loss_fn, batches()[0], cuts=CUTS), batches())
+    assert (log, counts) == ([3, 5, 2, 4], {"calls": 4})
+
+
+def leaves_rows(_, y):
+    NOTES["rows"] = len(y)
+    return y
+
+
+def rarely_leaves_rows(self, y):
+    return leaves_rows(self, y) if len(y) == 5 else y
+
+
+READERS = {"always": lambda _, y: y / NOTES["rows"], "rarely": lambda _, y: y / (NOTES["rows"] if len(y) == 5 else 1)}
+
+
+def check_side_value(world, writer, reader):
+    module = Net(chain, a=Block(writer), d=Block(READERS[reader]))
+    NOTES["rows"] = 1
+    split = fp.from_module(module, loss_fn, batches()[0], cuts=CUTS)
+    pipe = fp.Pipeline(split.stages, fp.schedules.gpipe(2, 4), world)
+    found = pipe.value_and_grad(pipe.shard(split.params), fp.Microbatches(batches()))[0]
+    torch.testing.assert_close(found, plain(module, loss_fn, batches())[0])
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_python_value_for_a_later_submodule_reaches_it_in_another_process(reader):
+    job(2).run(check_side_value, leaves_rows, reader)
+    for raised in job(2).attempt(check_side_value, rarely_leaves_rows, reader):
+        assert issubclass(raised.kind, fp.Error)
+        assert "changed \"NOTES['rows']\", which the example left as it was" in raised.text
+
+
+class Looped(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(depth))
+
+    def forward(self, x):
+        kept, mask = [], x > 0
+        for at, layer in enumerate(self.layers):
+            kept.append(x)
+            x = (layer(x) * mask).tanh() + kept[at // 2]
+        return x
+
+
+def test_a_deep_model_is_right_and_its_replays_grow_linearly(monkeypatch):
+    check(Looped(40), loss_fn, batches(), "layers.*", ["1f1b"])
+    replay, replays = Run._replay, []
+    monkeypatch.setattr(Run, "_replay", lambda *args: replays.append(None) or replay(*args))
+    counts = []
+    for depth in (60, 240):
+        replays.clear()
+        fp.from_module(nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))), loss_fn, batches()[0])
+        counts.append(len(replays))
+    assert counts[1] < 5 * counts[0]
+
+
+def test_a_container_may_be_called_in_a_loop():
+    module = Net(lambda m, x: m.e(m.e(m.e(m.a(x)))), e=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    assert len(check(module, loss_fn, batches(), "e.*").stages) == 7
+
+
+def test_a_layout_from_an_earlier_stage_can_be_used():
+    def body(m, x):
+        h = m.a(x)
+        return m.d(m.c(m.b(h + torch.ones(4, layout=h.layout)))) * (2 if h.layout == torch.strided else 3)
+
+    check(Net(body), loss_fn, batches(), CUTS)
