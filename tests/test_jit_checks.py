@@ -291,7 +291,7 @@ def test_a_trace_with_a_wrong_value_or_gradient_is_not_used(operation, monkeypat
         stepper(world, torch.sin)()
 
 
-def test_a_stage_that_counts_its_calls_is_called_as_without_jit():
+def test_a_stage_that_counts_its_calls_is_not_frozen():
     def results(jit):
         counter = itertools.count(-1 if jit else 1)  # the audit calls each of the two stages once
         stages, params, batch = problem(lambda h: h / (next(counter) or 1))

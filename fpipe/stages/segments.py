@@ -48,7 +48,10 @@ class Turn(NamedTuple):
 
     def seed(self, number: int, *part: str) -> None:
         """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""
-        seed_all(self.generators, derive(*self.stream, number, *part))
+        seed_all(self.generators, self.seed_of(number, *part))
+
+    def seed_of(self, number: int, *part: str) -> int:
+        return derive(*self.stream, number, *part)
 
 
 # The state of stateful stages, by number. A segment replaces its own entries, and never changes their tensors.

@@ -39,20 +39,21 @@ class Tracer:
         mode = option if isinstance(option, str) else True
         self._history.step += 1
         stages: list[_Stage] = [(bound, *describe(bound.params), {}) for bound in bounds]
+        switches = mode, settings(), torch.is_inference_mode_enabled()
 
         def segment(x: Packet, turn: Turn, states: States) -> Forward:
             batch_signature, batch = describe(turn.batch)
-            inferring = torch.is_inference_mode_enabled()
-            context = mode, turn.backward is not Backward.NONE, batch_signature, settings(), inferring
+            context = turn.backward is not Backward.NONE, batch_signature
             previous: Hashable = None  # the trace that made the input, and so fixes its signature
 
             def run(stage: _Stage, x: Packet, turn: Turn, states: States) -> Forward:
                 nonlocal previous
                 bound, signature, params, used = stage
-                state_signature, state = describe(states.get(bound.number))
+                state_signature, state = (None, []) if bound.stage.state is None else describe(states[bound.number])
                 source = previous or (_signature(x), context), state_signature
                 if (variant := used.get(source)) is None:
-                    key = id(bound.stage.fn), bound.gives_loss, signature, _signature(x), state_signature, context
+                    arguments = signature, _signature(x), state_signature, context
+                    key = id(bound.stage.fn), bound.gives_loss, arguments, switches
                     variant = used[source] = self._find(key, bound, mode)
                 inputs = [*x.tensors, *batch, *state, *params]
                 if not variant.may_replay(bound, turn):

@@ -28,11 +28,12 @@ from fpipe.stages.traced.transcripts import Known, Made, Several, Transcript
 from fpipe.stages.traced.watch import QUERIES, Watch
 
 _PROMISE = "_fpipe_promise"  # the attribute that marks a blank
+_CONTAINERS = dict, list, tuple
 
 
 def repeats(expected: Transcript, bound: Bound, x: Packet, turn: Turn, states: States) -> bool:
     """Whether the stage calls the same functions, with the same constants and the same captured tensors."""
-    watch, training = Watch(), turn.backward is not Backward.NONE
+    watch, training = Watch(bound, turn), turn.backward is not Backward.NONE
     run = _DryRun(expected, watch.functions, partial(turn.seed, bound.number))
 
     def arguments() -> list[Any]:
@@ -42,7 +43,7 @@ def repeats(expected: Transcript, bound: Bound, x: Packet, turn: Turn, states: S
 
     with suppress(Exception), torch.set_grad_enabled(training):  # the eager call that follows will raise it again
         try:
-            watch.call(bound.stage.fn, arguments(), run)
+            watch.call(arguments(), run)
         finally:
             if any(blank() is not None for blank in run.blanks):
                 run.catch_up()
@@ -152,14 +153,12 @@ class _DryRun(TorchFunctionMode):
 
 def _promises(value: Any) -> Any:
     """Arguments or results, with promises in place of blanks."""
-    if isinstance(value, Tensor):
+    if not isinstance(value, _CONTAINERS) or type(value) is torch.Size:
         return getattr(value, _PROMISE, value)
-    if type(value) is dict:
+    if isinstance(value, dict):
         return {name: _promises(item) for name, item in value.items()}
-    if isinstance(value, list | tuple) and type(value) is not torch.Size:
-        items = [_promises(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    items = list(map(_promises, value))
+    return items if isinstance(value, list) else tuple(items)
 
 
 def _call_with_values(func: Any, args: Any, kwargs: Any) -> Any:

@@ -37,14 +37,16 @@ def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
         return found.setdefault(id(x), (len(found), x))[0], x.requires_grad, layout(x)
     if x is None:
         return None
+    if type(x) is dict:  # in order, since a stage may iterate
+        return dict, *x, *[_describe(item, found) for item in x.values()]
     if isinstance(x, list | tuple):
         return type(x), *[_describe(item, found) for item in x]
     if isinstance(x, np.ndarray | np.generic):
         return type(x), x.dtype, x.shape, x.tobytes()
     if isinstance(x, PLAIN):  # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0
         return type(x), repr(x)
-    if (fields := x if type(x) is dict else fields_of(x)) is not None:  # in order, since a stage may iterate
-        return type(x), *fields, *[_describe(item, found) for item in fields.values()]
+    if (fields := fields_of(x)) is not None:
+        return type(x), _describe(fields, found)
     leaves, structure = flatten(x)
     if structure.spec.is_leaf():
         raise Error(f"A stage was given a {type(x).__name__}, and jit cannot tell when that changes. {WAY_OUT}")

@@ -199,7 +199,7 @@ def _weight_pass(passes: _Passes, carried: list[Any], stamp: int, sums: Sums) ->
 
 
 def stamp_of(tensors: Sequence[Tensor], places: Iterable[int]) -> int:
-    return sum([internals.version(tensors[at]) for at in places])
+    return sum(map(internals.version, map(tensors.__getitem__, places)))
 
 
 def check_stamp(tensors: Sequence[Tensor], places: Iterable[int], stamp: int) -> None:

@@ -64,10 +64,10 @@ def checked_trace(bound: Bound, x: Packet, turn: Turn, states: States, mode: boo
 
 
 def _record(bound: Bound, x: Packet, turn: Turn, states: States, mode: bool | str) -> tuple[Trace, Watch]:
-    watch, training = Watch(fake=True), turn.backward is not Backward.NONE
+    watch, training = Watch(bound, turn, fake=True), turn.backward is not Backward.NONE
     try:
         with torch.inference_mode(False):
-            return Trace(watch.around(bound), x, turn.batch, states.get(bound.number), training, mode), watch
+            return Trace(watch.stage(), x, turn.batch, states.get(bound.number), training, mode), watch
     except Error as error:  # the eager run had no such fault
         raise Unfaithful(_ANOTHER_PATH) from error
     except Exception as error:
@@ -75,8 +75,8 @@ def _record(bound: Bound, x: Packet, turn: Turn, states: States, mode: bool | st
 
 
 def _eager_trial(bound: Bound, x: Packet, turn: Turn, states: States) -> tuple[_Results, Watch, Transcript]:
-    watch, backward, states = Watch(), Transcript(), dict(states)
-    y, input_pass = eager([watch.around(bound)])(x.copied(), turn, states)
+    watch, backward, states = Watch(bound, turn), Transcript(), dict(states)
+    y, input_pass = eager([watch.stage()])(x.copied(), turn, states)
     values, gradients = _values(y, states.get(bound.number)), []
     if input_pass is not None:
         dx, backward = watch.backward(input_pass, _cotangents(y), sums := Sums())

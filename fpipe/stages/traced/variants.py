@@ -1,8 +1,8 @@
 """Decides, for each call of a stage, whether its trace may stand in for its Python.
 
 A stage is traced once two eager calls in a row have done the same. These are real microbatches, so a stage that never
-does the same twice is called exactly as often as without `jit`. In each later step the trace serves only after a check
-that the Python still does the same. That is a dry run where one can tell, and otherwise the step's first call, watched.
+does the same twice costs no trace. In each later step the trace serves only after a check that the Python still does
+the same. That is a dry run where one can tell, and otherwise the step's first call, watched.
 """
 
 import warnings
@@ -124,8 +124,8 @@ class Variant:
             self._pause = max(0, self._pause - 1)
             with jitted.marked():
                 return eager([bound])(x.copied(), turn, states)
-        watch, before = Watch(), dict(states)
-        y, input_pass = eager([watch.around(bound)])(x.copied(), turn, states)
+        watch, before = Watch(bound, turn), dict(states)
+        y, input_pass = eager([watch.stage()])(x.copied(), turn, states)
         self._judge_forward(watch, bound, x, turn, before)
         if input_pass is None or not watch.python_in_backward:
             return y, input_pass

@@ -4,7 +4,6 @@ Whatever state the Python reads, it reaches the result through the torch functio
 are listed too, since TorchScript and `vmap` work behind the functions' back, and a backward has only operations.
 """
 
-import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fpipe.stages import internals, jitted
-from fpipe.stages.segments import Bound
+from fpipe.stages import internals, jitted, keys
+from fpipe.stages.segments import Bound, Turn
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass
 from fpipe.stages.traced.signatures import settings
@@ -37,8 +36,8 @@ class Watch:
     On `fake` tensors no operation is listed. They are followed only to leave out the functions that they call.
     """
 
-    def __init__(self, *, fake: bool = False) -> None:
-        self.fake = fake
+    def __init__(self, bound: Bound, turn: Turn, *, fake: bool = False) -> None:
+        self._bound, self._turn, self.fake = bound, turn, fake
         self.functions, self.operations = Transcript(), Transcript()
         self.drew = False  # from Python's or NumPy's global generator
         self.python_in_backward = False
@@ -52,14 +51,15 @@ class Watch:
         """Whether two matching watches show that the stage's functions tell all that it does."""
         return not (self.python_in_backward or self.functions.incomplete) and self.functions.matches(earlier.functions)
 
-    def around(self, bound: Bound) -> Bound:
-        """The same stage, under this watch."""
+    def stage(self) -> Bound:
+        """The stage, under this watch."""
+        bound = self._bound
 
         def fn(*args: Any) -> Any:
             entries = _nodes(args)
             self.operations.introduce(flatten(args)[0])
             with _Operations(self, self.operations):
-                result = self.call(bound.stage.fn, args, _Functions(self))
+                result = self.call(args, _Functions(self))
             self.operations.note("return", flatten(result)[0])
             self.python_in_backward |= _has_custom_function(_nodes(result), entries)
             return result
@@ -73,18 +73,18 @@ class Watch:
         transcript.introduce(dy)
         operations = _Operations(self, transcript)
         noted = cast(Sums, _NotedSums(sums, operations))
-        with self._watching(), operations:
+        with self._watching("backward"), operations:
             dx, weight_pass = input_pass(dy, noted)
             weight_pass(noted)
         transcript.note("return", dx)
         return dx, transcript
 
-    def call(self, fn: Callable[..., Any], args: Sequence[Any], mode: TorchFunctionMode) -> Any:
-        """Call a stage's function under a `mode` that notes its calls. Its arguments and result are noted here."""
+    def call(self, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
+        """Call the stage's function under a `mode` that notes its calls. Its arguments and result are noted here."""
         self.functions.introduce(flatten(args)[0])
         hooks = internals.hooks_registered()
         with self._watching(), jitted.marked(), mode:
-            result = fn(*args)
+            result = self._bound.stage.fn(*args)
         hooked = internals.hooks_registered() != hooks
         leaves, structure = flatten(result)
         self.functions.note(("return", structure, hooked), leaves)
@@ -92,11 +92,14 @@ class Watch:
         return result
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
-        before = _python_generators()
+    def _watching(self, *part: str) -> Iterator[None]:
+        """To seed Python's and NumPy's generators twice is several times cheaper than to read their states."""
+        keys.seed_all((), seed := self._turn.seed_of(self._bound.number, *part))
         with torch.compiler.set_stance("force_eager"):  # as when it is traced
             yield
-        self.drew |= _python_generators() != before
+        after = _next_draws()
+        keys.seed_all((), seed)
+        self.drew |= _next_draws() != after
 
 
 class _Functions(TorchFunctionMode):
@@ -164,8 +167,8 @@ def _constants(tensor: Tensor) -> Any:
     return tensor.dtype, tensor.shape, tensor.is_cpu and tensor.contiguous().view(-1).view(torch.uint8).numpy()
 
 
-def _python_generators() -> tuple[Any, ...]:
-    return random.getstate(), pickle.dumps(np.random.get_state())
+def _next_draws() -> tuple[float, float]:
+    return random.random(), np.random.random()
 
 
 def _nodes(tree: Tree) -> set[Any]:
