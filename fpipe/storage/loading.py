@@ -73,11 +73,11 @@ def _attempt(folder: Path, like: Tree, world: Any, stages: Sequence[Stage]) -> T
 
 
 def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | None) -> Tree:
-    structure, wanted, found = matched
+    structure, wanted, found, tied = matched
     contents = functools.cache(lambda file: files.contents(folder / saved.data / file))
 
     def restore(path: str, leaf: Any) -> Any:
-        if path not in found:  # a buffer that format 1 did not save; without values here, its stage has them
+        if path not in found:  # a buffer that was not saved; without values here, its stage has them
             return None if has_data(leaf) and held(leaf).is_meta else leaf
         if not has_data(leaf):
             return leaf if isinstance(leaf, Elsewhere) else found[path]
@@ -102,4 +102,16 @@ def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | 
             files.read_checked(stored, piece.box, parts, piece.checksums)
         return replacing(leaf, data)
 
-    return structure.unflatten([restore(path, leaf) for path, leaf in wanted.items()])
+    leaves = {path: restore(path, leaf) for path, leaf in wanted.items()}
+    for other, path in tied.items():
+        if found[other][:2] != found[path][:2] or not _same_bytes(restore(other, wanted[path]), leaves[path]):
+            raise Error(
+                f"{path!r} is tied here, but the checkpoint has other values for {other!r}. Untie the module. To drop "
+                "those values on purpose, use pipe.shard(fp.load(folder, like)) with a whole tree as `like`."
+            )
+    return structure.unflatten(list(leaves.values()))
+
+
+def _same_bytes(a: Any, b: Any) -> bool:
+    first, second = (held(leaf).detach().flatten().contiguous().view(torch.uint8) for leaf in (a, b))
+    return torch.equal(first, second)

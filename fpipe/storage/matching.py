@@ -14,14 +14,19 @@ from fpipe.stages.trees import Elsewhere, Structure, Tree, fields_of, flatten, t
 from fpipe.storage.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
 from fpipe.storage.manifest import Entry, Manifest, Piece, refuse, unique_paths
 from fpipe.storage.outlines import containers, outline_of, paths_of
+from fpipe.storage.pretrained import aliases_of
 
 
 class Match(NamedTuple):
-    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved."""
+    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved.
+
+    `tied` has the saved leaves that a wanted leaf stands for, each with that leaf's path. They must have its values.
+    """
 
     structure: Structure
     wanted: dict[str, Any]
     found: dict[str, Any]
+    tied: dict[str, str]
 
 
 def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
@@ -29,7 +34,7 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
     stored = dict(containers(whole := paths_of(saved.outline)))
     if like is None:
         paths, structure = flatten(whole)
-        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves)
+        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves, {})
     leaves, structure = flatten(like)
     paths = unique_paths(structure)
     asked = dict(containers(paths_of(outline_of(structure, paths))))
@@ -38,12 +43,10 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
         paths = unique_paths(structure)
     wanted = dict(zip(paths, leaves, strict=True))
     found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
+    unsaved = _unsaved_buffers(wanted, saved, stages)
+    found = {path: leaf for path, leaf in found.items() if path not in unsaved}
 
-    # When format 1 was written, a module's constant buffers were not leaves.
-    buffers = {
-        p for stage in stages for p in flatten(stage.params)[0] if isinstance(p, OptionalPath) and saved.version == 1
-    }
-    missing = [path for path in wanted if path not in found and buffers.isdisjoint(suffixes(path))]
+    missing = [path for path in wanted if path not in found and path not in unsaved]
     faults = [f"{path!r} is missing." for path in missing]
     if missing:
         faults[0] += nearest(missing[0], saved.leaves)
@@ -59,7 +62,33 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
                 "them all, or a dict by index to pick some."
             )
     refuse(faults, "The checkpoint does not fit this tree.")
-    return Match(structure, wanted, found)
+    return Match(structure, wanted, found, _tied(wanted, saved, stages))
+
+
+def _unsaved_buffers(wanted: dict[str, Any], saved: Manifest, stages: Sequence[Stage]) -> set[str]:
+    """The paths of a module's constant buffers that were not saved. Such a buffer keeps the module's values.
+
+    When format 1 was written, they were not leaves. A run that resumed from it may have saved None for them.
+    """
+    buffers = {path for stage in stages for path in flatten(stage.params)[0] if isinstance(path, OptionalPath)}
+    lacking = [
+        path
+        for path, leaf in wanted.items()
+        if (saved.leaves[path] is None and has_data(leaf) if path in saved.leaves else saved.version == 1)
+    ]
+    return {path for path in lacking if not buffers.isdisjoint(suffixes(path))}
+
+
+def _tied(wanted: dict[str, Any], saved: Manifest, stages: Sequence[Stage]) -> dict[str, str]:
+    aliases = aliases_of(stages)
+    unused = [path for path, leaf in saved.leaves.items() if isinstance(leaf, Entry) and path not in wanted]
+    pairs = [
+        (other, other.removesuffix(name) + aliases[name])
+        for other in unused
+        for name in suffixes(other)
+        if name in aliases
+    ]
+    return {other: path for other, path in pairs if has_data(wanted.get(path)) and path in saved.leaves}
 
 
 def _template(saved: Manifest, path: str) -> Any:

@@ -43,6 +43,11 @@ def saved_buffers(stages: Sequence[Stage]) -> dict[str, Tensor]:
     return {name: buffer for origin in _origins(stages) for name, buffer in origin.saved.items()}
 
 
+def aliases_of(stages: Sequence[Stage]) -> dict[str, str]:
+    """From each other name of a tensor that the stages' module ties, to its path."""
+    return {alias: path for origin in _origins(stages) for alias, path in origin.aliases.items()}
+
+
 def _origins(stages: Sequence[Stage]) -> Iterable[Origin]:
     """One for each module that the stages come from."""
     return {id(stage.origin.saved): stage.origin for stage in stages if stage.origin}.values()
@@ -59,8 +64,7 @@ def find(
 
     `leaves` are those that this process holds, and `paths` those of the whole tree.
     """
-    aliases = {alias: path for origin in _origins(stages) for alias, path in origin.aliases.items()}
-    buffers = saved_buffers(stages)
+    aliases, buffers = aliases_of(stages), saved_buffers(stages)
     copies: dict[str, list[str]] = {}  # for each path, the names under which the files have it
     for name in stored:
         copies.setdefault(aliases.get(name, name), []).append(name)
