@@ -74,6 +74,12 @@ def sticks(self, y):
     return y * (2 if self.helper.large else 1)
 
 
+def sticks_from_the_example(self, y):
+    if len(y) == 3:
+        self.small = True
+    return y * (2 if self.small else 1)
+
+
 def rarely_sets(self, y):
     if len(y) == 5:
         self.nested["scales"][0] = 2.0
@@ -102,7 +108,7 @@ HIDDEN_STATE = {
     "a number from the first batch": (lambda: set_once(lambda _, y: y.std().item()), "kept"),
     "through a list": (lambda: set_once(lambda _, y: torch.tensor(y.abs().amax(0).tolist())), "kept"),
     "through a number": (lambda: set_once(lambda _, y: torch.full((4,), y.max().item())), "kept"),
-    "an array": (lambda: block(fills_an_array, top=np.zeros(1)), "top"),
+    "an array": (lambda: block(fills_an_array, top=np.zeros(1)), r"\.top' depends on the batch"),
     "an iterator": (lambda: block(lambda self, y: y * (next(self.clock) > 99), clock=itertools.count()), "clock"),
     "the first state": (remembers_its_state, "kept"),
     "drawn once": (lambda: set_once(lambda *_: torch.rand(4)), "kept"),
@@ -116,6 +122,7 @@ HIDDEN_STATE = {
     "a flag": (lambda: block(first_time, first=True), "first"),
     "a parameter's counter": (lambda: block(counts_on_the_weight), r"weight\.calls"),
     "a flag for some batches": (lambda: block(sticks, helper=types.SimpleNamespace(large=False)), r"helper\.large"),
+    "a flag for the example": (lambda: block(sticks_from_the_example, small=False), r"small' before this call has set"),
     "a list for some batches": (lambda: block(rarely_sets, nested={"scales": [1.0]}), "(nested|' changed an attr)"),
 }
 
@@ -147,7 +154,14 @@ def notes_shape(self, y):
     return y
 
 
+def makes_a_layer(self, y):
+    if self.activation is None:
+        self.activation, self.alias = nn.Tanh(), self.bias
+    return self.activation(y) * self.alias
+
+
 HARMLESS = {
+    "a layer that is made on demand": lambda: block(makes_a_layer, activation=None, alias=None),
     "a table that grows": lambda: block(grows, rows=0, table=None),
     "tables by shape": lambda: block(by_shape, helper=types.SimpleNamespace(tables={})),
     "a constant number": lambda: set_once(lambda _, y: y.shape[1] ** -0.5),

@@ -14,8 +14,8 @@ from torch import Tensor, jit, nn
 
 from fpipe.errors import Error
 from fpipe.modules.parameters import Traits
-from fpipe.modules.values import Absent, items_of, tensors_in
-from fpipe.modules.variables import MISSING, Holder, identical
+from fpipe.modules.values import Absent, Unset, items_of, tensors_in
+from fpipe.modules.variables import MISSING, identical
 
 INTERNAL = frozenset(vars(nn.Module()))
 _REPLACED = frozenset({"_modules", "_parameters", "_buffers", "forward", "_call_impl"})  # by every copy
@@ -38,11 +38,11 @@ class Node:
 
 
 class Attribute(NamedTuple):
-    """An attribute of a submodule, a parameter or a buffer. Buffers that are not saved count as attributes."""
+    """An attribute of a submodule, a parameter or a buffer. `table` is the dict of a module that has it, if any."""
 
     owner: str
     key: str
-    is_buffer: bool = False
+    table: str = ""
 
     @property
     def name(self) -> str:
@@ -96,6 +96,15 @@ class Blueprint:
         # Each copy has its own version of these dicts and lists, so they never change.
         self.templates = {id(each) for part in self.root.modules() for each in _containers_in([vars(part)])}
 
+    def can_unset(self, attribute: Attribute) -> bool:
+        """Whether this is a submodule's attribute that copies take over as it is."""
+        node, key = self.nodes.get(attribute.owner), attribute.key
+        return node is not None and not attribute.table and key not in (*INTERNAL, *node.mutable, *node.containers)
+
+    def unset(self, attribute: Attribute) -> None:
+        """From now on, a call that reads the attribute before it sets it fails."""
+        vars(self.nodes[attribute.owner].module)[attribute.key] = Unset(attribute.name)
+
     def _node(self, name: str, module: nn.Module) -> Node:
         own = {key: value for key, value in vars(module).items() if not (key in INTERNAL and "state_dict" in key)}
         empty = {key: type(value) for key, value in own.items() if type(value) in _CONTAINERS and not value}
@@ -142,7 +151,7 @@ def _alike(found: Any, built: Any) -> bool:
 
 
 def _without(table: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if key not in keys}
+    return {key: table[key] for key in table if key not in keys}
 
 
 def _contents(views: Iterable[Iterable[Iterable[Any]]]) -> list[Any]:
@@ -157,6 +166,7 @@ class Copy:
     """
 
     handler: Handler
+    has_new_children = False
 
     def __init__(
         self,
@@ -227,26 +237,26 @@ class Copy:
 
     def changed(self) -> bool:
         """Whether any attribute or hook differs from how it was built."""
-        return not identical(_contents(self._order), self._as_built)
+        return self.has_new_children or not identical(_contents(self._order), self._as_built)
 
     def changes(self) -> dict[Attribute, Any]:
         """The attributes that differ from how they were built, with their values. This is slower than `changed`."""
-        tables: list[tuple[str, bool, Mapping[str, Any], Mapping[str, Any]]] = []
-        for name, module in self.built.items():
-            source = self.blueprint.nodes[name].module
-            saved = {
-                key
-                for key, x in source._buffers.items()
-                if self.blueprint.names.get(id(x)) in self.blueprint.persistent
-            }
-            tables.append((name, False, _without(vars(module), _REPLACED), _without(vars(source), _REPLACED)))
-            tables.append((name, True, _without(module._buffers, saved), _without(source._buffers, saved)))
+        blueprint = self.blueprint
+        tables: list[tuple[str, str, Mapping[str, Any], Mapping[str, Any]]] = []
+        for name, module in list(self.built.items()):
+            now, source = vars(module), vars(blueprint.nodes[name].module)
+            saved = {key for key, x in source["_buffers"].items() if blueprint.names.get(id(x)) in blueprint.persistent}
+            children = now["_modules"]
+            unchanged = children.pending if isinstance(children, _Children) else ()
+            tables.append((name, "", _without(now, _REPLACED), _without(source, _REPLACED)))
+            for table, skipped in (("_buffers", saved), ("_parameters", ()), ("_modules", unchanged)):
+                tables.append((name, table, _without(now[table], skipped), _without(source[table], skipped)))
         for name in self._dressed & self.leaves.keys():
-            own = self.blueprint.traits[name]
-            tables.append((name, False, own.attributes_of(self.leaves[name]), own.attributes))
+            own = blueprint.traits[name]
+            tables.append((name, "", own.attributes_of(self.leaves[name]), own.attributes))
         return {
-            Attribute(owner, key, is_buffer): now.get(key, MISSING)
-            for owner, is_buffer, now, before in tables
+            Attribute(owner, key, table): now.get(key, MISSING)
+            for owner, table, now, before in tables
             for key in {**before, **now}
             if not _alike(now.get(key, MISSING), self.of(before.get(key, MISSING)))
         }
@@ -254,8 +264,11 @@ class Copy:
     def set(self, attribute: Attribute, value: Any) -> None:
         blueprint, name = self.blueprint, attribute.owner
         owner = self.of(blueprint.nodes[name].module if name in blueprint.nodes else blueprint.leaves[name])
-        table = owner._buffers if attribute.is_buffer else vars(owner)
-        Holder(name, table).write(attribute.key, self.of(value))
+        table = vars(owner)[attribute.table] if attribute.table else vars(owner)
+        if value is MISSING:
+            table.pop(attribute.key, None)
+        else:
+            table[attribute.key] = self.of(value)
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""
@@ -302,14 +315,16 @@ class _Children(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key in self.pending:
-            self[key] = self.owner.of(self.children[key])
+            self.pending.remove(key)
+            self.children[key] = self.owner.of(self.children[key])
         return self.children[key]
 
     def __setitem__(self, key: str, child: Any) -> None:
         self.pending.discard(key)
-        self.children[key] = child
+        self.children[key], self.owner.has_new_children = child, True
 
     def __delitem__(self, key: str) -> None:
+        self[key] = None
         del self.children[key]
 
     def __contains__(self, key: object) -> bool:

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Attribute, Blueprint, Copy
-from fpipe.modules.leftovers import Left, Leftovers, Place, Rerun, examine
+from fpipe.modules.leftovers import Left, Leftovers, Place, Rerun, chosen, examine
 from fpipe.modules.parameters import names_of
 from fpipe.modules.parts import LossFn
 from fpipe.modules.reach import Reach, Surroundings
 from fpipe.modules.survey import Call, Observer, Source, Survey, python_generators
 from fpipe.modules.tape import Route, Run
-from fpipe.modules.values import describe, tensors_in
+from fpipe.modules.values import Unset, describe, tensors_in
 from fpipe.modules.variables import Holder, Snapshot, Variable
 from fpipe.stages import internals, keys
 from fpipe.stages.containers import fresh
@@ -106,6 +106,8 @@ class Example:
             first = self.run(loss_fn, cached=first.observer, state=first.changed)
         self._find_made_from_data(loss_fn, first)
         leftovers, stable = examine(first.left, lambda left: self._rerun(loss_fn, first, left))
+        for attribute in self._set_before_read(loss_fn, first):
+            self.blueprint.unset(attribute)
         # A submodule that leaves a Python value outside itself must run in later stages too, so find which ones do.
         side = {
             p.holder for p in stable if isinstance(p, Variable) and not any(True for _ in tensors_in(first.left[p]))
@@ -178,6 +180,20 @@ class Example:
         before, after = _labels(constant, first.observer), _labels(again.left, again.observer)
         for place in (place for place in constant if after.get(place, before[place]) != before[place]):
             first.observer.sources.update(dict.fromkeys(tensors_in(constant[place]), Source.THIS_CALL))
+
+    def _set_before_read(self, loss_fn: LossFn, first: Whole) -> list[Attribute]:
+        """The attributes whose earlier value the example does not use. Another batch that does needs hidden state."""
+
+        def replaces(attributes: Sequence[Attribute]) -> bool:
+            try:
+                again = self.run(loss_fn, {each: Unset(each.name) for each in attributes}, cached=first.observer)
+            except Exception:
+                return False
+            kept = any(isinstance(again.left.get(each), Unset) for each in attributes)
+            return again.outcome == first.outcome and not kept
+
+        found = [place for place in first.left if isinstance(place, Attribute) and self.blueprint.can_unset(place)]
+        return found if not found or replaces(found) else chosen(found, replaces)
 
     def _rerun(self, loss_fn: LossFn, first: Whole, left: Left) -> Rerun:
         made = Reach()  # objects that the first run made, and left in the module

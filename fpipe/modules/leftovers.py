@@ -7,7 +7,7 @@ submodules. The example runs again on what it left, also with those values alter
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ import torch
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Attribute
 from fpipe.modules.tape import ANOTHER_EXAMPLE
-from fpipe.modules.variables import CONTENTS, Variable
+from fpipe.modules.variables import CONTENTS, Snapshot, Variable
 
 Place = Attribute | Variable
+P = TypeVar("P", bound=Place)
 Left = Mapping[Place, Any]
 _WAY_OUT = "Make it a persistent buffer, which becomes state, or pass it in the batch."
 _FAR = 10**6  # calls ahead, for a counter
@@ -36,6 +37,16 @@ class Leftovers:
 
     known: frozenset[Any] = frozenset()  # the identity of each place that the example changed
     settled: Mapping[Any, Any] = field(default_factory=dict)  # those that later calls read, with their only value
+
+    def check_since(self, snapshot: Snapshot) -> None:
+        """After a fault the variables are set back, so that other calls do not go on from them."""
+        earlier = snapshot.changes()
+        try:
+            self.check({variable: variable.get() for variable in earlier})
+        except Error:
+            for variable, value in earlier.items():
+                variable.set(value)
+            raise
 
     def check(self, left: Mapping[Any, Any]) -> None:
         for place, value in left.items():
@@ -69,7 +80,7 @@ def examine(left: Left, rerun: Callable[[Left], Rerun]) -> tuple[Leftovers, list
     stable = [place for place in left if place not in second.unstable]
     if not second.same:
         if rerun({}).same:
-            culprits = _matter(left, lambda places: not rerun({place: left[place] for place in places}).same)
+            culprits = chosen(left, lambda places: not rerun({place: left[place] for place in places}).same)
             raise _hidden_state(culprits or list(left))
         return Leftovers(frozenset(map(identity, left))), stable  # a clock or a generator, which is named later
 
@@ -80,19 +91,19 @@ def examine(left: Left, rerun: Callable[[Left], Rerun]) -> tuple[Leftovers, list
         return any(not rerun({**left, **trial}).same for trial in trials if trial)
 
     plain = [place for place, value in left.items() if _numbers(value) and place.key not in INTERNAL]
-    read = _matter(plain, matters) if plain and matters(plain) else []
+    read = chosen(plain, matters) if plain and matters(plain) else []
     if counters := [place for place in read if place in second.unstable]:
         raise _hidden_state(counters)
     settled = {place.name: _numbers(left[place]) for place in read}
     return Leftovers(frozenset(map(identity, [*left, *second.unstable])), settled), stable
 
 
-def _matter(places: Iterable[Place], matters: Callable[[list[Place]], bool]) -> list[Place]:
-    """Places of one name in several layers are tried together, so the number of runs does not grow with the depth."""
+def chosen(places: Iterable[P], test: Callable[[list[P]], bool]) -> list[P]:
+    """The places that pass. Those of one name in several layers are tested together, so depth adds no runs."""
     groups = defaultdict(list)
     for place in places:
         groups[place.name.rpartition(".")[2]].append(place)
-    return [place for group in groups.values() if matters(group) for place in group]
+    return [place for group in groups.values() if test(group) for place in group]
 
 
 def _hidden_state(places: Sequence[Place]) -> Error:

@@ -112,7 +112,7 @@ class Part:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
             changed = copy.changed()
             if model.watch is not None:
-                model.leftovers.check({variable: variable.get() for variable in variables.changes()})
+                model.leftovers.check_since(variables)
                 if changed and not run.recording:  # the last stage has run all but the units, which are checked
                     model.leftovers.check(copy.changes())
             return y, {name: copy.buffer(name).detach() for name in state}, run

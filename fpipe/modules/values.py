@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fpipe import errors
 from fpipe.errors import Error
+from fpipe.stages.trees import flatten
 
 _LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 
@@ -89,20 +90,42 @@ class Absent(Tensor):
         raise absent.error(f"{place()} reads {absent.why}")
 
 
-class Opaque:
-    """Stands for an object that a call returned in an earlier stage, and that cannot travel."""
+class _Unusable:
+    """Stands for a value that this call does not have. Any use of it raises an error."""
 
-    def __getattr__(self, name: str) -> Any:
-        return self.__torch_function__()
+    why: str
 
-    def __eq__(self, other: object) -> Any:
-        return other is not None and self.__torch_function__()
+    def _refuse(self, *_: Any) -> Any:
+        raise Error(f"{place()} uses {self.why}")
 
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __call__ = __getitem__ = __iter__ = __float__ = __index__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
     __hash__ = object.__hash__
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # a library that asks what the object supports
+            raise AttributeError(name)
+        return self._refuse()
+
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        raise Error(
-            f"{place()} uses an object from an earlier stage that is not a tensor or plain data. Use it in the "
-            "submodule that made it."
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = flatten((args, kwargs))[0]
+        return next(leaf for leaf in leaves if isinstance(leaf, _Unusable))._refuse()
+
+
+class Opaque(_Unusable):
+    """For an object that a call returned in an earlier stage, and that cannot travel."""
+
+    why = "an object from an earlier stage that is not a tensor or plain data. Use it in the submodule that made it."
+
+
+class Unset(_Unusable):
+    """For an attribute that the example set before it read it."""
+
+    def __init__(self, name: str) -> None:
+        self.why = (
+            f"{name!r} before this call has set it, so it would have the value from an earlier call, but a stage is a "
+            "pure function. Set it in every call, or make it a persistent buffer, which becomes state."
         )
+
+    __bool__ = __hash__ = __len__ = _Unusable._refuse
