@@ -253,6 +253,18 @@ def test_the_key_sets_every_random_number(name):
     assert not torch.allclose(grads["a"], expected[1]["a"])
 
 
+def test_other_devices_are_seeded_or_refused(monkeypatch):
+    own = torch.Generator()
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: own)
+    monkeypatch.setattr(torch.xpu, "init", lambda: None)
+    monkeypatch.setattr(torch.xpu, "default_generators", (None, own))
+    for device in ("mps", "xpu:1"):
+        assert keys.generators(torch.device(device)) == (torch.default_generator, own)
+    monkeypatch.delattr(torch.xpu, "default_generators")
+    with pytest.raises(fp.Error, match="xpu devices cannot be set from a key"):
+        keys.generators(torch.device("xpu:1"))
+
+
 def test_an_ordinary_stage_runs_once_for_each_microbatch():
     calls = []
     stages, params, batch = model(lambda p, h, b: calls.append(None) or F.dropout(h @ p["w"]))

@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -65,8 +66,8 @@ def find(roots: Iterable[Any]) -> Found:
     return Found(generators, from_the_system or not _ENTROPY.isdisjoint(names))
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -89,8 +90,9 @@ def _contents(node: Any) -> list[Any]:
         return [getattr(node, "__self__", None), getattr(node, "__func__", None)]
     if issubclass(kind, partial):
         return [node.func, node.args, node.keywords]
-    if issubclass(kind, dict | list | tuple):
-        return list(node.values() if isinstance(node, dict) else node) if len(node) <= _MOST_ITEMS else []
+    for base, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
+        if issubclass(kind, base):  # A subclass's own methods may do anything, such as import a library.
+            return list(islice(items(node), _MOST_ITEMS))
     return list(node.__bases__) if issubclass(kind, type) else [kind]
 
 

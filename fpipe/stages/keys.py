@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fpipe.errors import Error
 from fpipe.stages import internals
 
 
@@ -29,6 +30,8 @@ def generators(device: torch.device) -> tuple[torch.Generator, ...]:
     if device.type == "mps":  # which has one device, and no list of generators
         return torch.default_generator, internals.mps_generator()
     backend = torch.get_device_module(device)
+    if not hasattr(backend, "default_generators"):
+        raise Error(f"The random numbers of {device.type} devices cannot be set from a key. Use CPU, CUDA, MPS or XPU.")
     backend.init()
     index = backend.current_device() if device.index is None else device.index
     return torch.default_generator, backend.default_generators[index]
