@@ -100,10 +100,25 @@ class Augment(torch.nn.Module):
         return h.flip(1) if self.rng.random() < 1e-9 else h
 
 
+class Average(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, h):
+        self.mean = 0.9 * self.mean + 0.1 * h.detach().mean(0)
+        return h - self.mean
+
+
+def jitter(h):
+    return (h * np.random.rand()).sin()
+
+
 def refused():
     """By name: the middle stage, the message, and perhaps another first stage."""
     norm, scale = torch.nn.BatchNorm1d(4, affine=False).double(), torch.ones((), requires_grad=True)
     own, twice, seen = torch.Generator(), randn(4).requires_grad_() * 2, torch.zeros(())
+    average = Average()
     augment = [torch.nn.Sequential(Augment(rng)) for rng in (np.random.default_rng(0), random.Random(0))]
     parameter, captured, draws = "changed the parameter 'b.", "that it captures from outside", "generator of its own"
     return {
@@ -113,6 +128,10 @@ def refused():
         "statistics": (lambda p, h, b: F.batch_norm(h, p["mean"].detach(), b["x"][0] + 9, training=True), parameter),
         "the batch's data": (lambda p, h, b: h + b["x"].data.mul_(2), "changed the batch at 'x'"),
         "a module's buffers": (lambda p, h, b: norm(h), captured),
+        "a buffer that is assigned": (lambda p, h, b: average(h), captured),
+        "an array of the batch": (lambda p, h, b: b["ids"].fill(1) or h, "changed the batch at 'ids'"),
+        "NumPy in a checkpoint": (lambda p, h, b: checkpoint(jitter, h, use_reentrant=False), "within a checkpoint"),
+        "in a reentrant one": (lambda p, h, b: checkpoint(jitter, h, use_reentrant=True), "within a checkpoint"),
         "a parameter, in the backward": (lambda p, h, b: hooked(lambda g: g + p["w"].data.mul_(2)[0])(h), parameter),
         "a tensor, in the backward": (lambda p, h, b: hooked(lambda g: g + 0 * seen.add_(1))(h), captured),
         "a leaf that requires grad": (lambda p, h, b: h * scale, "that requires grad"),
@@ -132,7 +151,7 @@ def attempt(world, name, jit=False):
     middle, _, *other = refused()[name]
     stages, params, batch = model(middle)
     stages[0] = fp.Stage(other[0], "a") if other else stages[0]
-    step(world, stages, fp.schedules.gpipe(world.size, 2), params, batch, jit=jit)
+    step(world, stages, fp.schedules.gpipe(world.size, 2), params, batch | {"ids": np.zeros(12)}, jit=jit)
 
 
 @pytest.mark.parametrize("name", refused())
@@ -230,6 +249,7 @@ def test_it_equals_plain_autograd(name, jit):
 NOISE = {
     "Python": lambda h: h * random.random(),
     "NumPy": lambda h: h * torch.tensor(np.random.rand(4)),
+    "before a checkpoint": lambda h: checkpoint(torch.sin, jitter(h), use_reentrant=False),
     "a backward": function(lambda g, _: g * torch.rand_like(g)),
     "a hook": hooked(lambda g: g * random.random()),
 }

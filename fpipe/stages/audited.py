@@ -5,7 +5,8 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from fpipe.stages import internals, jitted, strides
-from fpipe.stages.audit import Audit, Call
+from fpipe.stages.audit import Audit
+from fpipe.stages.breaches import Call
 from fpipe.stages.containers import fresh
 from fpipe.stages.packets import Packet
 from fpipe.stages.pending import arrived, has_arrived, may_be_pending

@@ -1,8 +1,9 @@
 """Random keys: each (key, replica, microbatch, stage) has its own stream of the global generators."""
 
 import hashlib
+import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,3 +65,16 @@ def borrowed(device: torch.device) -> Iterator[tuple[torch.Generator, ...]]:
 def python_generators() -> tuple[Any, ...]:
     """The generators behind the functions of `random` and of `np.random`."""
     return random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def states_of(generators: Iterable[Any]) -> dict[int, Any]:
+    """By id, for generators of any library: a value that every draw changes."""
+    return {id(generator): _state_of(generator) for generator in generators}
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)

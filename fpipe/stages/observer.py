@@ -4,21 +4,23 @@ It is a function mode. A dispatch mode would make torch choose other kernels, an
 """
 
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from fpipe.errors import Error
-from fpipe.stages import derivatives, dtensors, internals
+from fpipe.stages import derivatives, dtensors, internals, keys
 from fpipe.stages.fingerprints import any_differs, fingerprint, plain
 from fpipe.stages.microbatches import check_broadcast
 from fpipe.stages.paths import Finder
 from fpipe.stages.pending import Pending, has_arrived
-from fpipe.stages.segments import Bound
+from fpipe.stages.segments import Bound, Turn
 from fpipe.stages.trees import Tree, flatten
 
 _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
@@ -76,17 +78,22 @@ class Memory:
 class Observer(TorchFunctionMode):
     """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
 
-    def __init__(self, bounds: Sequence[Bound], batch: Tree) -> None:
+    def __init__(self, bounds: Sequence[Bound], turn: Turn) -> None:
         super().__init__()
         self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
         self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
         self.dtypes: set[torch.dtype] = set()
         self.communicates = False
         self.in_forward = True
+        self.hooks_saved_tensors = False  # as a checkpoint does
+        self._turn = turn
+        self._python_drew = False
+        self._seeded: dict[int, Any] | None = None  # the states of Python's generators when the stage began
+        self._arrays: list[tuple[str, Any, int]] = []  # NumPy's, with their names and checksums
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._memory: dict[UntypedStorage, Memory] = {}
         self._inputs: set[Hashable] = set()
-        named = list(_named_leaves(batch, ""))
+        named = list(_named_leaves(turn.batch, ""))
         self._batch, self._paths = {id(leaf): leaf for _, leaf in named}, {id(leaf): path for path, leaf in named}
         self._pending: dict[int, str] = {}
         self._shared: set[int] = set()
@@ -101,10 +108,17 @@ class Observer(TorchFunctionMode):
         """Note that a stage begins. It may change its activation."""
         tensors = [leaf for leaf in flatten(activation)[0] if isinstance(leaf, Tensor)]
         with internals.outside_transforms():
+            self._python_drew = self.python_drew()
+            self._turn.seed(bound.number)
+            self._seeded = keys.states_of(keys.python_generators())
             self._inputs = derivatives.edges_of(tensors)
             self._shared = set(map(id, [*self._batch.values(), *bound.tied]))
             for tensor in tensors:
                 self._result(tensor)
+
+    def python_drew(self) -> bool:
+        """Whether a stage has drawn from `random` or `np.random`."""
+        return self._python_drew or self._seeded not in (None, keys.states_of(keys.python_generators()))
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether the call was seen to make this tensor, or was given it."""
@@ -122,10 +136,9 @@ class Observer(TorchFunctionMode):
             given = [memory for memory in changed.values() if memory.name]
             for memory in given:
                 memory.restore()
-        if given:
-            raise Error(
-                f"A stage changed {given[0].name} in place. Change a clone, or pass what should change as state."
-            )
+        names = [memory.name for memory in given]
+        if names := names + [name for name, array, checksum in self._arrays if _checksum(array) != checksum]:
+            raise Error(f"A stage changed {names[0]} in place. Change a clone, or pass what should change as state.")
         return changed
 
     @internals.never_compiled
@@ -135,6 +148,7 @@ class Observer(TorchFunctionMode):
             return func(*args, **kwargs)
         operands = list(_operands([*args, *kwargs.values()]))
         self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
+        self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
         with internals.without_function_modes():
             if self.in_forward and func in derivatives.DIFFERENTIATE:
                 derivatives.check(func, args, kwargs, self._inputs, self._shared)
@@ -155,8 +169,10 @@ class Observer(TorchFunctionMode):
         path = self._paths.get(id(leaf))
         return f"the batch at {path!r}" if path else "the batch"
 
-    def _given(self, tensor: Tensor, name: str) -> None:
-        if type(tensor) is Pending:
+    def _given(self, tensor: Any, name: str) -> None:
+        if isinstance(tensor, np.ndarray):
+            self._arrays.append((name, tensor, _checksum(tensor)))
+        elif type(tensor) is Pending:
             self._pending[id(tensor)] = name
         elif (storage := _storage(tensor)) is not None:
             self._watch(tensor, storage, name)
@@ -199,6 +215,10 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
         return None
 
 
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.tobytes()) if array.size <= _HUGE else 0
+
+
 def _operands(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, Tensor | torch.Generator):
@@ -207,14 +227,14 @@ def _operands(values: Sequence[Any]) -> Iterator[Any]:
             yield from _operands(value)
 
 
-def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Tensor]]:
+def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
     leaves, structure = flatten(tree)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor | np.ndarray):
             yield ".".join(filter(None, (prefix, path))), leaf
 
 
-def _parameters(bound: Bound) -> Iterator[tuple[str, Tensor]]:
+def _parameters(bound: Bound) -> Iterator[tuple[str, Any]]:
     """The stage's tensors, with their paths in the whole tree."""
     prefixes, structure = flatten(bound.stage.params)
     own = Finder(bound.params)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.stages import generators, internals, keys
+from fpipe.stages import internals, keys
 from fpipe.stages.fingerprints import any_differs, any_true, fingerprint, tolerance
 from fpipe.stages.packets import Packet
 from fpipe.stages.products import Survey
@@ -102,8 +102,8 @@ def _cotangent(output: Tensor) -> Tensor:
     return (magnitude.to(wide(magnitude.dtype)) * 997).nan_to_num(0, 0).cos().to(output.dtype)
 
 
-def _states(turn: Turn) -> list[Any]:
-    return [generators.state_of(generator) for generator in (*turn.generators, *keys.python_generators())]
+def _states(turn: Turn) -> dict[int, Any]:
+    return keys.states_of([*turn.generators, *keys.python_generators()])
 
 
 def _differ(first: Sequence[Tensor], second: Sequence[Tensor], dtypes: set[torch.dtype]) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -106,18 +107,17 @@ def recorder(stages: Sequence[Bound]) -> Recorder:
     joined = join and join([bound.stage for bound in stages])
 
     def record(x: Packet, turn: Turn, states: States, enter: Enter | None) -> tuple[Packet, Tape | None]:
+        def begin(activation: Tree, at: int) -> None:
+            if enter:
+                enter(stages[at], activation)
+            turn.seed(stages[at].number)
+
         def run(activation: Tree) -> Tree:
             if joined:
-                if enter:
-                    enter(stages[0], activation)
-                activation = joined(
-                    [b.params for b in stages], activation, turn.batch, lambda at: turn.seed(stages[at].number)
-                )
+                activation = joined([b.params for b in stages], activation, turn.batch, partial(begin, activation))
                 return only_loss_differentiable(activation) if stages[-1].gives_loss else activation
-            for bound in stages:
-                if enter:
-                    enter(bound, activation)
-                turn.seed(bound.number)
+            for at, bound in enumerate(stages):
+                begin(activation, at)
                 activation = invoke(bound, activation, turn.batch, states)
             return activation
 

@@ -1,9 +1,8 @@
-"""Finds the random generators that a stage brings along, which no `key` sets.
+"""Finds the random generators and the tensors that a stage captures, among what its code names.
 
-A draw from one of NumPy's or Python's cannot be watched, so they are looked for among what the stage's code names.
+No mode sees a draw from a generator of NumPy's or Python's, or an assignment to an attribute.
 """
 
-import pickle
 import random
 import sys
 from collections import defaultdict, deque
@@ -22,34 +21,29 @@ from fpipe.stages import keys
 
 _KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
-_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules"
+_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers"
 _ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
-_ATOMS = type(None), bool, int, float, str, bytes, Tensor, np.ndarray
+_ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
 
 
-class Found(NamedTuple):
+class Captures(NamedTuple):
     generators: list[Any]
+    tensors: dict[int, Tensor]  # by id
     makes_one: bool  # whether the code names a way to make a generator, which it may leave unseeded
 
 
-def state_of(generator: Any) -> Any:
-    """A value that every draw changes."""
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.SystemRandom):
-        return None
-    return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
-
-
-def find(roots: Iterable[Any]) -> Found:
+def find(roots: Iterable[Any]) -> Captures:
     """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
     queue, names = deque(roots), set(_CALLED_FOR_YOU)
     unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # attributes that no code has named yet
     seen: dict[int, Any] = {}
+    tensors: dict[int, Tensor] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         node = queue.popleft()
-        if id(node) in seen or issubclass(type(node), _ATOMS):
+        if issubclass(type(node), Tensor):
+            tensors[id(node)] = node
+        if id(node) in seen or issubclass(type(node), (Tensor, *_ATOMS)):
             continue
         seen[id(node)] = node
         if type(node) is FunctionType and not _is_library(node.__module__):
@@ -63,7 +57,7 @@ def find(roots: Iterable[Any]) -> Found:
     defaults = keys.python_generators()
     generators = [node for node in seen.values() if issubclass(type(node), _KINDS) and node not in defaults]
     from_the_system = any(isinstance(generator, random.SystemRandom) for generator in generators)
-    return Found(generators, from_the_system or not _ENTROPY.isdisjoint(names))
+    return Captures(generators, tensors, from_the_system or not _ENTROPY.isdisjoint(names))
 
 
 def _is_library(module: object) -> bool:
