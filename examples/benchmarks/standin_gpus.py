@@ -25,6 +25,7 @@ import fpipe as fp
 RANKS, LAYERS, MICROBATCHES, TOKENS, WIDTH = 8, 16, 16, 256, 512
 FORWARD = 0.02  # seconds for one layer
 MIB = 1 << 20
+SEARCHED = "search", "unlimited"
 
 
 def in_processes(count, fn, replicas=1, **settings):
@@ -78,21 +79,29 @@ def peer_step(name, world, x):
     return lambda: schedule.step(*inputs, target=target, return_outputs=False)
 
 
-def race(world, transfer, names):
+def our_schedule(name, transfer):
+    """A schedule and its costs. "search" has ZB-V's placement and memory, and "unlimited" any memory, as GPipe does."""
+    schedule = fp.schedules.BY_NAME["zbv" if name in SEARCHED else name](RANKS, MICROBATCHES)
+    each = FORWARD * LAYERS / schedule.stages
+    costs = fp.Costs.uniform(schedule.stages, each, each, each, latency=transfer * FORWARD)
+    if name in SEARCHED:
+        limit = max(fp.simulate(schedule, costs).peak_memory) if name == "search" else None
+        schedule = fp.schedules.search(costs, schedule.placement, MICROBATCHES, limit)
+    return schedule, costs
+
+
+def race(world, transfer, peers, schedules):
     for name in ("send_object_list", "recv_object_list"):  # The peer packs shapes with kernels, which do nothing here.
         real = getattr(dist, name)
         setattr(dist, name, lambda *a, real=real, **k: real(*a, **k | {"device": "cpu", "use_batch": False}))
     x = torch.zeros(MICROBATCHES * TOKENS, WIDTH, device="cuda")
     yield f"A transfer takes {transfer} of a layer's forward. Seconds for a step, and the excess over fp.simulate:"
     theirs, ours, worst = {}, {}, 0
-    for name in ("one_f_one_b", "interleaved", "interleaved_zb", "zbv", "dualpipe_v"):
+    for name in peers:
         step = peer_step(name, world, x)
         theirs[name] = min(seconds(world, step) for _ in range(3))
         yield f"  torch's {name}: {theirs[name]:.3f}"
-    for name in names:
-        schedule = fp.schedules.BY_NAME[name](RANKS, MICROBATCHES)
-        each = FORWARD * LAYERS / schedule.stages
-        costs = fp.Costs.uniform(schedule.stages, each, each, each, latency=transfer * FORWARD)
+    for name, (schedule, costs) in schedules.items():
         predicted, cells = fp.simulate(schedule, costs).makespan, []
         for label, given in (("", None), ("with costs= ", costs)):
             pipe = fp.Pipeline(chain(x[:TOKENS], LAYERS), schedule, world, costs=given)
@@ -110,14 +119,15 @@ def races(options):
     for transfer in options.transfers:
         rates = {"STANDIN_GFLOPS": 2 * TOKENS * WIDTH**2 / FORWARD / 1e9}
         rates["STANDIN_MBPS"] = 4 * TOKENS * WIDTH / (transfer * FORWARD) / 1e6
-        in_processes(RANKS, partial(race, transfer=transfer, names=options.schedules), **rates)
+        schedules = {name: our_schedule(name, transfer) for name in options.schedules}
+        in_processes(RANKS, partial(race, transfer=transfer, peers=options.peers, schedules=schedules), **rates)
 
 
 def sharded_peaks(world, leaves):
     """Four replicas, and four stages of 128 MiB on a rank."""
     width = int((128 * MIB / 4 / leaves) ** 0.5)
     x = torch.zeros(8, width, device="cuda")
-    pipe = fp.Pipeline(chain(x, 4 * leaves), fp.schedules.interleaved(1, 4, stages_per_rank=4), world, sharded=True)
+    pipe = fp.Pipeline(chain(x, 4 * leaves), fp.schedules.looped_bfs(1, 4, stages_per_rank=4), world, sharded=True)
     params = pipe.shard([torch.empty(width, width) for _ in range(4 * leaves)])
     peaks = {}
     for call in (pipe.value_and_grad, pipe.apply):
@@ -160,7 +170,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=f"default: {' '.join(benchmarks)}")
     parser.add_argument("--transfers", nargs="+", type=float, default=[0.05, 0.3])
-    parser.add_argument("--schedules", nargs="+", default=list(fp.schedules.BY_NAME))
+    parser.add_argument("--schedules", nargs="+", default=[*fp.schedules.BY_NAME, *SEARCHED])
+    parser.add_argument("--peers", nargs="+", default=list(PEER))
     parser.add_argument("--runs", type=int, default=50)
     arguments = parser.parse_args()
     for chosen in arguments.names:

@@ -51,7 +51,9 @@ class Key(NamedTuple):
 
 class Groups:
     def __init__(self, store: dist.Store, settings: Settings, waiter: Waiter) -> None:
-        self._store, self._settings, self._waiter = store, settings, waiter
+        # A connection of its own: an opening that never ends would hold up all other users of a shared one.
+        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
+        self._settings, self._waiter = settings, waiter
         self._open: dict[Key, Any] = {}
         self._openings: Counter[Key] = Counter()
         self._order = partial(place_in_order, settings.grid)
@@ -106,8 +108,7 @@ class Groups:
         settings = self._settings
         self._openings[key] += 1
         name = f"fpipe-{key.kind}-{derive(*key.members):x}-{self._openings[key]}"
-        # A connection of its own: a wait on the store would hold up all other users of a shared one.
-        store = dist.PrefixStore(name, self._store.clone())  # type: ignore[attr-defined]
+        store = dist.PrefixStore(name, self._store)
         place = store, key.members.index(settings.process), len(key.members)
         # The alarm keeps the timeout. torch's own is a last resort, longer than all stages can take in turn.
         patience = timedelta(seconds=min(1e8, 60 + 4 * settings.grid.ranks * settings.timeout))
