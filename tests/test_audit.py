@@ -302,6 +302,22 @@ def test_a_long_graph_is_freed_without_recursion():
         assert step(world, [fp.Stage(chain, "")], fp.schedules.gpipe(1, 1), randn(1), randn(1))[1] == 1
 
 
+def with_an_empty_microbatch(world):
+    def masked(w, h, batch):
+        count = batch["mask"].sum()
+        return fp.Mean(((h @ w).square().sum(1) * batch["mask"]).sum() / count * count, count)
+
+    stages, params, batch = model(lambda p, h, b: h @ p["w"])
+    stages[2], batch["mask"] = fp.Stage(masked, "c"), (torch.arange(12) % 8 > 3).double()
+    close(step(world, stages, fp.schedules.zb_h1(world.size, 3), params, batch), autograd(stages, params, batch))
+
+
+def test_a_mean_over_nothing_leaves_the_gradients_finite():
+    job(2).run(with_an_empty_microbatch)
+    with fp.local(3, replicas=2) as world:
+        with_an_empty_microbatch(world)
+
+
 # Whether a backward is linear
 
 

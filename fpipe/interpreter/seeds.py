@@ -20,6 +20,7 @@ from fpipe.stages.reducers import Mean, Tally, terms_of
 class Start(NamedTuple):
     counts: tuple[float, ...] | None = None  # of each Mean in the loss, over the whole batch
     loss_scale: float = 1.0
+    skips_empty: bool = False  # whether a mean over nothing, whose total is NaN, has no backward; it waits for a device
 
 
 class Seeds:
@@ -32,11 +33,13 @@ class Seeds:
         self._seen = 0
         # For each microbatch and each total that wants a cotangent: its dtype, device and terms.
         self._totals: dict[int, list[tuple[torch.dtype, torch.device, list[int]]]] = {}
+        self._values: list[Tensor] = []  # of all totals
+        self._empty: set[tuple[int, int]] = set()  # the microbatches and terms to skip
         self._factors: list[float | None] = []  # for each term; None for the estimate
 
     def note(self, microbatch: int, y: Packet) -> None:
         """Take in what the last stage has returned."""
-        terms, (counts, _) = terms_of(y.tree()), self._start
+        terms, counts = terms_of(y.tree()), self._start.counts
         means = sum(type(term) is Mean for term in terms)
         if counts is not None and len(counts) != means:
             raise Error(f"`count` needs one number for each fp.Mean in the loss: {means}, and not {len(counts)}.")
@@ -47,6 +50,14 @@ class Seeds:
             (total.dtype, total.device, [n for n, term in enumerate(terms) if term.total is total]) for total in totals
         ]
         self._seen += 1
+        self._values += totals
+        for at, term in enumerate(terms if self._start.skips_empty else ()):
+            if type(term) is Mean and term.count == 0 and term.total.isnan():
+                self._empty.add((microbatch, at))
+
+    def saw_nan(self) -> Tensor | bool:
+        """Whether any microbatch's total was NaN."""
+        return bool(self._values) and torch.stack([x.to(self.estimate.device) for x in self._values]).isnan().any()
 
     def prepare(self, tally: Tally | None, recovery: Recovery) -> Effects[None]:
         """Before the first backward, estimate the count from the forwards so far, alike on all replicas."""
@@ -60,15 +71,17 @@ class Seeds:
         self.estimate = recovery.allocate(lambda: _inverse_power_of_two(self.estimate))
 
     def cotangents(self, microbatch: int) -> Packet:
-        seeds = []
-        for dtype, device, terms in self._totals.pop(microbatch):
+        seeds = {}
+        for at, (dtype, device, terms) in enumerate(self._totals.pop(microbatch)):
+            if self._empty and all((microbatch, term) in self._empty for term in terms):
+                continue
             factors = [self._factors[term] for term in terms]
             if None in factors:
-                seeds.append((self.estimate * self._start.loss_scale).to(device, dtype))
+                seeds[at] = (self.estimate * self._start.loss_scale).to(device, dtype)
             else:
                 value = self._start.loss_scale * sum(filter(None, factors))
-                seeds.append(torch.full((), value, dtype=dtype, device=device))
-        return Packet(tuple(seeds), None, tuple(range(len(seeds))))
+                seeds[at] = torch.full((), value, dtype=dtype, device=device)
+        return Packet(tuple(seeds.values()), None, tuple(seeds))
 
 
 def correction(start: Start, estimate: float, counts: tuple[float, ...]) -> float:

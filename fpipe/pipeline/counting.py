@@ -34,6 +34,10 @@ def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: 
         start = start._replace(counts=tuple(map(float, attempt(None)[0].tally.counts())))
     outcomes = attempt(start)
     counts = outcomes[0].counts
+    if _has_empty_mean(outcomes[0]) and not _are_finite(world, outcomes):
+        start = start._replace(skips_empty=True)
+        del outcomes
+        outcomes = attempt(start)
     if start.counts is None:
         done = not needs_counts(outcomes[0]) and not _overflowed(world, outcomes)
     else:
@@ -57,8 +61,17 @@ def _overflowed(world: World, outcomes: Sequence[Outcome]) -> bool:
     """A count that was estimated too low makes the backward larger than a plain loop's, which float16 may not hold."""
     if not outcomes[0].counts or outcomes[0].counts[0] * outcomes[0].estimate <= 1:
         return False
+    return not _are_finite(world, outcomes)
+
+
+def _has_empty_mean(outcome: Outcome) -> bool:
+    """Whether a total was NaN only because its count was 0. Its backward may have put NaN into the gradients."""
+    return outcome.saw_nan and not any(math.isnan(term.total) for term in outcome.tally.loss_terms())
+
+
+def _are_finite(world: World, outcomes: Sequence[Outcome]) -> bool:
     norm = norm_of([grad for outcome in outcomes for grad in outcome.grads.values()])
-    return not all(world.exchange(math.isfinite(norm), "the check for overflow"))
+    return all(world.exchange(math.isfinite(norm), "the check for overflow"))
 
 
 def _number(value: Any) -> float:

@@ -71,6 +71,7 @@ class Outcome(NamedTuple):
     counts: tuple[float, ...] = ()  # of each Mean in the loss
     estimate: float = 0  # what stood for 1 / count
     nonlinear: bool = False  # whether any stage's backward is not linear in its cotangent
+    saw_nan: bool = False  # whether any microbatch's total was NaN
 
 
 def run(
@@ -136,6 +137,8 @@ def run(
     }
     # Every rank takes part, also so that none returns from a step that fails on another.
     offer: dict[Any, Any] = {} if tally is None or me.lane else {me.replica: tally, "estimate": seeds.estimate}
+    if offer:
+        offer[me.replica, "NaN"] = seeds.saw_nan()
     if step.engines.nonlinear:
         offer["nonlinear"] = True
     if grid.replicas > 1 and new_state:
@@ -151,7 +154,8 @@ def run(
     counts, estimate = tuple(map(float, total.counts())), float(shared["estimate"])
     if grads and (factor := correction(step.start, estimate, counts)) != 1:
         internals.scale_each(list(grads.values()), factor)
-    return Outcome(total, grads, new_state, counts, estimate, "nonlinear" in shared)
+    saw_nan = any(shared[replica, "NaN"] for replica in range(grid.replicas))
+    return Outcome(total, grads, new_state, counts, estimate, "nonlinear" in shared, saw_nan)
 
 
 def _bind(step: Step, number: int, leaves: Mapping[int, Any], trained: frozenset[int]) -> Bound:
