@@ -21,7 +21,7 @@ def blocks(params, h, _=None):
     return h
 
 
-def compare(width, tokens, device, seconds):
+def compare(width, tokens, device, seconds, compile_too):
     params = [block_params(width, device) for _ in range(LAYERS)]
     totals = [{name: torch.zeros_like(leaf) for name, leaf in layer.items()} for layer in params]
     weights = [leaf.requires_grad_() for layer in params for leaf in layer.values()]
@@ -53,7 +53,7 @@ def compare(width, tokens, device, seconds):
 
     splits = {"peer": peer, "eager": eager, "jit": traced(True)}
     runners = {"plain": plain}
-    if device == "cuda":
+    if compile_too:
         splits |= {option: traced(option) for option in ("inductor", "cudagraphs")}
         compiled = torch.compile(blocks, dynamic=False)
         runners["compiled, unsplit"] = lambda: plain(compiled)
@@ -76,7 +76,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("sizes", nargs="*", default=["64,32", "256,128", "768,128"], metavar="WIDTH,TOKENS")
+    parser.add_argument("--quick", action="store_true", help="on a GPU, leave out the modes that Inductor compiles")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    device = device_for(1)
     for size in options.sizes:
-        compare(*map(int, size.split(",")), device_for(1), options.seconds)
+        compare(*map(int, size.split(",")), device, options.seconds, device == "cuda" and not options.quick)
