@@ -41,7 +41,9 @@ def compare(width, tokens, device, seconds, compile_too):
         return lambda: weight_vjp(into=totals)
 
     def traced(option):
-        segment, sums = Tracer()([Bound(0, fp.Stage(blocks), params, tuple(weights), False)], option), Sums()
+        own = [{name: leaf.detach().requires_grad_() for name, leaf in layer.items()} for layer in params]
+        bound = Bound(0, fp.Stage(blocks), own, tuple(leaf for layer in own for leaf in layer.values()), False)
+        segment, sums = Tracer()([bound], option), Sums()
 
         @torch.no_grad()
         def halves():
