@@ -338,6 +338,15 @@ def test_every_step_rounds_alike_under_a_compiler(remat, monkeypatch):
     torch.testing.assert_close(*steps, rtol=0, atol=0)
 
 
+def test_the_cache_of_autocast_is_not_taken_for_a_change(replays):
+    with fp.local(2) as world, torch.autocast("cpu", torch.bfloat16):
+        step = stepper(world, torch.sin, "zbv")
+        step()
+        replays.clear()
+        step()
+    assert len(replays) == 16
+
+
 def test_a_true_number_does_not_select_a_compiler(monkeypatch, replays):
     monkeypatch.delattr(torch, "compile")
     with fp.local(1) as world:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 # The processes to start for each; 0 if it needs one, or starts its own.
-BENCHMARKS = dict.fromkeys(["split", "step", "memory", "scaling", "sharding", "real_text", "planning", "sweep"], 0)
+BENCHMARKS = dict.fromkeys(
+    ["split", "step", "memory", "scaling", "traces", "sharding", "real_text", "planning", "sweep"], 0
+)
 BENCHMARKS |= {"failures": 0, "search": 0, "lowering": 0, "optimizer": 0, "modules": 2, "checkpoints": 2, "startup": 4}
 SIDES = {
     "peer": ("torch.distributed.pipelining", "#999999"),

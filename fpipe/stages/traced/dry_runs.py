@@ -109,7 +109,7 @@ class _DryRun(TorchFunctionMode):
                 return answer
             expected, found, at, now = self._expected, self._found, len(self._found.calls), settings()
             found.note_call((func, now), args, kwargs)
-            if at < len(expected.calls) and found.calls[at] == expected.calls[at]:
+            if at < len(expected.results) and found.calls[at] == expected.calls[at]:
                 result = expected.results[at]
                 if type(result) not in (Made, Known, Several) and not any(hasattr(x, _PROMISE) for x in args):
                     return func(*args, **kwargs)  # it sets a switch, or asks about a real tensor

@@ -70,9 +70,15 @@ class Transcript:
         named = [*kwargs, self._arguments(kwargs.values())] if kwargs else None
         self.calls.append((what, self._arguments(args), named))
 
-    def note(self, what: Any, args: Iterable[Any], kwargs: Any = None, result: Any = None) -> None:
-        self.note_call(what, args, kwargs)
+    def note_result(self, result: Any) -> None:
+        """Describe the last call's result, for a dry run."""
         self.results.append(self._result(result))
+
+    def note_made(self, result: Any) -> None:
+        """Only number the new tensors in a result, which is quicker."""
+        for value in result if isinstance(result, (list, tuple)) else (result,):
+            if isinstance(value, Tensor) and self._number(value) is None:
+                self.made.append(self._add(value))
 
     def _add(self, tensor: Tensor) -> weakref.ref[Tensor]:
         self._numbers[id(tensor)] = len(self.tensors)

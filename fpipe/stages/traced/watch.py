@@ -56,11 +56,12 @@ class Watch:
         bound = self._bound
 
         def fn(*args: Any) -> Any:
+            torch.clear_autocast_cache()  # or only a leaf's first call would cast it
             entries = _nodes(args)
             self.operations.introduce(flatten(args)[0])
             with _Operations(self, self.operations):
                 result = self.call(args, _Functions(self))
-            self.operations.note("return", flatten(result)[0])
+            self.operations.note_call("return", flatten(result)[0])
             self.python_in_backward |= _has_custom_function(_nodes(result), entries)
             return result
 
@@ -76,7 +77,7 @@ class Watch:
         with self._watching("backward"), operations:
             dx, weight_pass = input_pass(dy, noted)
             weight_pass(noted)
-        transcript.note("return", dx)
+        transcript.note_call("return", dx)
         return dx, transcript
 
     def call(self, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
@@ -87,7 +88,7 @@ class Watch:
             result = self._bound.stage.fn(*args)
         hooked = internals.hooks_registered() != hooks
         leaves, structure = flatten(result)
-        self.functions.note(("return", structure, hooked), leaves)
+        self.functions.note_call(("return", structure, hooked), leaves)
         self.python_in_backward |= hooked and torch.is_grad_enabled()
         return result
 
@@ -114,7 +115,8 @@ class _Functions(TorchFunctionMode):
         try:
             result = func(*args, **(kwargs or {}))
             if isinstance(result, Tensor) or func.__name__ not in QUERIES:
-                watch.functions.note((func, now), args, kwargs, result)
+                watch.functions.note_call((func, now), args, kwargs)
+                watch.functions.note_result(result)
                 watch.python_in_backward |= now.saving_is_hooked
         finally:
             watch.busy = False
@@ -136,7 +138,8 @@ class _Operations(TorchDispatchMode):
             if not self.paused and func.namespace not in ("prim", "profiler"):
                 if func is torch.ops.aten.lift_fresh.default:  # a new tensor of constants
                     args = (_constants(args[0]),)
-                self.transcript.note(func, args, kwargs, result)
+                self.transcript.note_call(func, args, kwargs)
+                self.transcript.note_made(result)
                 watch.functions.incomplete |= not busy
         finally:
             watch.busy = busy
@@ -152,7 +155,7 @@ class _NotedSums:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:
             listed = [arg if isinstance(arg, Tensor) else list(arg) for arg in args]
-            self._operations.transcript.note(name, listed)
+            self._operations.transcript.note_call(name, listed)
             self._operations.paused = True
             try:
                 return getattr(self._sums, name)(*listed, **kwargs)
