@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import itertools
 import os
 import random
@@ -239,6 +240,19 @@ def anneal(world):
 
 def test_values_are_current_in_real_processes():
     assert job(2).run(anneal) == [True, True]
+
+
+@pytest.mark.parametrize("values", [(1, 2), (b"a", b"b"), tuple(enum.Enum("Phase", "warm cool")), (1, True)], ids=str)
+def test_a_plain_value_in_the_output_is_current(values):
+    settings = SimpleNamespace()
+    stages = [
+        fp.Stage(lambda w, _, x: (x * w, settings.value), ""),
+        fp.Stage(lambda _, h, x: fp.Sum(h[0].sum() * (2 if repr(h[1]) == repr(values[1]) else 1))),
+    ]
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 4), world, jit=True)
+        losses = [pipe.value_and_grad(torch.ones(()), torch.ones(4))[0] for settings.value in values]
+    assert losses == [4, 8]
 
 
 def test_a_value_that_changes_in_every_step_is_not_traced_in_every_step(monkeypatch):

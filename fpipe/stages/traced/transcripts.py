@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fpipe.stages import internals
+from fpipe.stages.packets import PLAIN
 from fpipe.stages.traced.graph import Layout
 
 _EXACT = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -131,7 +132,7 @@ class Transcript:
             return "slice", self._arguments((value.start, value.stop, value.step))
         if isinstance(value, np.ndarray | np.generic):
             return value.dtype.str, value.shape, value.tobytes()
-        if isinstance(value, int | float | complex | str | range):
+        if isinstance(value, PLAIN):
             return repr(value)
         self.incomplete = True
         return type(value)
