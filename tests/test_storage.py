@@ -252,9 +252,10 @@ def swap(data, first, second, size):
         lambda data: data.__setitem__(slice(-300_000, -300_000 + 8192), bytes(8192)),
         lambda data: swap(data, -300_000, -300_008, 8),
         lambda data: swap(data, -300_000, -300_000 - 4096, 4096),
+        lambda data: swap(data, -300_000, -300_000 - 8 * 509, 8 * 509),
         lambda data: swap(data, -300_000, -300_000 - checksums.CHUNK_BYTES, checksums.CHUNK_BYTES),
     ],
-    ids=["a bit", "lost pages", "words swapped", "pages swapped", "chunks swapped"],
+    ids=["a bit", "lost pages", "words swapped", "pages swapped", "odd rows swapped", "chunks swapped"],
 )
 def test_damage_in_a_large_piece_is_found_by_those_who_read_that_part(tmp_path, damage):
     w = torch.arange(1 << 18, dtype=torch.float64).view(2, -1)
