@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from fpipe import optim as optim
     from fpipe import schedules as schedules
     from fpipe.errors import Error as Error
+    from fpipe.interpreter import effects as effects
+    from fpipe.interpreter.contexts import ActionContext as ActionContext
     from fpipe.modules import from_module as from_module
     from fpipe.modules import meta_parameters as meta_parameters
     from fpipe.pipeline import Pipeline as Pipeline
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from fpipe.planner import plan as plan
     from fpipe.programs import passes as passes
     from fpipe.programs import pictures as pictures
+    from fpipe.programs.kinds import ActionKind as ActionKind
     from fpipe.programs.schedule import Schedule as Schedule
     from fpipe.programs.simulate import Costs as Costs
     from fpipe.programs.simulate import simulate as simulate
@@ -37,8 +40,16 @@ if TYPE_CHECKING:
     from fpipe.worlds.local import local as local
     from fpipe.worlds.world import World as World
 
-_MODULES = {"optim": "optim", "passes": "programs.passes", "pictures": "programs.pictures", "schedules": "schedules"}
+_MODULES = {
+    "effects": "interpreter.effects",
+    "optim": "optim",
+    "passes": "programs.passes",
+    "pictures": "programs.pictures",
+    "schedules": "schedules",
+}
 _HOMES = {
+    "ActionContext": "interpreter.contexts",
+    "ActionKind": "programs.kinds",
     "Concat": "stages.reducers",
     "Costs": "programs.simulate",
     "Elsewhere": "stages.trees",

@@ -10,7 +10,7 @@ from random_programs import random_schedule
 from fpipe import schedules
 from fpipe.errors import Error
 from fpipe.programs import passes
-from fpipe.programs.actions import COMPUTES, Action, Kind, flatten
+from fpipe.programs.actions import Action, Kind
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, simulate
 from fpipe.programs.timeline import Span, Timeline
@@ -184,7 +184,7 @@ def gradient_times(schedule, costs):
 def test_splitting_leaves_no_b_and_is_never_slower():
     for seed, schedule in enumerate([schedules.dualpipe_v(3, 7), *map(random_schedule, range(150))]):
         split, costs = passes.split_backward(schedule), random_costs(seed, schedule.stages)
-        assert not any(action.kind is Kind.B for row in split.rows for action in flatten(row))
+        assert not any(action.kind is Kind.B for row in split.actions for action in row)
         assert simulate(split, costs).makespan <= simulate(schedule, costs).makespan
 
 
@@ -213,7 +213,7 @@ def test_transfers_come_and_go_without_changing_the_timeline():
         explicit = passes.add_transfers(schedule, costs)
         assert passes.compute_only(explicit) == schedule
         assert simulate(explicit, costs).makespan == simulate(schedule, costs).makespan
-        assert any(action.kind not in COMPUTES for row in explicit.rows for action in row) == (schedule.ranks > 1)
+        assert any(not action.is_compute for row in explicit.actions for action in row) == (schedule.ranks > 1)
 
 
 @pytest.mark.parametrize(("build", "ticks"), [(schedules.gpipe, 19), (schedules.zbv, 35), (schedules.looped_bfs, 35)])

@@ -8,7 +8,7 @@ from random_programs import random_schedule
 
 from fpipe import schedules
 from fpipe.errors import Error
-from fpipe.programs.actions import COMPUTES, Action, Kind, flatten
+from fpipe.programs.actions import Action, Kind
 from fpipe.programs.lower import lower
 from fpipe.programs.passes import forward_only
 from fpipe.programs.schedule import Schedule
@@ -57,7 +57,7 @@ def most_open(row, opens, closes):
 
 
 def computes(row):
-    return [action for action in flatten(row) if action.kind in COMPUTES]
+    return [action for action in row if action.is_compute]
 
 
 def random_costs(rng, stages):
@@ -82,7 +82,7 @@ def test_lowering_delays_no_compute():
         schedule = random_schedule(seed)
         costs = Costs.uniform(schedule.stages, 2, 3, 1, latency=seed % 3)
         before, after = simulate(schedule, costs), simulate(Schedule(lower(schedule, costs=costs)), costs)
-        spans = [{span for row in t.rows for span in row if span.action.kind in COMPUTES} for t in (before, after)]
+        spans = [{span for row in t.rows for span in row if span.action.is_compute} for t in (before, after)]
         assert spans[0] == spans[1]
 
 
@@ -136,7 +136,7 @@ def test_open_sends_do_not_grow_with_the_microbatches(build, forward):
 def test_a_gradient_is_reduced_once_right_after_its_last_part():
     for seed in range(50):
         for row in lower(random_schedule(seed), replicated=True):
-            row = [action for action in row if action.kind in COMPUTES or action.kind is Kind.REDUCE_GRAD]
+            row = [action for action in row if action.is_compute or action.kind is Kind.REDUCE_GRAD]
             for stage in {action.stage for action in row}:
                 last = max(n for n, action in enumerate(row) if action.stage == stage and action.kind in ("B", "W"))
                 assert [n for n, action in enumerate(row) if action == (stage, "REDUCE_GRAD", None)] == [last + 1]
@@ -165,7 +165,7 @@ def test_sharding_keeps_few_stages_whole_with_the_fewest_gathers(max_whole):
                 if kind in ("UNSHARD", "RESHARD"):
                     assert (stage in whole) == (kind == "RESHARD")
                     whole ^= {stage}
-                assert stage in whole or kind not in COMPUTES
+                assert stage in whole or kind not in ("F", "B", "I", "W")
             gathers = sum(action.kind is Kind.UNSHARD for action in row)
             assert gathers == fewest_gathers([action.stage for action in computes(row)], max_whole)
 

@@ -1,160 +1,91 @@
-"""Runs one rank's row of a lowered program."""
+"""Runs one process's program, and then shares the results with the others."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from fpipe.interpreter.effects import Compute, Effects, Recv, Send, Wait
-from fpipe.interpreter.recovery import Recovery
-from fpipe.interpreter.seeds import Seeds
-from fpipe.interpreter.weights import Resident, Sharded
-from fpipe.programs.actions import COMPUTES, RECEIVES, SENDS, WAITS, Action, B, F, I, Kind, W
+from fpipe.interpreter import communication, computes
+from fpipe.interpreter.collectives import share
+from fpipe.interpreter.contexts import run_handler
+from fpipe.interpreter.effects import Close, Compute, Effects
+from fpipe.interpreter.program import Op, Program
+from fpipe.interpreter.seeds import correction
+from fpipe.interpreter.step import Context, Inputs, Step
+from fpipe.programs.actions import Action
 from fpipe.stages import internals
-from fpipe.stages.packets import Packet, pack
 from fpipe.stages.reducers import Tally
-from fpipe.stages.segments import Backward, Segment, States, Turn
-from fpipe.stages.tape import InputPass, WeightPass
-from fpipe.stages.trees import Tree
 
-_FORWARD_TRANSFERS = frozenset({Kind.SEND_F, Kind.RECV_F, Kind.WAIT_F})
-_MEANING = {F: "forward", B: "backward", I: "input gradient", W: "weight gradient"}
-
-# Whether a value flows forward, the slot that consumes it, and its microbatch.
-Address = tuple[bool, int, Any]
+_END = "the end of the step"
 
 
-class Task(NamedTuple):
-    """One rank's part in one step."""
-
-    row: Sequence[Action]
-    hosts: Sequence[int]  # the process of each slot
-    segments: Mapping[int, Segment]
-    batches: Sequence[Tree]
-    generators: tuple[torch.Generator, ...]
-    key: int
-    replica: int
-    seeds: Seeds
-    describe: Callable[[int], str]  # a slot, for messages
-    timer: Callable[[Action], AbstractContextManager[Any]] | None
+class Outcome(NamedTuple):
+    tally: Tally
+    grads: dict[int, Tensor]  # by place: this process's part, in the dtype of the sums
+    state: dict[int, Any]
+    counts: tuple[float, ...] = ()  # of each Mean in the loss
+    estimate: float = 0  # what stood for 1 / count
+    nonlinear: bool = False  # whether any stage's backward is not linear in its cotangent
+    saw_nan: bool = False  # whether any microbatch's total was NaN
 
 
-def interpret(task: Task, weights: Resident, states: States, recovery: Recovery) -> Effects[Tally | None]:
-    """Run the row, to its end even if the step fails. Gradients go to `weights`. The last slot's rank has a tally."""
-    machine = _Machine(task, weights, states, recovery)
-    sharded = weights if isinstance(weights, Sharded) else None
-    receives: dict[Address, Any] = {}
-    sends: dict[Address, Any] = {}
-    last = len(task.hosts) - 1
-    for action in task.row:
-        slot, kind, microbatch = action
-        if kind in COMPUTES:
-            if kind is not W and (address := (kind is F, slot, microbatch)) in receives:
-                machine.accept(address, (yield from recovery.attempt(Wait(receives.pop(address), action), None)))
-            if sharded:
-                yield from sharded.ready(action)
-            if slot == last and kind is not F:
-                yield from task.seeds.prepare(machine.tally, recovery)
-            if not recovery.failed:
-                yield Compute(action)
-                machine.compute(action)
-        elif microbatch is not None:
-            forward = kind in _FORWARD_TRANSFERS
-            step = 1 if forward else -1
-            address = forward, slot + step, microbatch
-            if kind in RECEIVES:
-                receive = Recv(task.hosts[slot - step], action)
-                receives[forward, slot, microbatch] = yield from recovery.attempt(receive, receive)
-            elif kind in SENDS:
-                peer = task.hosts[slot + step]
-                sends[address] = yield from recovery.attempt(
-                    Send(peer, None if recovery.failed else machine.values.pop(address), action),
-                    Send(peer, None, action),
-                )
-            elif kind in WAITS:
-                yield from recovery.attempt(Wait(sends.pop(address), action), None)
-        elif kind is Kind.REDUCE_GRAD:
-            yield from weights.reduce(action)
-        elif sharded and kind is Kind.UNSHARD:
-            yield from sharded.unshard(action)
-        elif sharded:
-            sharded.reshard(action)
-    return machine.tally
+def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Outcome]:
+    step = Step(program, context, inputs)
+    timed = context.timer is not None or internals.profiling()
+    yield program.opening
+    for instruction in program.instructions:
+        op, action = instruction.op, instruction.action
+        if isinstance(op, Op):
+            yield from communication.HANDLERS[op](step, instruction)
+        elif not step.recovery.failed:
+            yield Compute(action)
+            try:
+                with _timed(step, action) if timed else nullcontext():
+                    if handler := computes.HANDLERS.get(action.kind):
+                        handler(step, instruction)
+                    else:
+                        yield from run_handler(step, instruction, op)
+            except Exception as error:
+                error.add_note(f"fpipe: raised in action {action}, {program.describe(action)}.")
+                step.recovery.fail(error)
+    yield Close()
+    yield from step.recovery.raise_failure(_END)
+    step.check_unchanged()
+    context.engines.finish()
+    return (yield from _conclude(step))
 
 
-class _Machine:
-    """The values between computes. Each is popped by its one consumer, so nothing outlives its last use."""
+@contextmanager
+def _timed(step: Step, action: Action) -> Iterator[None]:
+    timer = step.context.timer
+    with torch.profiler.record_function(str(action)), timer(step.program.me, action) if timer else nullcontext():
+        yield
 
-    def __init__(self, task: Task, weights: Resident, states: States, recovery: Recovery) -> None:
-        self.values: dict[Address, Packet] = recovery.store()
-        self.tally: Tally | None = None
-        self._task, self._weights, self._states, self._recovery = task, weights, states, recovery
-        self._input_passes: dict[tuple[int, Any], tuple[InputPass, int]] = recovery.store()
-        self._weight_passes: dict[tuple[int, Any], WeightPass] = recovery.store()
-        self._backward = {(a.stage, a.microbatch): a.kind for a in task.row if a.kind is B or a.kind is I}
-        self._watched = task.timer is not None or internals.profiling()
-        self._nothing = pack(None)
 
-    def accept(self, address: Address, packet: Packet | None) -> None:
-        if packet is None:
-            self._recovery.fail(None)
-        elif not self._recovery.failed:
-            self.values[address] = packet
+def _conclude(step: Step) -> Effects[Outcome]:
+    """Combine the loss, the metrics and the state over the replicas, and correct the gradients for the count."""
+    me, grid, context = step.program.me, step.program.assignment.grid, step.context
+    rules, replicas, state = step.program.assignment.state.rules, range(grid.replicas), step.new_state()
+    offer: dict[Any, Any] = {"nonlinear": True} if context.engines.nonlinear else {}
+    if step.tally is not None and not me.lane:
+        offer["estimate"] = step.seeds.estimate
+        offer["tally", me.replica], offer["NaN", me.replica] = step.tally, step.seeds.saw_nan()
+    if grid.replicas > 1 and state:
+        offer["state", me.process] = rules.offer(me.replica, step.inputs.state, state)
+    shared = yield from share(offer, me.process, context.device, _END)
 
-    def compute(self, action: Action) -> None:
-        try:
-            if self._watched:
-                timer = self._task.timer(action) if self._task.timer else nullcontext()
-                with torch.profiler.record_function(str(action)), timer:
-                    self._compute(*action)
-            else:
-                self._compute(*action)
-        except Exception as error:
-            error.add_note(
-                f"fpipe: raised in action {action}, the {_MEANING[action.kind]} of microbatch {action.microbatch} "
-                f"through {self._task.describe(action.stage)}."
-            )
-            self._recovery.fail(error)
-
-    def _compute(self, slot: int, kind: Kind, microbatch: Any) -> None:
-        if kind is F:
-            self._forward(slot, microbatch)
-        elif kind is W:
-            self._weight_passes.pop((slot, microbatch))(self._weights.sums)
-        else:
-            self._input_gradient(slot, microbatch)
-            if kind is B:
-                self._compute(slot, W, microbatch)
-
-    def _forward(self, slot: int, microbatch: int) -> None:
-        task = self._task
-        kind = self._backward.get((slot, microbatch))
-        backward = Backward.NONE if kind is None else Backward.WHOLE if kind is B else Backward.SPLIT
-        turn = Turn(task.batches[microbatch], backward, task.generators, (task.key, task.replica, microbatch))
-        x = self.values.pop((True, slot, microbatch)) if slot else self._nothing
-        y, input_pass = task.segments[slot](x, turn, self._states)
-        if isinstance(self._weights, Sharded):
-            y = self._weights.outliving(slot, y)
-        if input_pass is not None:
-            self._input_passes[slot, microbatch] = input_pass, len(y.wanted)
-        if slot + 1 < len(task.hosts):
-            self.values[True, slot + 1, microbatch] = y
-            return
-        tally = Tally.of(y.tree(), (task.replica, microbatch))
-        self.tally = tally if self.tally is None else self.tally.merge(tally)
-        if input_pass is not None:
-            task.seeds.note(microbatch, y)
-
-    def _input_gradient(self, slot: int, microbatch: int) -> None:
-        """A packet of cotangents has those that are not zero, and `wanted` says which they are."""
-        input_pass, count = self._input_passes.pop((slot, microbatch))
-        is_last = slot + 1 == len(self._task.hosts)
-        packet = self._task.seeds.cotangents(microbatch) if is_last else self.values.pop((False, slot, microbatch))
-        given = dict(zip(packet.wanted, packet.tensors, strict=True))
-        dx, self._weight_passes[slot, microbatch] = input_pass(
-            [given.get(at) for at in range(count)], self._weights.sums
-        )
-        if slot:
-            found = {at: grad.to_dense() if grad.is_sparse else grad for at, grad in enumerate(dx) if grad is not None}
-            self.values[False, slot - 1, microbatch] = Packet(tuple(found.values()), None, tuple(found))
+    tally = reduce(Tally.merge, (shared["tally", replica] for replica in replicas))
+    if grid.replicas > 1:
+        pipelines = [grid.group(range(grid.ranks), [replica], [me.lane]) for replica in replicas]
+        offers = [{at: x for p in ranks for at, x in shared.get(("state", p), {}).items()} for ranks in pipelines]
+        state = rules.combine(offers, state)
+    if context.start is None:
+        return Outcome(tally, step.grads, state)
+    counts, estimate = tuple(map(float, tally.counts())), float(shared["estimate"])
+    if step.grads and (factor := correction(context.start, estimate, counts)) != 1:
+        internals.scale_each(list(step.grads.values()), factor)
+    saw_nan = any(shared["NaN", replica] for replica in replicas)
+    return Outcome(tally, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan)

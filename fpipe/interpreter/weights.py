@@ -53,6 +53,13 @@ class Resident:
     def _private(self, at: int, leaf: Any) -> Any:
         return leaf.detach().requires_grad_(at in self._trained) if isinstance(leaf, Tensor) else leaf
 
+    def trained_leaves(self, slot: int) -> dict[int, Tensor]:
+        return {at: self.leaves[slot][at] for at in self._uses[slot] if at in self._trained}
+
+    def outliving(self, slot: int, y: Packet) -> Packet:
+        """The slot's output, safe from what happens to the parameters later in the step."""
+        return y
+
     def reduce(self, action: Action) -> Effects[None]:
         """Take the sums that the slot has finished, and post their reduction."""
         self._readers.subtract(self._uses[action.stage])
@@ -128,8 +135,8 @@ class Sharded(Resident):
         return rows
 
     def ready(self, action: Action) -> Effects[None]:
-        """Wait for the slot's gather, if it is still open, and fill its leaves."""
-        gathers = self._gathering.pop(action.stage, [])
+        """Wait for the slot's gather, and fill its leaves."""
+        gathers = self._gathering.pop(action.stage)
         while gathers:
             ticket, rows, sizes = gathers.pop(0)
             yield Wait(ticket, action)
@@ -151,7 +158,7 @@ class Sharded(Resident):
         # One slot's whole gradients at a time are in flight.
         yield from complete(self._tickets, action)
         slot = action.stage
-        for sizes in self._buckets(slot, [at for at in self._uses[slot] if at in self._trained]):
+        for sizes in self._buckets(slot, list(self.trained_leaves(slot))):
             grads = [self._finished(self.leaves[slot][at]) for at in sizes]
             source, share = self._recovery.allocate(partial(self._scatter_buffers, grads, sizes))
             del grads

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.interpreter.loop import Outcome
 from fpipe.interpreter.seeds import Start
 from fpipe.pipeline.norms import norm_of
-from fpipe.pipeline.step import Outcome
 from fpipe.worlds.world import World
 
 # Runs the step on each of the process's ranks; only its forwards if the start is None.

@@ -1,16 +1,17 @@
 """Which leaves each stage reads, and so which ranks hold them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from fpipe.errors import Error, nearest
+from fpipe.interpreter.layout import Layout
 from fpipe.pipeline.agreement import digest
 from fpipe.stages import dtensors
 from fpipe.stages.combining import Rules
-from fpipe.stages.paths import Selection, frozen_places, select_for
+from fpipe.stages.paths import frozen_places, select_for
 from fpipe.stages.samples import alike, sample
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
@@ -18,19 +19,6 @@ from fpipe.stages.trees import Elsewhere, Shard, Structure, address_of, data_of,
 
 _DRIFT = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 _PLACED = Elsewhere, Shard, Tensor
-
-
-class Layout(NamedTuple):
-    """A tree's structure, resolved against the stages."""
-
-    paths: tuple[str, ...]
-    selections: tuple[Selection, ...]  # for each stage
-    holders: tuple[tuple[int, ...], ...]  # the ranks of each leaf
-    unnamed: tuple[int, ...]
-    frozen: frozenset[int]
-    description: str
-    rules: Rules  # for combining the replicas' state
-    readers: Sequence[Sequence[int]]  # the stages of each leaf
 
 
 def resolve(

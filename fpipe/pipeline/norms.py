@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.pipeline.layout import Layout
+from fpipe.interpreter.layout import Layout
 from fpipe.stages import dtensors, internals
 from fpipe.stages.trees import Shard, data_of
 from fpipe.worlds.world import World

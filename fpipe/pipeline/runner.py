@@ -3,21 +3,24 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.errors import Error
+from fpipe.interpreter.layout import Layout
+from fpipe.interpreter.loop import Outcome, interpret
+from fpipe.interpreter.program import Assignment, Program
 from fpipe.interpreter.seeds import Start
+from fpipe.interpreter.step import Context, Inputs
 from fpipe.interpreter.weights import shard_of
 from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
-from fpipe.pipeline.layout import Layout, check_copies, check_held, check_named, check_tensors, resolve, sample_copies
+from fpipe.pipeline.layout import check_copies, check_held, check_named, check_tensors, resolve, sample_copies
 from fpipe.pipeline.recording import Recorder
-from fpipe.pipeline.step import Outcome, Program, Step, run
 from fpipe.programs.lower import lower
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
@@ -26,9 +29,12 @@ from fpipe.stages import dtensors, keys
 from fpipe.stages.engines import Engines
 from fpipe.stages.hooks import after_hooks, hooked_paths
 from fpipe.stages.microbatches import cut
+from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
+
+_MOST_PROGRAMS = 8  # kept for different trees
 
 
 class Call(NamedTuple):
@@ -50,6 +56,14 @@ class _Opening(NamedTuple):
     flag: bool
     sampled: bool  # whether its checksum of the batch left out values
     count_first: bool
+
+
+class _Signature(NamedTuple):
+    """What the programs of a step depend on."""
+
+    params: Structure
+    state: Structure
+    trained: frozenset[int] | None  # None if there is no backward
 
 
 class Result(NamedTuple):
@@ -80,16 +94,16 @@ class Runner:
         self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
         self._ranks = frozenset(member.rank for member in world.members)
         self._alone = world.processes == 1  # then this process runs every rank of every replica
-        self._count_first = False  # whether the last step showed that the loss's counts are needed before a backward
+        # Whether to learn the loss's counts before a backward. A user's action must see gradients at their true scale.
+        self._count_first = bool(schedule.kinds)
         self.sharded = sharded and world.replicas > 1
         self.stage_ranks = ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
-        self._lower = partial(_lower, costs, self.sharded)
-        self._program = cache(partial(self._lower, schedule, None))
+        self._programs: dict[_Signature, list[Program]] = {}
         counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
         self.facts = {
-            "schedule": f"{counts}, {digest((schedule.to_csv(), costs))}",
+            "schedule": f"{counts}, {digest((schedule.to_csv(), costs, [kind.needs for kind in schedule.kinds]))}",
             "stages": describe_stages(stages),
             "options": f"cuts={[slot.start for slot in slots[1:]]}, sharded={self.sharded}",
         }
@@ -102,57 +116,30 @@ class Runner:
         return leaves, structure, layout
 
     def __call__(self, call: Call, params: Tree, batch: Tree, state: Tree) -> Result:
-        world, train, count = self._world, call.name != "apply", self._schedule.microbatches
+        world, train = self._world, call.name != "apply"
         with world.guard(), torch.inference_mode(False), torch.no_grad():
             leaves, structure, layout = self.parameters(params)
             check_held(layout, leaves, self._ranks, sharded=self.sharded and not self._alone, exactly=train)
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
             kept, state_structure, state_layout = self._state(state, device)
-            batches = cut(batch, count, device, world.replicas if self._alone else 1)
+            microbatches = cut(batch, self._schedule.microbatches, device, world.replicas if self._alone else 1)
+            inputs, start = Inputs(leaves, microbatches, kept), start_from(call.count, call.loss_scale)
+            said = self._agree(call, start, inputs, batch, (layout, state_layout), device)
 
-            key, start = _integer(call.key), start_from(call.count, call.loss_scale)
-            facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
-            facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
-            sampled = not self._alone and is_costly(batch, device)
-            if not self._alone:
-                facts["batch"] = describe_batch(batch, sampled=sampled)
-            own = _Opening(
-                keys.fresh_key() if key is None else key,
-                list(map(size_of, batches)) if self._costs else [],
-                {} if self._alone else sample_copies(layout, leaves, world.replicas),
-                call.flag,
-                sampled,
-                self._count_first,
-            )
-            said: list[_Opening] = agree(world, call.name, self.facts | facts, own, layout.paths)
-            check_copies(layout, [theirs.copies for theirs in said])
-            sizes = [size for theirs in said for size in theirs.sizes]
+            trained = frozenset(at for at, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
             recorder = Recorder(device) if call.name == "record" else None
-
-            def attempt(start: Start | None) -> list[Outcome]:
-                program = self._steered(start is not None, sizes)
-                if recorder:
-                    recorder.restart()
-                with keys.borrowed(device) as generators:
-                    step = Step(
-                        self._stages, self._slots, self._schedule.placement, program, world.grid, layout, state_layout,
-                        start, self.sharded, said[0].key, device, generators, self._engines, recorder,
-                    )  # fmt: skip
-                    try:
-                        return world.run(
-                            [run(step, me, *self._inputs(me.replica, leaves, batches), kept) for me in world.members]
-                        )
-                    finally:
-                        torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
-
+            context = Context(None, said[0].key, device, (), self._engines, recorder)
+            sizes = [size for theirs in said for size in theirs.sizes]
+            attempt = partial(self._attempt, _Signature(structure, state_structure, trained), sizes, context, inputs)
             outcomes: Sequence[Outcome]
             if train:
                 outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
-                self._count_first = needs_counts(outcomes[0])
+                self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
             else:
                 outcomes = attempt(None)
             if any(theirs.sampled for theirs in said):
-                check_what_was_read(world, batches)
+                check_what_was_read(world, microbatches)
+
             grads = None
             if train:
                 flat = self._gradients(leaves, outcomes)
@@ -160,11 +147,84 @@ class Runner:
                 grads = structure.unflatten(flat)
             changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
-            new = [changed.get(at, Elsewhere() if holders else leaf) for at, (leaf, holders) in held]
-            flagged, first = any(theirs.flag for theirs in said), outcomes[0]
-            return Result(
-                first.tally.result(), grads, state_structure.unflatten(new), recorder, flagged, first.nonlinear
+            new = state_structure.unflatten([changed.get(at, Elsewhere() if ranks else x) for at, (x, ranks) in held])
+            flagged = any(theirs.flag for theirs in said)
+            return Result(outcomes[0].tally.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
+
+    def _agree(
+        self,
+        call: Call,
+        start: Start,
+        inputs: Inputs,
+        batch: Tree,
+        layouts: tuple[Layout, Layout],
+        device: torch.device,
+    ) -> list[_Opening]:
+        """Raise unless all processes mean the same step, and return what each brings to it."""
+        key, (layout, state_layout) = _integer(call.key), layouts
+        facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
+        facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
+        sampled = not self._alone and is_costly(batch, device)
+        if not self._alone:
+            facts["batch"] = describe_batch(batch, sampled=sampled)
+        own = _Opening(
+            key=keys.fresh_key() if key is None else key,
+            sizes=list(map(size_of, inputs.microbatches)) if self._costs else [],
+            copies={} if self._alone else sample_copies(layout, inputs.params, self._world.replicas),
+            flag=call.flag,
+            sampled=sampled,
+            count_first=self._count_first,
+        )
+        said: list[_Opening] = agree(self._world, call.name, self.facts | facts, own, layout.paths)
+        check_copies(layout, [theirs.copies for theirs in said])
+        return said
+
+    def _attempt(
+        self, signature: _Signature, sizes: Sequence[int], context: Context, inputs: Inputs, start: Start | None
+    ) -> Sequence[Outcome]:
+        """Run the step on this process's ranks; only its forwards if there is no `start`."""
+        programs = self._programs_for(signature if start else signature._replace(trained=None), sizes)
+        if isinstance(context.timer, Recorder):
+            context.timer.restart()
+        with keys.borrowed(context.device) as generators:
+            context = context._replace(start=start, generators=generators)
+            try:
+                return self._world.run([interpret(p, context, self._share_of(inputs, p.me.replica)) for p in programs])
+            finally:
+                torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
+
+    def _programs_for(self, signature: _Signature, sizes: Sequence[int]) -> list[Program]:
+        """One for each of this process's ranks. Microbatches of different sizes steer the order, if there are costs."""
+        count = self._schedule.microbatches
+        totals = tuple(sum(sizes[microbatch::count]) for microbatch in range(count))
+        if self._costs is not None and signature.trained is not None and len(set(totals)) > 1:
+            return self._lowered(
+                signature, *steer(self._schedule, self._costs, totals, keep_order=bool(self._stateful))
             )
+        if signature not in self._programs:
+            if len(self._programs) == _MOST_PROGRAMS:
+                self._programs.clear()
+            self._programs[signature] = self._lowered(signature, self._schedule, None)
+        return self._programs[signature]
+
+    def _lowered(self, signature: _Signature, schedule: Schedule, scale: Sequence[float] | None) -> list[Program]:
+        forward_only = signature.trained is None
+        # REDUCE_GRAD also marks where a slot's sums are finished, so a single replica has it too.
+        rows = lower(
+            schedule, costs=self._costs, scale=scale, forward_only=forward_only, replicated=True, sharded=self.sharded
+        )
+        assignment = Assignment(
+            stages=self._stages,
+            slots=self._slots,
+            placement=schedule.placement,
+            kinds=schedule.graph.kinds,
+            grid=self._world.grid,
+            sharded=self.sharded,
+            params=self.layout("params", signature.params),
+            state=self.layout("state", signature.state),
+            trained=signature.trained or frozenset(),
+        )
+        return [Program(assignment, me, rows[me.rank]) for me in self._world.members]
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, Layout]:
         if self._stateful and state is None:
@@ -176,21 +236,14 @@ class Runner:
         check_held(layout, leaves, self._ranks, sharded=False, exactly=False)
         return [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, layout
 
-    def _inputs(self, replica: int, leaves: list[Any], batches: list[Tree]) -> tuple[list[Any], list[Tree]]:
+    def _share_of(self, inputs: Inputs, replica: int) -> Inputs:
         """What a process of this replica would have been given."""
         if not self._alone:
-            return leaves, batches
+            return inputs
+        leaves, count = inputs.params, self._schedule.microbatches
         if self.sharded:
             leaves = [shard_of(x, replica, self._world.replicas) if isinstance(x, Tensor) else x for x in leaves]
-        count = self._schedule.microbatches
-        return leaves, batches[replica * count : (replica + 1) * count]
-
-    def _steered(self, train: bool, sizes: Sequence[int]) -> Program:
-        count = self._schedule.microbatches
-        totals = tuple(sum(sizes[microbatch::count]) for microbatch in range(count))
-        if self._costs is None or not train or len(set(totals)) == 1:
-            return self._program(train)
-        return self._lower(*steer(self._schedule, self._costs, totals, keep_order=bool(self._stateful)), train)
+        return Inputs(leaves, inputs.microbatches[replica * count : (replica + 1) * count], inputs.state)
 
     def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome]) -> list[Any]:
         by_replica: dict[int, dict[int, Tensor]] = {}
@@ -211,14 +264,6 @@ class Runner:
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
     """The stages, with the pipeline's setting in those that have none of their own."""
     return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
-
-
-def _lower(
-    costs: Costs | None, sharded: bool, schedule: Schedule, scale: Sequence[float] | None, train: bool
-) -> Program:
-    # REDUCE_GRAD also marks where a slot's sums are finished, so a single replica has it too.
-    rows = lower(schedule, costs=costs, scale=scale, forward_only=not train, replicated=True, sharded=sharded)
-    return Program.of(rows, schedule.placement)
 
 
 def _integer(key: Any) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from fpipe.errors import Error
-from fpipe.programs.actions import F, flatten
+from fpipe.programs.actions import F
 from fpipe.programs.schedule import Schedule
 from fpipe.stages.microbatches import even_bounds
 from fpipe.stages.stage import Stage
@@ -33,7 +33,7 @@ def fit(stages: Sequence[Stage], schedule: Schedule, world: World, cuts: Sequenc
         raise Error(f"`cuts` must be {schedule.stages - 1} rising numbers from 1 to {len(stages) - 1}, not {cuts}.")
     for slot, numbers in enumerate(slots):
         if any(stages[number].state is not None for number in numbers):
-            row = flatten(schedule.rows[schedule.placement[slot]])
+            row = schedule.actions[schedule.placement[slot]]
             order = [action.microbatch for action in row if action.stage == slot and action.kind is F]
             if order != list(range(len(order))):
                 raise Error(f"Slot {slot} has state, so its forwards must run in microbatch order, not as {order}.")

@@ -1,11 +1,9 @@
 """Measures the time and memory of stages, with one stage's parameters on the device at a time, and the link."""
 
 import math
-import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise, product
@@ -14,21 +12,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpipe.interpreter.effects import Close, Effects, Open, Recv, Send, Wait
 from fpipe.interpreter.grid import Grid, Member
-from fpipe.pipeline.layout import Layout
+from fpipe.interpreter.layout import Layout
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.programs.timeline import Timeline
 from fpipe.stages import dtensors, keys
+from fpipe.stages.allocations import Allocations
 from fpipe.stages.engines import Engines
 from fpipe.stages.packets import Packet, pack
 from fpipe.stages.segments import Backward, Bound, Segment, States, Turn
 from fpipe.stages.split import differentiable
 from fpipe.stages.stage import Stage
 from fpipe.stages.sums import Sums
-from fpipe.stages.trees import Shard, Tree, data_of, flatten, tree_map, with_data
+from fpipe.stages.trees import Shard, Tree, data_of, tree_map, with_data
 
 PROBE_BYTES = 4 << 20
 _REPEATS, _ROUND_TRIPS = 3, 7
@@ -162,33 +160,8 @@ def _new_bytes(device: torch.device) -> Iterator[Callable[[], float]]:
         before = torch.cuda.memory_allocated(device)
         yield lambda: max(0, torch.cuda.memory_allocated(device) - before)
         return
-    stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with stance, _Allocations() as allocations:
-        yield lambda: sum(storage.nbytes() for storage in allocations.storages)
-
-
-class _Allocations(TorchDispatchMode):
-    """Keeps track of what uncompiled operations allocate. The CPU's allocator has no counter to ask."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # It would import Dynamo, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.storages |= _storages(result) - _storages((args, kwargs))
-        return result
-
-
-def _storages(tree: Tree) -> set[torch.UntypedStorage]:
-    tensors = (dtensors.local(dtensors.settled(leaf)) for leaf in flatten(tree)[0] if isinstance(leaf, Tensor))
-    return {tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided}
+    with Allocations() as allocations:
+        yield allocations.bytes
 
 
 def link(grid: Grid, me: Member, device: torch.device) -> Effects[list[float]]:

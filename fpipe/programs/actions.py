@@ -1,6 +1,5 @@
 """The actions that a program is made of."""
 
-from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ class ScheduleError(Error):
 
 
 class Kind(StrEnum):
-    """What an action does. B is always the whole backward; I and W are always its input and weight halves."""
+    """The built-in kinds of action. B is always the whole backward; I and W are always its input and weight halves."""
 
     F = "F"
     B = "B"
@@ -33,26 +32,31 @@ class Kind(StrEnum):
 
 
 F, B, I, W = Kind.F, Kind.B, Kind.I, Kind.W  # noqa: E741
-COMPUTES = frozenset({F, B, I, W})
 SENDS = frozenset({Kind.SEND_F, Kind.SEND_B})
 RECEIVES = frozenset({Kind.RECV_F, Kind.RECV_B})
 WAITS = frozenset({Kind.WAIT_F, Kind.WAIT_B})
 COLLECTIVES = frozenset({Kind.UNSHARD, Kind.RESHARD, Kind.REDUCE_GRAD})
+_COMMUNICATION = SENDS | RECEIVES | WAITS | COLLECTIVES
 
 
 class Action(NamedTuple):
     """One step of a rank. `stage` is on the rank that runs it: `1RECV_F0` receives what `0SEND_F0` sent."""
 
     stage: int
-    kind: Kind
+    kind: str  # a `Kind`, or the name of a kind of the user's
     microbatch: int | None = None
+
+    @property
+    def is_compute(self) -> bool:
+        """Whether it takes the rank's time: F, B, I, W or a kind of the user's."""
+        return self.kind not in _COMMUNICATION
 
     def __repr__(self) -> str:
         return f"{self.stage}{self.kind}{'' if self.microbatch is None else self.microbatch}"
 
 
 class Overlap(NamedTuple):
-    """DualPipeV's pair. The two run in turn, and the transfers of each overlap the other's compute."""
+    """PyTorch's way to write two actions in one cell. It is notation only: they run in turn, as any two do."""
 
     forward: Action
     backward: Action
@@ -63,11 +67,6 @@ class Overlap(NamedTuple):
 
 Cell = Action | Overlap
 Rows = tuple[tuple[Action, ...], ...]
-
-
-def flatten(row: Iterable[Cell]) -> tuple[Action, ...]:
-    """The row with each pair replaced by its two actions."""
-    return tuple(action for cell in row for action in (cell if isinstance(cell, Overlap) else (cell,)))
 
 
 def check_size(stages: int, microbatches: int) -> None:

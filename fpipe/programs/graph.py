@@ -1,37 +1,16 @@
 """What each action waits for, and every fault that shows without running the program."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain, islice, product
 
-from fpipe.programs.actions import (
-    COLLECTIVES,
-    COMPUTES,
-    RECEIVES,
-    SENDS,
-    Action,
-    B,
-    F,
-    I,
-    Kind,
-    Rows,
-    ScheduleError,
-    W,
-    check_size,
-)
+from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, Rows, ScheduleError, W, check_size
+from fpipe.programs.kinds import BACKWARD, FLOW_OF_NAME, FLOW_OF_TRANSFER, FLOWS, ActionKind, Flow, Value, value_of
 
 MAX_FAULTS = 30
 
 # An action as a bare tuple, which is equal to it and much quicker to make.
-Key = tuple[int, Kind, int | None]
-
-# For each transfer: the step to the stage at the other end, and the kind that runs there.
-PARTNER = {
-    Kind.SEND_F: (1, Kind.RECV_F),
-    Kind.RECV_F: (-1, Kind.SEND_F),
-    Kind.SEND_B: (-1, Kind.RECV_B),
-    Kind.RECV_B: (1, Kind.SEND_B),
-}
+Key = tuple[int, str, int | None]
 
 
 def refuse(faults: Iterable[str]) -> None:
@@ -45,26 +24,30 @@ class Graph:
     """A program's actions, numbered rank after rank.
 
     What an action needs from its own rank is checked here to stand before it. That leaves at most one action on
-    another rank, `source[number]`, for the simulator to wait for.
+    another rank, `source[number]`, for the simulator to wait for. `flow[number]` is what comes from there.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, kinds: Mapping[str, ActionKind]) -> None:
+        self.kinds = kinds
         self.actions = list(chain.from_iterable(rows))
         self.rank = [rank for rank, row in enumerate(rows) for _ in row]
         self.offsets = [0, *accumulate(map(len, rows))]
         self.number: dict[Key, int] = {action: n for n, action in enumerate(self.actions)}
         self.source: list[int | None] = [None] * len(self.actions)
-        kinds = {action.kind for action in self.actions}
-        self.forward_only = kinds.isdisjoint({B, I, W})
-        self.has_transfers = not kinds <= COMPUTES | COLLECTIVES
+        self.flow: dict[int, Flow] = {}
+        present = {action.kind for action in self.actions}
+        self.forward_only = present.isdisjoint({B, I, W})
+        self.has_transfers = not present.isdisjoint(FLOW_OF_TRANSFER)
         self.stages = 1 + max((action.stage for action in self.actions), default=0)
         self.microbatches = 1 + max((action.microbatch or 0 for action in self.actions), default=0)
         check_size(self.stages, self.microbatches)
         self.home = {a.stage: rank for a, rank in zip(self.actions, self.rank, strict=True) if a.kind is F}
+        self._writers = _kinds_by_value(kinds, "writes")
+        self._users = _kinds_by_value(kinds, "uses_up")
         checks = [self._misplaced(), self._missing(), self._link()]
         if self.has_transfers:
             checks.append(self._unmatched())
-        if kinds & COLLECTIVES:
+        if present & COLLECTIVES:
             checks.append(self._senseless_collectives())
         refuse(chain(*checks))
 
@@ -78,32 +61,15 @@ class Graph:
         """Whether both stages exist and are on different ranks."""
         return other in self.home and self.home.get(stage) != self.home[other]
 
-    def backward(self, stage: int, microbatch: int | None) -> Key:
-        """The action that yields the stage's input gradient."""
-        whole = (stage, B, microbatch)
-        return whole if whole in self.number else (stage, I, microbatch)
+    def writer(self, value: Value) -> int | None:
+        """The action that writes a value."""
+        return self._first(self._writers[value[0]], *value[1:])
 
-    def needs(self, action: Action) -> tuple[Key, ...]:
-        """The actions that must have run before this one."""
-        stage, kind, microbatch = action
-        if kind is F:
-            if self.has_transfers and self.crosses(stage, stage - 1):
-                return (stage, Kind.RECV_F, microbatch), (stage - 1, Kind.SEND_F, microbatch)
-            return ((stage - 1, F, microbatch),) if stage else ()
-        if kind is W:
-            return ((stage, I, microbatch),)
-        if kind is I or kind is B:
-            forward = (stage, F, microbatch)
-            if self.has_transfers and self.crosses(stage, stage + 1):
-                return forward, (stage, Kind.RECV_B, microbatch), (stage + 1, Kind.SEND_B, microbatch)
-            return (forward, self.backward(stage + 1, microbatch)) if stage + 1 < self.stages else (forward,)
-        if kind in SENDS:
-            return ((stage, F, microbatch) if kind is Kind.SEND_F else self.backward(stage, microbatch),)
-        if kind is Kind.WAIT_F:
-            return (stage, Kind.SEND_F, microbatch), (stage + 1, F, microbatch)
-        if kind is Kind.WAIT_B:
-            return (stage, Kind.SEND_B, microbatch), self.backward(stage - 1, microbatch)
-        return ()
+    def _first(self, kinds: Iterable[str], stage: int, microbatch: int | None) -> int | None:
+        for kind in kinds:
+            if (n := self.number.get((stage, kind, microbatch))) is not None:
+                return n
+        return None
 
     def _misplaced(self) -> Iterator[str]:
         for rank in sorted(set(range(len(self.offsets) - 1)) - set(self.home.values())):
@@ -123,9 +89,9 @@ class Graph:
             lacks = f"Rank {self.home[stage]} lacks"
             transfers = [
                 kind
-                for kind, (step, _) in PARTNER.items()
-                if self.has_transfers and self.crosses(stage, stage + step)
-                if kind.endswith("F") or not self.forward_only
+                for flow in (FLOWS if self.has_transfers else ())
+                for kind, other in ((flow.send, stage + flow.step), (flow.receive, stage - flow.step))
+                if self._travels(flow, stage, other)
             ]
             for microbatch, kind in product(range(self.microbatches), (F, *transfers)):
                 if not has((stage, kind, microbatch)):
@@ -141,27 +107,81 @@ class Graph:
                     half = self.describe(self.number[halves[not found[1]]])
                     yield f"{half} is doubled by {self.describe(self.number[whole])}: B is both I and W."
 
+    def _travels(self, flow: Flow, stage: int, other: int) -> bool:
+        return self.crosses(stage, other) and not (self.forward_only and flow is BACKWARD)
+
     def _link(self) -> Iterator[str]:
+        needs = {name: kind.needs for name, kind in self.kinds.items()}
         for n, action in enumerate(self.actions):
-            for key in self.needs(action):
-                needed = self.number.get(key)
-                if needed is None:
-                    if key[1] in SENDS and action.kind not in COMPUTES:
-                        yield f"{self.describe(n)} has no send to wait for."
-                elif self.rank[needed] != self.rank[n]:
-                    self.source[n] = needed
-                elif needed > n:
-                    yield f"{self.describe(n)} stands before {self.describe(needed)}, which it needs."
+            if flow := FLOW_OF_TRANSFER.get(action.kind):
+                yield from self._link_transfer(n, flow)
+            for name in needs.get(action.kind, ()):
+                if flow := FLOW_OF_NAME.get(name):
+                    yield from self._link_to_neighbour(n, flow)
+                else:
+                    yield from self._link_within_stage(n, name)
+
+    def _link_within_stage(self, n: int, name: str) -> Iterator[str]:
+        stage, kind, microbatch = self.actions[n]
+        writer = self.writer((name, stage, microbatch))
+        if fault := self._order(writer, n):
+            yield fault
+        if isinstance(kind, Kind):  # What the built-in actions lack is reported as missing.
+            return
+        if writer is None:
+            yield f"{self.describe(n)} needs {name!r}, which no action writes for its stage and microbatch."
+        users = [self._first([user], stage, microbatch) for user in self._users[name]]
+        for flow in FLOWS:
+            if flow.name == name and not self.crosses(stage, stage + flow.step):
+                users.append(self._first(self._users[flow.name_there], stage + flow.step, microbatch))
+        for user in users:
+            if user is not None and user < n:
+                yield f"{self.describe(n)} stands after {self.describe(user)}, which uses up its {name!r}."
+
+    def _link_to_neighbour(self, n: int, flow: Flow) -> Iterator[str]:
+        stage, _, microbatch = action = self.actions[n]
+        value = value_of(flow.name_there, action)
+        if self.has_transfers and self.crosses(stage, value[1]):
+            needed = [
+                self.number.get(key) for key in ((stage, flow.receive, microbatch), (value[1], flow.send, microbatch))
+            ]
+        else:
+            needed = [self.writer(value)]
+        yield from filter(None, [self._order(other, n) for other in needed])
+        if self.source[n] is not None:
+            self.flow[n] = flow
+
+    def _link_transfer(self, n: int, flow: Flow) -> Iterator[str]:
+        stage, kind, microbatch = action = self.actions[n]
+        needed = []
+        if kind is flow.send:
+            needed = [self.writer(flow.carried(action))]
+        elif kind is flow.wait:
+            reader = self._first(self._users[flow.name_there], stage + flow.step, microbatch)
+            needed = [self.number.get((stage, flow.send, microbatch)), reader]
+            if needed[0] is None:
+                yield f"{self.describe(n)} has no send to wait for."
+        yield from filter(None, [self._order(other, n) for other in needed])
+
+    def _order(self, needed: int | None, n: int) -> str | None:
+        """Note that action `n` needs another, and return the fault if it stands before that one."""
+        if needed is None:
+            return None
+        if self.rank[needed] != self.rank[n]:
+            self.source[n] = needed
+        elif needed > n:
+            return f"{self.describe(n)} stands before {self.describe(needed)}, which it needs."
+        return None
 
     def _unmatched(self) -> Iterator[str]:
         """NCCL has no tags: between two ranks, the nth send meets the nth receive."""
         links: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
         for n, (stage, kind, microbatch) in enumerate(self.actions):
-            if kind in SENDS or kind in RECEIVES:
-                step, other = PARTNER[kind]
-                if not self.crosses(stage, stage + step) or (self.forward_only and kind.endswith("B")):
+            if (flow := FLOW_OF_TRANSFER.get(kind)) and kind is not flow.wait:
+                other = stage + flow.step if kind is flow.send else stage - flow.step
+                if not self._travels(flow, stage, other):
                     yield f"{self.describe(n)} has nothing to transfer to or from another rank."
-                elif kind in SENDS and (receive := self.number.get((stage + step, other, microbatch))) is not None:
+                elif kind is flow.send and (receive := self.number.get((other, flow.receive, microbatch))) is not None:
                     links[self.rank[n], self.rank[receive]].append((n, receive))
         for pairs in links.values():
             for (send, own), met in zip(pairs, sorted(receive for _, receive in pairs), strict=True):
@@ -182,8 +202,16 @@ class Graph:
                 whole[stage] = kind is Kind.UNSHARD
             elif kind is Kind.REDUCE_GRAD:
                 reduced[stage] = n
-            elif kind in COMPUTES and not whole.get(stage, True):
+            elif kind in self.kinds and not whole.get(stage, True):
                 yield f"{self.describe(n)} needs {stage}UNSHARD before it."
                 whole[stage] = True
-            if (kind is W or kind is B) and stage in reduced:
+            if kind in self.kinds and stage in reduced:
                 yield f"{self.describe(reduced.pop(stage))} stands before {self.describe(n)}, which it needs."
+
+
+def _kinds_by_value(kinds: Mapping[str, ActionKind], field: str) -> Mapping[str, list[str]]:
+    found = defaultdict(list)
+    for kind in kinds.values():
+        for name in getattr(kind, field):
+            found[name].append(kind.name)
+    return found

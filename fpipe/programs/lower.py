@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from operator import itemgetter
 
-from fpipe.programs.actions import COMPUTES, WAITS, Action, B, F, Kind, Rows, ScheduleError, W, flatten
+from fpipe.programs.actions import WAITS, Action, F, Kind, Rows, ScheduleError
 from fpipe.programs.graph import Graph
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, durations, fit, run
@@ -29,9 +29,6 @@ Event = tuple[float, int, int, Action]
 # A program with the start and end of each action.
 Timing = tuple[Graph, list[float], list[float]]
 
-_FORWARD = Kind.SEND_F, Kind.RECV_F, Kind.WAIT_F
-_BACKWARD = Kind.SEND_B, Kind.RECV_B, Kind.WAIT_B
-
 
 def lower(
     schedule: Schedule,
@@ -46,8 +43,8 @@ def lower(
     """One flat row of actions per rank.
 
     A SEND and its RECV post a transfer, right after its producer or where the schedule has the SEND. A WAIT retires
-    the send, about one compute after its consumer begins. With `replicated`, REDUCE_GRAD follows a stage's last W or
-    B. With `sharded`, UNSHARD and RESHARD also keep at most `max_whole` stages of a rank whole or in flight.
+    the send, about one compute after its consumer begins. With `replicated`, REDUCE_GRAD follows a stage's last
+    compute. With `sharded`, UNSHARD and RESHARD also keep at most `max_whole` stages of a rank whole or in flight.
     """
     if max_whole < 1:
         raise ScheduleError(f"max_whole must be at least 1, not {max_whole}.")
@@ -58,8 +55,11 @@ def lower(
     rows = []
     for numbers, events in _computes_and_transfers(timing):
         if replicated or sharded:
-            computes = [(graph.actions[n], ends[n]) for n in numbers if graph.actions[n].kind in COMPUTES]
-            collectives = [*_reductions(computes), *(_gathers(computes, max_whole) if sharded else ())]
+            computes = [(graph.actions[n], ends[n]) for n in numbers if graph.actions[n].is_compute]
+            collectives = [
+                *(() if forward_only else _reductions(computes)),
+                *(_gathers(computes, max_whole) if sharded else ()),
+            ]
             events += ((time, _COLLECTIVE, n, action) for n, (time, action) in enumerate(collectives))
         rows.append(tuple(map(itemgetter(3), sorted(events))))
     return tuple(rows)
@@ -68,12 +68,12 @@ def lower(
 def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None) -> Timing:
     graph = schedule.graph
     if any(action.kind in WAITS for action in graph.actions):
-        graph = Graph(tuple(tuple(a for a in flatten(row) if a.kind not in WAITS) for row in schedule.rows))
+        graph = Graph(tuple(tuple(a for a in row if a.kind not in WAITS) for row in schedule.actions), graph.kinds)
     costs, scale = fit(graph, costs, scale)
     lengths = durations(graph, costs, scale)
     # Every compute takes some time, so that time alone orders it before whatever needs it.
     least = (max(lengths) + costs.latency or 1) * 1e-6
-    lengths = [least if t < least and a.kind in COMPUTES else t for a, t in zip(graph.actions, lengths, strict=True)]
+    lengths = [least if t < least and a.is_compute else t for a, t in zip(graph.actions, lengths, strict=True)]
     return graph, *run(graph, lengths, costs.latency)
 
 
@@ -105,33 +105,35 @@ def _time_forwards(schedule: Schedule) -> Timing:
                 unread[stage - 1].remove(action.microbatch)
         tick += 1
     starts: list[float] = [tick for row in rows for tick, _ in row]
-    return Graph(tuple(tuple(action for _, action in row) for row in rows)), starts, [start + 1 for start in starts]
+    graph = Graph(tuple(tuple(action for _, action in row) for row in rows), schedule.graph.kinds)
+    return graph, starts, [start + 1 for start in starts]
 
 
 def _computes_and_transfers(timing: Timing) -> Iterator[tuple[range, list[Event]]]:
     """For each rank, the numbers of its actions and its events."""
     graph, starts, ends = timing
     consumers = {source: n for n, source in enumerate(graph.source) if source is not None}
-    slack = (sum(ends) - sum(starts)) / sum(action.kind in COMPUTES for action in graph.actions)
+    slack = (sum(ends) - sum(starts)) / sum(action.is_compute for action in graph.actions)
     for first, stop in pairwise(graph.offsets):
         events: list[Event] = []
         for n in range(first, stop):
             stage, kind, microbatch = action = graph.actions[n]
-            send, receive, wait = _FORWARD if kind is F or kind is _FORWARD[0] else _BACKWARD
-            if kind in COMPUTES:
+            if kind in graph.kinds:
                 events.append((starts[n], _COMPUTE, n, action))
             if (source := graph.source[n]) is not None:
-                events.append((ends[source], _TRANSFER, source, Action(stage, receive, microbatch)))
+                events.append((ends[source], _TRANSFER, source, Action(stage, graph.flow[n].receive, microbatch)))
             if n in consumers:
-                events.append((ends[n], _TRANSFER, n, Action(stage, send, microbatch)))
+                flow = graph.flow[consumers[n]]
+                events.append((ends[n], _TRANSFER, n, Action(stage, flow.send, microbatch)))
                 # The wait stands right before a compute, where a stall holds up no transfer.
                 later = bisect_left(starts, starts[consumers[n]] + slack, n + 1, stop)
-                events.append((starts[later] if later < stop else math.inf, _WAIT, n, Action(stage, wait, microbatch)))
+                time = starts[later] if later < stop else math.inf
+                events.append((time, _WAIT, n, Action(stage, flow.wait, microbatch)))
         yield range(first, stop), events
 
 
 def _reductions(computes: list[tuple[Action, float]]) -> Iterator[tuple[float, Action]]:
-    last = {action.stage: end for action, end in computes if action.kind in (B, W)}
+    last = {action.stage: end for action, end in computes}
     return ((end, Action(stage, Kind.REDUCE_GRAD)) for stage, end in last.items())
 
 

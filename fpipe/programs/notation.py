@@ -4,44 +4,46 @@ import csv
 import io
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from fpipe.programs.actions import COLLECTIVES, MAX_SIZE, Action, Cell, Kind, Overlap, ScheduleError
 
 MAX_TEXT = 2**27
 """The most characters in a CSV, which is twice what the largest schedule's computes take."""
 
-_ACTION = re.compile(rf"([0-9]+)\s*({'|'.join(Kind)})\s*([0-9]*)")
+_ACTION = re.compile(r"([0-9]+)\s*([A-Z][A-Z_]*)\s*([0-9]*)")
 _PAIR = re.compile(r"\(([^;()]*);([^;()]*)\)\s*OVERLAP_F_B")
 _LABEL = re.compile(r"(?:rank[ _]*)?([0-9]{1,9}):?", re.IGNORECASE)
 _LIKE_AN_ACTION = re.compile(r"\(?[0-9]+[A-Za-z_]+[0-9]*(?:$|\W)")
 
 
-def parse(text: str) -> Cell:
-    """The action or pair that `text` names."""
+def parse(text: str, own: Collection[str] = ()) -> Cell:
+    """The action or pair that `text` names. `own` has the names of the user's kinds."""
     if pair := _PAIR.fullmatch(text.strip().upper()):
-        return Overlap(_parse_action(pair[1]), _parse_action(pair[2]))
-    return _parse_action(text)
+        return Overlap(_parse_action(pair[1], own), _parse_action(pair[2], own))
+    return _parse_action(text, own)
 
 
-def _parse_action(text: str) -> Action:
+def _parse_action(text: str, own: Collection[str]) -> Action:
     match = _ACTION.fullmatch(text.strip().upper())
-    if not match or bool(match[3]) == (match[2] in COLLECTIVES):
+    kind = match and (match[2] if match[2] in own else Kind.__members__.get(match[2]))
+    if not match or not kind or bool(match[3]) == (kind in COLLECTIVES):
         raise ScheduleError(
             f"{reprlib.repr(text)} is not an action. Write stage, kind and microbatch, as in 2F0, 2B0, 2I0, 2W0, "
-            "2SEND_F0 or (0F1;3B0)OVERLAP_F_B; a collective, such as 2UNSHARD, has no microbatch."
+            "2SEND_F0 or (0F1;3B0)OVERLAP_F_B; a collective, such as 2UNSHARD, has no microbatch. Declare a kind of "
+            "your own in `kinds=`."
         )
-    stage, kind, microbatch = match.groups()
+    stage, _, microbatch = match.groups()
     if max(len(stage), len(microbatch)) > len(str(MAX_SIZE)):
         raise ScheduleError(f"{reprlib.repr(text)} is past the limit of {MAX_SIZE:,} stages times microbatches.")
-    return Action(int(stage), Kind(kind), int(microbatch) if microbatch else None)
+    return Action(int(stage), kind, int(microbatch) if microbatch else None)
 
 
 def write_csv(rows: Iterable[Iterable[Cell]]) -> str:
     return "".join(",".join(map(str, row)) + "\n" for row in rows)
 
 
-def read_csv(text: str) -> list[list[Cell]]:
+def read_csv(text: str, own: Collection[str] = ()) -> list[list[Cell]]:
     """The cells of each rank. Empty cells and rows, `#` comments, headings and rank labels are passed over."""
     if not isinstance(text, str):
         raise ScheduleError(f"Expected the text of a CSV, not a {type(text).__name__}. Use path.read_text().")
@@ -58,7 +60,7 @@ def read_csv(text: str) -> list[list[Cell]]:
         rows.append([])
         for column, field in fields:
             try:
-                rows[-1].append(parse(field))
+                rows[-1].append(parse(field, own))
             except ScheduleError as error:
                 raise ScheduleError(f"Row {line}, column {column}: {error}") from None
     if not rows:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-from fpipe.programs.actions import COLLECTIVES, COMPUTES, B, F, I, Kind, W
+from fpipe.programs.actions import COLLECTIVES, B, F, I, Kind, W
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import simulate
 from fpipe.programs.timeline import Span, Timeline
@@ -17,9 +17,15 @@ from fpipe.programs.timeline import Span, Timeline
 Drawable = Schedule | Timeline | Mapping[str, Schedule | Timeline]
 
 # A light and a dark shade for each compute, as SVG and as terminal colours. A rank's stages take them in turn.
-_FILLS = {F: ("#9ecbf5", "#2a6cb5"), B: ("#a5dba0", "#2f7d3a"), I: ("#ffd08a", "#b85f00"), W: ("#d7bdf0", "#7a4aab")}
-_ANSI = {F: (153, 25), B: (151, 28), I: (222, 130), W: (183, 97)}
-_MARKS = {Kind.UNSHARD: "U", Kind.RESHARD: "R", Kind.REDUCE_GRAD: "G"}
+_FILLS: Mapping[str, tuple[str, str]] = {
+    F: ("#9ecbf5", "#2a6cb5"),
+    B: ("#a5dba0", "#2f7d3a"),
+    I: ("#ffd08a", "#b85f00"),
+    W: ("#d7bdf0", "#7a4aab"),
+}
+_ANSI: Mapping[str, tuple[int, int]] = {F: (153, 25), B: (151, 28), I: (222, 130), W: (183, 97)}
+_OWN_FILLS, _OWN_ANSI = ("#d9d9d9", "#555555"), (252, 240)  # for the user's kinds
+_MARKS: Mapping[str, str] = {Kind.UNSHARD: "U", Kind.RESHARD: "R", Kind.REDUCE_GRAD: "G"}
 _LEFT, _ROW = 56, 22  # Pixels.
 
 
@@ -38,15 +44,20 @@ def terminal(drawn: Drawable, *, width: int | None = None, color: bool | None = 
         lines.append(_caption(title, timeline))
         for rank, row in enumerate(timeline.rows):
             line, column, marks = "", 0, ""
-            for ((_, kind, microbatch), start, end), dark in _shaded(row):
+            for (action, start, end), dark in _shaded(row):
+                _, kind, microbatch = action
                 first, stop = max(column, round(start * scale)), round(end * scale)
                 if kind in COLLECTIVES:
                     marks = marks.ljust(first) + _MARKS[kind]
-                elif kind in COMPUTES and stop > first:
+                elif not isinstance(kind, Kind) and stop <= first:
+                    marks = marks.ljust(first) + "+"
+                elif action.is_compute and stop > first:
                     label = f"{kind.lower() if dark else kind}{microbatch}"
                     label = (label if len(label) <= stop - first else label[0]).ljust(stop - first)
                     if color:
-                        label = f"\x1b[48;5;{_ANSI[kind][dark]};38;5;{231 if dark else 16}m{label}\x1b[0m"
+                        label = (
+                            f"\x1b[48;5;{_ANSI.get(kind, _OWN_ANSI)[dark]};38;5;{231 if dark else 16}m{label}\x1b[0m"
+                        )
                     line, column = line + "." * (first - column) + label, stop
             lines.append(f"rank {rank}".ljust(margin) + line.rstrip())
             if marks:
@@ -65,14 +76,17 @@ def svg(drawn: Drawable, *, width: int = 960) -> str:
         y += _ROW
         for rank, row in enumerate(timeline.rows):
             parts += [_text(6, y + 15, f"rank {rank}"), *_svg_row(row, y, scale)]
-            y += _ROW + (2 if all(span.action.kind in COMPUTES for span in row) else 18)
+            y += _ROW + (2 if all(span.action.is_compute for span in row) else 18)
         y += 8
     legend = {F: "F forward", B: "B backward", I: "I input gradient", W: "W weight gradient"}
     for n, (kind, name) in enumerate(legend.items()):
-        parts += [_bar(_LEFT + 140 * n + 10 * dark, y, 10, 12, fill) for dark, fill in enumerate(_FILLS[kind])]
-        parts.append(_text(_LEFT + 140 * n + 25, y + 10, name))
-    if any(span.action.kind in COLLECTIVES for t in timelines.values() for row in t.rows for span in row):
+        parts += _legend(_LEFT + 140 * n, y, _FILLS[kind], name)
+    kinds = {span.action.kind for timeline in timelines.values() for row in timeline.rows for span in row}
+    if kinds & COLLECTIVES:
         parts.append(_text(_LEFT + 580, y + 10, "U unshard, R reshard, G reduce gradient"))
+    if own := sorted(kind for kind in kinds if not isinstance(kind, Kind)):
+        y += 18
+        parts += _legend(_LEFT, y, _OWN_FILLS, ", ".join(own))
     size = f'width="{width}" height="{y + 20}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {y + 20}"'
     return "\n".join(
@@ -109,7 +123,7 @@ def _timelines(drawn: Drawable) -> dict[str, Timeline]:
 def _extent(timelines: dict[str, Timeline]) -> tuple[float, float]:
     """The latest end, and the length of the shortest compute that takes time."""
     spans = [span for timeline in timelines.values() for row in timeline.rows for span in row]
-    lengths = (end - start for action, start, end in spans if action.kind in COMPUTES and end > start)
+    lengths = (end - start for action, start, end in spans if action.is_compute and end > start)
     return max((span.end for span in spans), default=0) or 1, min(lengths, default=1)
 
 
@@ -128,8 +142,8 @@ def _svg_row(row: Sequence[Span], y: int, scale: float) -> Iterator[str]:
     mark = 0.0
     for (action, start, end), dark in _shaded(row):
         x, length, tip = _LEFT + start * scale, (end - start) * scale, f"{action}: {start:g} to {end:g}"
-        if action.kind in COMPUTES:
-            yield _bar(x, y, max(length - 0.6, length / 2), _ROW, _FILLS[action.kind][dark], tip)
+        if action.is_compute:
+            yield _bar(x, y, max(length - 0.6, length / 2) or 1, _ROW, _FILLS.get(action.kind, _OWN_FILLS)[dark], tip)
             if length >= 6.5 * len(label := str(action.microbatch)):
                 style = f'text-anchor="middle" pointer-events="none" fill="{"#fff" if dark else "#000"}"'
                 yield _text(x + length / 2, y + 15, label, style)
@@ -138,6 +152,10 @@ def _svg_row(row: Sequence[Span], y: int, scale: float) -> Iterator[str]:
         if action.kind in COLLECTIVES:
             mark = max(x - 3, mark + 8)
             yield _text(mark, y + _ROW + 14, _MARKS[action.kind], 'font-size="10" fill="#c22"')
+
+
+def _legend(x: int, y: int, fills: Sequence[str], name: str) -> list[str]:
+    return [*(_bar(x + 10 * dark, y, 10, 12, fill) for dark, fill in enumerate(fills)), _text(x + 25, y + 10, name)]
 
 
 def _bar(x: float, y: int, width: float, height: int, fill: str, tip: str = "") -> str:

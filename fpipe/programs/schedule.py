@@ -1,51 +1,80 @@
 """A checked program."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from fpipe.programs.actions import COLLECTIVES, Action, B, Cell, F, I, Kind, Overlap, ScheduleError, flatten
+from fpipe.programs.actions import COLLECTIVES, Action, B, Cell, F, I, Kind, Overlap, Rows, ScheduleError
 from fpipe.programs.graph import Graph, refuse
+from fpipe.programs.kinds import ActionKind, table
 from fpipe.programs.notation import parse, read_csv, write_csv
 from fpipe.programs.simulate import run, simulate
+
+Row = str | Iterable[Cell | str | None]
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
     """What each rank does, in order. Only a program that is complete and free of deadlock can be constructed.
 
-    A row is a list of actions or strings, or one string with spaces between its cells:
+    Args:
+        rows: One for each rank: a list of actions or strings, or one string with spaces between its cells.
+        kinds: The `ActionKind`s of your own that the rows use.
 
     >>> Schedule(["0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1"])
     <Schedule of 2 ranks, 2 stages, 2 microbatches>
     """
 
-    rows: tuple[tuple[Cell, ...], ...]
+    actions: Rows  # for each rank
+    kinds: tuple[ActionKind, ...]
+    paired: frozenset[Action]  # the forwards that share a cell with the backward after them
 
-    def __init__(self, rows: Iterable[str | Iterable[Cell | str | None]]) -> None:
+    def __init__(self, rows: Iterable[Row], kinds: Iterable[ActionKind] = ()) -> None:
         if isinstance(rows, str | dict):
             raise ScheduleError("Schedule takes a list with a row for each rank. Schedule.from_csv takes text.")
+        object.__setattr__(self, "kinds", tuple(kinds))
         faults: list[str] = []
-        object.__setattr__(self, "rows", tuple(_read_row(rank, row, faults) for rank, row in enumerate(rows)))
+        own = _names(self.kinds)
+        cells = [_read_row(rank, row, own, faults) for rank, row in enumerate(rows)]
         refuse(faults)
+        object.__setattr__(self, "actions", tuple(tuple(_unpaired(row)) for row in cells))
+        object.__setattr__(self, "paired", frozenset(c.forward for row in cells for c in row if type(c) is Overlap))
         run(self.graph, [0] * len(self.graph.actions))
 
     @classmethod
-    def from_csv(cls, text: str) -> Self:
-        """Read PyTorch's notation, with or without communication."""
-        return cls(read_csv(text))
+    def from_csv(cls, text: str, kinds: Sequence[ActionKind] = ()) -> Self:
+        """Read PyTorch's notation, with or without communication, and with these `kinds` of your own."""
+        return cls(read_csv(text, _names(kinds)), kinds)
 
     def to_csv(self) -> str:
+        """The schedule in PyTorch's notation, with a line for each rank."""
         return write_csv(self.rows)
 
     @cached_property
+    def rows(self) -> tuple[tuple[Cell, ...], ...]:
+        """The cells of each rank, as written."""
+        return tuple(map(tuple, self._cells(self.actions)))
+
+    def with_actions(self, rows: Iterable[Iterable[Action]]) -> Self:
+        """A schedule with other actions for each rank, and this one's kinds."""
+        return type(self)(self._cells(rows), self.kinds)
+
+    def _cells(self, rows: Iterable[Iterable[Action]]) -> Iterator[list[Cell]]:
+        for row in rows:
+            cells: list[Any] = []
+            for action in row:
+                pairs = cells and cells[-1] in self.paired and action.kind in (B, I)
+                cells.append(Overlap(cells.pop(), action) if pairs else action)
+            yield cells
+
+    @cached_property
     def graph(self) -> Graph:
-        return Graph(tuple(map(flatten, self.rows)))
+        return Graph(self.actions, table(self.kinds))
 
     @property
     def ranks(self) -> int:
-        return len(self.rows)
+        return len(self.actions)
 
     @property
     def stages(self) -> int:
@@ -62,13 +91,13 @@ class Schedule:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self.rows)
+        return hash(self.actions)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.rows,)  # The cached hash would be wrong in another process.
+        return type(self), (self.rows, self.kinds)  # The cached hash would be wrong in another process.
 
     def __repr__(self) -> str:
         return f"<Schedule of {self.ranks} ranks, {self.stages} stages, {self.microbatches} microbatches>"
@@ -77,12 +106,20 @@ class Schedule:
         return simulate(self)._repr_svg_()
 
 
-def _read_row(rank: int, row: str | Iterable[Cell | str | None], faults: list[str]) -> tuple[Cell, ...]:
+def _names(kinds: Iterable[ActionKind]) -> set[str]:
+    return {name for name in table(kinds) if not isinstance(name, Kind)}
+
+
+def _unpaired(row: Iterable[Cell]) -> Iterator[Action]:
+    return (action for cell in row for action in (cell if isinstance(cell, Overlap) else (cell,)))
+
+
+def _read_row(rank: int, row: Row, own: Collection[str], faults: list[str]) -> tuple[Cell, ...]:
     cells = []
     for position, cell in enumerate(row.replace(",", " ").split() if isinstance(row, str) else row):
         try:
             if cell is not None and cell != "":
-                cells.append(cell if _is_sound(cell) else _read_cell(cell))
+                cells.append(cell if _is_sound(cell) else _read_cell(cell, own))
         except ScheduleError as error:
             faults.append(f"Rank {rank}, position {position}: {error}")
     return tuple(cells)  # type: ignore[arg-type]
@@ -97,8 +134,8 @@ def _is_sound(cell: object) -> bool:
     return typed and stage >= 0 <= (microbatch or 0) and kind not in COLLECTIVES
 
 
-def _read_cell(written: object) -> Cell:
-    cell = parse(str(written))
+def _read_cell(written: object, own: Collection[str]) -> Cell:
+    cell = parse(str(written), own)
     if isinstance(cell, Overlap) and (cell.forward.kind is not F or cell.backward.kind not in (B, I)):
         raise ScheduleError(f"{cell} must pair an F with a B or an I, in that order.")
     return cell

@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
-from fpipe.programs.actions import WAITS, B, F, I, ScheduleError, W
+from fpipe.programs.actions import WAITS, ScheduleError
 from fpipe.programs.graph import Graph, refuse
+from fpipe.programs.kinds import DEFERRED, SAVED
 from fpipe.programs.timeline import Span, Timeline
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def simulate(schedule: "Schedule", costs: Costs | None = None, *, scale: Sequenc
     starts, ends = run(graph, durations(graph, costs, scale), costs.latency)
     spans = list(map(Span, graph.actions, starts, ends))
     rows = [spans[first:stop] for first, stop in pairwise(graph.offsets)]
-    return Timeline(rows, [list(_held(row, costs, scale, graph.forward_only)) for row in rows])
+    return Timeline(rows, [list(_held(graph, row, costs, scale)) for row in rows])
 
 
 def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tuple[Costs, Sequence[float]]:
@@ -96,8 +97,10 @@ def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tup
 
 
 def durations(graph: Graph, costs: Costs, scale: Sequence[float]) -> list[float]:
-    whole = [i + w for i, w in zip(costs.input_grad, costs.weight_grad, strict=True)]
-    times = {F: costs.forward, I: costs.input_grad, W: costs.weight_grad, B: whole}
+    times = {
+        name: [kind.cost(costs, stage) if callable(kind.cost) else kind.cost for stage in range(graph.stages)]
+        for name, kind in graph.kinds.items()
+    }
     return [times[kind][stage] * scale[m or 0] if kind in times else 0 for stage, kind, m in graph.actions]
 
 
@@ -142,18 +145,14 @@ def _cycles(graph: Graph, blocked: dict[int, tuple[int, int]]) -> Iterator[str]:
             )
 
 
-def _held(row: Sequence[Span], costs: Costs, scale: Sequence[float], forward_only: bool) -> Iterator[float]:
-    """The memory that a rank holds during each of its spans."""
+def _held(graph: Graph, row: Sequence[Span], costs: Costs, scale: Sequence[float]) -> Iterator[float]:
+    """The memory that a rank holds during each span. What an action writes takes the place of what it uses up."""
+    sizes = {SAVED: costs.held_after_forward, DEFERRED: costs.held_after_input_grad}
     held: float = 0
-    for (stage, kind, microbatch), _, _ in row:
-        size = scale[microbatch or 0]
-        after_f, after_i = costs.held_after_forward[stage] * size, costs.held_after_input_grad[stage] * size
-        if kind is F:
-            held += after_f
-        yield held
-        if kind is I:
-            held += after_i - after_f
-        elif kind is W:
-            held -= after_i
-        elif kind is B or (kind is F and forward_only):
-            held -= after_f
+    for (stage, name, microbatch), _, _ in row:
+        kind, size = graph.kinds.get(name), scale[microbatch or 0]
+        freed = [sizes[value][stage] * size for value in (kind.uses_up if kind else ()) if value in sizes]
+        made = sum(sizes[value][stage] * size for value in (kind.writes if kind else ()) if value in sizes)
+        yield held if freed else held + made
+        if not graph.forward_only:
+            held += made - sum(freed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from fpipe.programs.actions import COMPUTES, Action
+from fpipe.programs.actions import Action
 
 
 class Span(NamedTuple):
@@ -28,7 +28,7 @@ class Timeline:
 
     @cached_property
     def _computes(self) -> list[list[Span]]:
-        return [[span for span in row if span.action.kind in COMPUTES] for row in self.rows]
+        return [[span for span in row if span.action.is_compute] for row in self.rows]
 
     @cached_property
     def busy(self) -> tuple[float, ...]:

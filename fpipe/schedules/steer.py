@@ -18,12 +18,12 @@ def steer(
 
     It is never slower than `schedule` in the simulator, and no rank holds more than it would under `schedule` if every
     microbatch were the largest. Backwards are split only if `schedule` splits any. With `keep_order`, each stage takes
-    the microbatches as numbered.
+    the microbatches as numbered. A schedule with kinds of the user's stays as it is.
     """
     total = sum(sizes)
     scale = tuple(size * len(sizes) / total if total else 1 for size in sizes)
     plain = simulate(schedule, costs, scale=scale).makespan
-    if schedule.graph.forward_only:
+    if schedule.graph.forward_only or schedule.kinds:
         return schedule, scale
     # Short ones first and last, so that the pipeline fills and drains quickly, and neighbours are alike.
     rising = sorted(range(len(scale)), key=scale.__getitem__)

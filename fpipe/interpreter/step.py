@@ -1,0 +1,107 @@
+"""One process's step: what it is given, and what it holds between instructions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.errors import Error
+from fpipe.interpreter.grid import Member
+from fpipe.interpreter.program import Instruction, Program
+from fpipe.interpreter.recovery import Recovery
+from fpipe.interpreter.seeds import Seeds, Start
+from fpipe.interpreter.weights import Resident, Sharded
+from fpipe.programs.actions import Action
+from fpipe.programs.kinds import Value
+from fpipe.stages import internals
+from fpipe.stages.engines import Engines
+from fpipe.stages.reducers import Tally
+from fpipe.stages.segments import Bound
+from fpipe.stages.trees import Tree, flatten
+
+
+class Context(NamedTuple):
+    """What is the same for all processes in one step."""
+
+    start: Start | None  # None if there is no backward
+    key: int
+    device: torch.device
+    generators: tuple[torch.Generator, ...]
+    engines: Engines
+    timer: Callable[[Member, Action], AbstractContextManager[Any]] | None
+
+
+class Inputs(NamedTuple):
+    params: Sequence[Any]  # the leaves
+    microbatches: Sequence[Tree]
+    state: Sequence[Any]  # the leaves
+
+
+class Step:
+    def __init__(self, program: Program, context: Context, inputs: Inputs) -> None:
+        self.program, self.context, self.inputs = program, context, inputs
+        assignment = program.assignment
+        self.recovery = Recovery(possible=program.can_skip_computes)
+        weights = Sharded if assignment.sharded else Resident
+        self.weights = weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
+        self.seeds = Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+        self.segments = {
+            slot: context.engines.segment([self._bind(slot, number) for number in numbers])
+            for slot, numbers in program.slots.items()
+        }
+        stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]
+        self.states = {number: assignment.state.selections[number].take(inputs.state) for number in stateful}
+        self.tally: Tally | None = None  # what the last stage has returned so far
+        self.grads: dict[int, Tensor] = {}  # by place, once they are reduced
+        self.tickets: dict[Value, Any] = {}  # Unlike the other values, they outlive a failure.
+        self._values: dict[Value, Any] = self.recovery.store()
+        self._versions = self._read_only_tensors()
+
+    def read(self, instruction: Instruction, name: str) -> Any:
+        """A value that the instruction reads. Nothing keeps it after its last reader."""
+        value = instruction.reads[name]
+        return self._values.pop(value) if value in instruction.frees else self._values[value]
+
+    def write(self, instruction: Instruction, name: str, content: Any) -> None:
+        """Keep a value if a later instruction reads it."""
+        if name in instruction.writes and not self.recovery.failed:
+            self._values[instruction.writes[name]] = content
+
+    def new_state(self) -> dict[int, Any]:
+        """The leaves of the state that this rank's stages have returned, by place."""
+        selections = self.program.assignment.state.selections
+        return {
+            at: leaf
+            for number, state in self.states.items()
+            for at, leaf in zip(selections[number].places, flatten(state)[0], strict=True)
+            if at is not None
+        }
+
+    def check_unchanged(self) -> None:
+        """Other ranks would not have seen a change that a stage made to a parameter or the batch."""
+        for in_batch, at, tensor, version in self._versions:
+            if internals.version(tensor) == version:
+                continue
+            if in_batch:
+                path = flatten(self.inputs.microbatches)[1].paths()[at].partition(".")[2]
+                what = f"the batch at {path!r}" if path else "the batch"
+            else:
+                what = f"the parameter {self.program.assignment.params.paths[at]!r}"
+            raise Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
+
+    def _read_only_tensors(self) -> list[tuple[bool, int, Tensor, int]]:
+        """Each with whether it is the batch's, its place and its version."""
+        leaves = [(False, at, self.weights.leaves[slot][at]) for slot, ats in self.program.uses.items() for at in ats]
+        leaves += [(True, at, leaf) for at, leaf in enumerate(flatten(self.inputs.microbatches)[0])]
+        return [(in_batch, at, x, internals.version(x)) for in_batch, at, x in leaves if isinstance(x, Tensor)]
+
+    def _bind(self, slot: int, number: int) -> Bound:
+        assignment = self.program.assignment
+        leaves: Mapping[int, Any] = self.weights.leaves[slot]
+        selection = assignment.params.selections[number]
+        trained = tuple([leaves[at] for at in selection.used if at in assignment.trained])
+        tied = tuple([leaves[at] for at in selection.used if assignment.params.readers[at][0] < number])
+        gives_loss = self.context.start is not None and number == len(assignment.stages) - 1
+        return Bound(number, assignment.stages[number], selection.take(leaves), trained, gives_loss, tied)
