@@ -1,5 +1,6 @@
 """Calls that cannot run are refused at once, and every wait ends."""
 
+import gc
 import os
 import signal
 import time
@@ -196,3 +197,30 @@ def test_gather_to_one_process(replicas):
     assert job(4).run(gather_to_one, 2, replicas=replicas) == [False, False, True, False]
     with fp.local(2, replicas=replicas) as world:
         assert gather_to_one(world, 0)
+
+
+def connect_again_and_again():
+    for _ in range(3):
+        with fp.connect(device="cpu", timeout=10) as world:
+            check_a_step(*pipeline(world))
+        del world
+        if os.environ["RANK"] == "0":  # the store's host
+            time.sleep(0.1)
+            gc.collect()
+
+
+def test_a_process_can_connect_several_times():
+    job(2).run(connect_again_and_again, connect=False)
+
+
+def exchange_within_init(world):
+    pipe, _ = pipeline(world)
+    with pytest.raises(fp.Error, match="A call is under way"):
+        pipe.init(model()[1], lambda path, tensor: world.exchange(path))
+    with torch.inference_mode():
+        own = pipe.shard(model()[1])
+    check_a_step(pipe, own)
+
+
+def test_an_exchange_within_a_call_is_refused_and_shard_ignores_inference_mode():
+    locally_and_in_processes(exchange_within_init)

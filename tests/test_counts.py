@@ -181,3 +181,13 @@ def test_a_bare_tensor_cannot_join_a_loss():
     for add in (lambda: loss + torch.ones(()), lambda: torch.ones(()) + loss):
         with pytest.raises(fp.Error, match=r"wrap it in fp\.Mean or fp\.Sum"):
             add()
+
+
+def test_a_loss_scale_saves_the_small_gradients_of_float16_leaves():
+    stages = [fp.Stage(lambda w, _, x: fp.Mean((w * x).float().sum() * 2.0**-30, np.array(len(x))), "")]
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
+        w, x = torch.ones(3, dtype=torch.float16, requires_grad=True), torch.ones(4, 3, dtype=torch.float16)
+        assert pipe.value_and_grad(w, x, loss_scale=2**20)[1].tolist() == [2.0**-30] * 3
+        (pipe.loss(w, x, loss_scale=2**20) * 2**20).backward()
+    assert w.grad.tolist() == [2.0**-10] * 3

@@ -169,3 +169,37 @@ def skip_short_batches(world):
 
 def test_ranks_that_skip_a_bad_batch_stay_in_step():
     assert job(4).run(skip_short_batches) == [".x.x."] * 4
+
+
+def fail_beside_a_collective(world, first_step):
+    def centred(w, _, x):
+        if x.isnan().any():
+            boom()
+        torch.distributed.all_reduce(mean := x.mean())
+        return fp.Sum((w * (x - mean)).sum())
+
+    pipe = fp.Pipeline([fp.Stage(centred, "")], fp.schedules.gpipe(1, 2), world)
+    own = pipe.shard(torch.ones(()))
+    if not first_step:
+        pipe.value_and_grad(own, torch.ones(2))
+    pipe.value_and_grad(own, torch.full((2,), torch.nan if world.replica else 1.0))
+
+
+def test_a_replica_that_fails_does_not_leave_its_partner_in_a_stages_collective():
+    waiting, culprit = job(2).attempt(fail_beside_a_collective, False, replicas=2, timeout=3600)
+    assert culprit.kind is ValueError and issubclass(waiting.kind, fp.Error) and "ValueError: boom" in waiting.text
+
+
+def test_an_exception_is_not_lost_if_its_rank_cannot_finish_the_step():
+    waiting, culprit = job(2).attempt(fail_beside_a_collective, True, replicas=2, timeout=1.5)
+    assert culprit.kind is ValueError and "after it raised ValueError: boom" in waiting.text
+
+
+def raise_beside_the_users_collective(world):
+    if world.rank:
+        boom()
+    torch.distributed.barrier()
+
+
+def test_an_exception_ends_the_others_wait_in_the_default_group():
+    assert "boom" in job(2).attempt(raise_beside_the_users_collective)[1].text

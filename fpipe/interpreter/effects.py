@@ -43,6 +43,13 @@ class Compute(NamedTuple):
     label: object
 
 
+class Failed(NamedTuple):
+    """The rank has given up the step, and will only finish its transfers. Answers nothing."""
+
+    error: Exception | None  # None if it began on another rank
+    may_block_others: bool  # The stages that it skips may have collectives of their own, which others wait in.
+
+
 class Send(NamedTuple):
     """Posts a packet, or None to say that the step has failed. Answers a ticket."""
 
@@ -87,6 +94,6 @@ class Exchange(NamedTuple):
     label: str  # the same on all processes
 
 
-Effect = Open | Close | Compute | Send | Recv | Collective | Wait | Exchange
+Effect = Open | Close | Compute | Failed | Send | Recv | Collective | Wait | Exchange
 T = TypeVar("T")
 Effects = Generator[Effect, Any, T]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fpipe.interpreter import communication, computes
 from fpipe.interpreter.collectives import share
 from fpipe.interpreter.contexts import run_handler
-from fpipe.interpreter.effects import Close, Compute, Effects
+from fpipe.interpreter.effects import Close, Compute, Effects, Failed
 from fpipe.interpreter.program import Op, Program
 from fpipe.interpreter.seeds import correction
 from fpipe.interpreter.step import Context, Inputs, Step
@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
 def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Outcome]:
     step = Step(program, context, inputs)
     timed = context.timer is not None or internals.profiling()
+    failed = False
     yield program.opening
     for instruction in program.instructions:
         op, action = instruction.op, instruction.action
@@ -51,6 +52,9 @@ def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Out
             except Exception as error:
                 error.add_note(f"fpipe: raised in action {action}, {program.describe(action)}.")
                 step.recovery.fail(error)
+        if step.recovery.failed and not failed:
+            failed = True
+            yield Failed(step.recovery.error, len(program.replicas) > 1 and not context.engines.have_all_run())
     yield Close()
     yield from step.recovery.raise_failure(_END)
     step.check_unchanged()

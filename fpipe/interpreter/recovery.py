@@ -10,15 +10,21 @@ from typing import Any
 
 import torch
 
+from fpipe.errors import Error
 from fpipe.interpreter.effects import RECOVERABLE, Effect, Effects, Exchange, T
 
 
 class Recovery:
-    def __init__(self, *, possible: bool) -> None:
+    def __init__(self, is_possible: Callable[[], bool]) -> None:
         self.failed = False
-        self._possible = possible
+        self._is_possible = is_possible
         self._errors: list[Exception] = []
         self._stores: list[dict[Any, Any]] = []
+
+    @property
+    def error(self) -> Exception | None:
+        """This rank's own exception."""
+        return self._errors[0] if self._errors else None
 
     def store(self) -> dict[Any, Any]:
         """A dictionary that a failure empties, so that the rest of the row finds memory."""
@@ -27,9 +33,11 @@ class Recovery:
 
     def fail(self, error: Exception | None) -> None:
         """Give up the step, because of an exception here, or of one on another rank."""
+        if not self._is_possible():
+            raise error or Error(
+                "The step has failed on another rank, and this one cannot skip its stages' collectives."
+            )
         if error is not None:
-            if not self._possible:
-                raise error
             if isinstance(error, torch.OutOfMemoryError):
                 traceback.clear_frames(error.__traceback__)
             if not self.failed:

@@ -65,7 +65,8 @@ class Seeds:
             return
         self._ready, label = True, "the estimate of the count"
         if tally is not None and not recovery.failed and (counts := tally.counts()):
-            recovery.allocate(lambda: self.estimate.add_(counts[0], alpha=self._microbatches / self._seen))
+            count = counts[0] if isinstance(counts[0], Tensor) else float(counts[0])
+            recovery.allocate(lambda: self.estimate.add_(count, alpha=self._microbatches / self._seen))
         if len(self._replicas) > 1:
             yield Wait((yield Collective("all_reduce", self._replicas, self.estimate, label)), label)
         self.estimate = recovery.allocate(lambda: _inverse_power_of_two(self.estimate))

@@ -43,7 +43,7 @@ class Step:
     def __init__(self, program: Program, context: Context, inputs: Inputs) -> None:
         self.program, self.context, self.inputs = program, context, inputs
         assignment = program.assignment
-        self.recovery = Recovery(possible=program.can_skip_computes)
+        self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate())
         weights = Sharded if assignment.sharded else Resident
         self.weights = weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
         self.seeds = Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)

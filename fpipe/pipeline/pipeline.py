@@ -137,7 +137,7 @@ class Pipeline:
         A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
         The result shares no memory with `tree`. State needs no sharding.
         """
-        with self.world.guard():
+        with self.world.guard(), torch.inference_mode(False):
             leaves, structure = flatten(tree)
             if split := [at for at, leaf in enumerate(leaves) if isinstance(leaf, Elsewhere | Shard)]:
                 raise Error(f"shard() takes a whole tree, and {structure.paths()[split[0]]!r} is not whole. Gather it.")

@@ -142,7 +142,7 @@ class Runner:
 
             grads = None
             if train:
-                flat = self._gradients(leaves, outcomes)
+                flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
                 flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=call.name == "loss")
                 grads = structure.unflatten(flat)
             changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
@@ -245,7 +245,8 @@ class Runner:
             leaves = [shard_of(x, replica, self._world.replicas) if isinstance(x, Tensor) else x for x in leaves]
         return Inputs(leaves, inputs.microbatches[replica * count : (replica + 1) * count], inputs.state)
 
-    def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome]) -> list[Any]:
+    def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome], *, scaled: bool) -> list[Any]:
+        """Each like its leaf. After a `scaled` backward, float16 would lose what the scale has saved."""
         by_replica: dict[int, dict[int, Tensor]] = {}
         for me, outcome in zip(self._world.members, outcomes, strict=True):
             by_replica.setdefault(me.replica, {}).update(outcome.grads)
@@ -255,8 +256,9 @@ class Runner:
             if self.sharded and type(leaf) is not Shard:
                 grad = torch.cat([parts[at] for parts in by_replica.values()]).view(leaf.shape)
             like = leaf if type(leaf) is Tensor else dtensors.local(data_of(leaf))
-            if grad.dtype is not like.dtype or grad.stride() != like.stride():
-                grad = torch.empty_like(like).copy_(grad)
+            dtype = grad.dtype if scaled and like.dtype is torch.float16 else like.dtype
+            if grad.dtype is not dtype or grad.stride() != like.stride():
+                grad = torch.empty_like(like, dtype=dtype).copy_(grad)
             grads[at] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
         return grads
 

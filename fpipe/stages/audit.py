@@ -30,7 +30,7 @@ class Audit:
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._watched = 0
-        self._communicates = False
+        self.communicates = False
 
     @property
     def has_custom_code(self) -> bool:
@@ -66,13 +66,13 @@ class Audit:
 
     def _may_run_again(self) -> bool:
         """Stages that call collectives may only in their first call, when their partners do the same."""
-        return not (self.passed and self._communicates)
+        return not (self.passed and self.communicates)
 
     def watch(self, call: Call) -> tuple[Packet, Tape | None]:
         """Make the call, and audit it."""
         spare, first = call.copied(), self._observe(call)
         self._watched += 1
-        self._communicates |= first.observer.communicates
+        self.communicates |= first.observer.communicates
         self._note(first.code)
         with internals.without_dispatch_modes():
             if first.is_suspect and self._may_run_again():

@@ -34,6 +34,14 @@ class Engines:
         """Becomes True, and stays so, once a stage's backward has been seen not to be linear in its cotangent."""
         return any(audits.training.conduct.nonlinear for audits in self._audits.values())
 
+    def communicate(self) -> bool:
+        """Whether a stage has been seen to call collectives of its own."""
+        return any(audit.communicates for audits in self._audits.values() for audit in audits)
+
+    def have_all_run(self) -> bool:
+        """Whether every stage has been watched once."""
+        return all(any(audit.passed for audit in audits) for audits in self._audits.values())
+
     def finish(self) -> None:
         """End a rank's row: raise any verdict that was put off, and forget what belongs to this step."""
         for audits in self._audits.values():

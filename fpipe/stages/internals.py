@@ -57,6 +57,11 @@ def reduce_scatter(group: Any, own: Tensor, rows: Tensor) -> Any:
     return group._reduce_scatter_base(own, rows)
 
 
+def process_groups() -> list[Any]:
+    """Every group of `torch.distributed` that this process is in."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 def start_dtensor_generator(mesh: Any) -> None:
     """Otherwise DTensor's first random operation on a GPU broadcasts a seed to all processes. This reseeds torch."""
     from torch.distributed.tensor import _random

@@ -37,6 +37,8 @@ class Watched(Protocol):
 
     def waiting(self) -> bool: ...
 
+    def timeout(self) -> float: ...
+
     def status(self) -> str: ...
 
     def sever(self) -> None:
@@ -103,7 +105,7 @@ class Alarm:
                 if progress != (progress := self._watched.progress()):
                     for side in range(2):
                         self._pass_progress(side, self._count - 1)
-                if waiting and time.monotonic() - self._last_progress > self._settings.timeout:
+                if waiting and time.monotonic() - self._last_progress > self._watched.timeout():
                     self._note_timeout()
 
     def _handle(self, side: int, kind: str, *fields: Any) -> None:
@@ -118,7 +120,7 @@ class Alarm:
 
     def _note_timeout(self) -> None:
         name = self._settings.grid.name(self._settings.process)
-        self._learn(f"The timeout of {self._settings.timeout:g} s passed while {name} {self._watched.status()}.", {})
+        self._learn(f"The timeout of {self._watched.timeout():g} s passed while {name} {self._watched.status()}.", {})
 
     def _pass_progress(self, side: int, hops: int) -> None:
         self._last_progress = now = time.monotonic()

@@ -5,6 +5,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def connect(
             with environment(meeting.environment):
                 dist.init_process_group(backend, store=meeting.store, rank=process, world_size=count, timeout=patience)
             stack.callback(dist.destroy_process_group)
-        settings = Settings(grid, process, where, timeout, mesh, meeting.address, meeting.environment)
+        settings = Settings(grid, process, where, timeout, mesh, meeting.address, meeting.environment, not adopted)
         world = DistributedWorld(meeting.store, settings)
         try:
             layouts, gpus = zip(*world.exchange(((grid, where.type), _gpu(where)), "fp.connect()"), strict=True)
@@ -94,11 +95,18 @@ def _job_store(adopted: bool, timeout: float) -> tuple[dist.Store, int]:
     if adopted:
         return dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
     try:
-        store, process, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        job = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")]
+        return _rendezvous(timeout, os.getpid(), *job)
     except (dist.DistStoreError, dist.DistNetworkError) as error:
         if "time" not in str(error).lower():
             raise
         raise absent(None, timeout) from error
+
+
+@lru_cache(1)
+def _rendezvous(timeout: float, *job: object) -> tuple[dist.Store, int]:
+    """The first process may host the store. It keeps that, since another may be in its next `connect` already."""
+    store, process, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
     return store, process
 
 

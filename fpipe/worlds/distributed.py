@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fpipe.errors import Error
-from fpipe.interpreter.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Open, T
+from fpipe.interpreter.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Failed, Open, T
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Report
 from fpipe.worlds.groups import Settings
@@ -45,6 +45,7 @@ class DistributedWorld(World):
         self._owing = False  # Other processes count on a transfer that this one has not finished.
         self._has_run = False  # This call has run a program.
         self._verdict: str | None = None  # why this call has failed, once an exchange has told all processes
+        self._failure: list[Exception] = []  # what the running program will raise once its transfers end
         self._left = False
         self._links = Links(store, settings)
 
@@ -63,7 +64,7 @@ class DistributedWorld(World):
             self._spread(error)
             raise
         finally:
-            self._links.begin("no call")
+            self._links.end_call()
 
     def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
         (program,), self._has_run = programs, True
@@ -79,6 +80,12 @@ class DistributedWorld(World):
                     effect = program.send(answer.pop())
         except StopIteration as stop:
             return [stop.value]
+        except RankError as lost:
+            if self._failure:  # It came first, and may well be the cause.
+                raise self._failure.pop() from lost
+            raise
+        finally:
+            self._failure.clear()
 
     def _exchange(self, value: Any, label: str, *, then_owing: bool = False) -> list[Any]:
         if self._verdict is None:
@@ -109,6 +116,10 @@ class DistributedWorld(World):
             raise self._lost(None)
         if type(effect) is Compute:
             links.begin(effect.label)
+            return None
+        if type(effect) is Failed:
+            self._failure += filter(None, [effect.error])
+            links.note_failure(_summary(effect.error) if effect.error else None, impatient=effect.may_block_others)
             return None
         if type(effect) is Exchange:
             return self._exchange(effect.value, effect.label)
@@ -151,9 +162,9 @@ class DistributedWorld(World):
     def _spread(self, error: BaseException) -> None:
         """Let the other processes know of an exception that ends a call here."""
         alarm = self._links.alarm
-        # A stage's own collectives with other lanes cannot be skipped, and raise when the alarm breaks them.
-        in_lanes = self._owing and self.grid.lanes > 1
-        if in_lanes and isinstance(error, RuntimeError) and (report := alarm.heard(0.5)):
+        # A stage's own collective raises when its partner dies, or when the alarm breaks it.
+        in_stage = self._owing and not isinstance(error.__cause__, RankError)
+        if in_stage and isinstance(error, RuntimeError) and (report := alarm.heard(0.5)):
             raise self._error(report) from error
         if self._owing or not isinstance(error, Exception):
             alarm.sound(self._describe(error))
@@ -185,4 +196,8 @@ class DistributedWorld(World):
     def _describe(self, error: BaseException) -> str:
         if isinstance(error, RankError):
             return str(error)
-        return f"An exception ended the call on {self._name}: {''.join(traceback.format_exception_only(error)).strip()}"
+        return f"An exception ended the call on {self._name}: {_summary(error)}"
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()

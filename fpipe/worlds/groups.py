@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from fpipe.interpreter.effects import Group
 from fpipe.interpreter.grid import Grid
+from fpipe.stages import internals
 from fpipe.stages.keys import derive
 from fpipe.worlds.waiter import Waiter
 
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     mesh: Any
     address: str  # this process's, on the network that joins the hosts
     environment: Mapping[str, str]  # what makes gloo use that network
+    owns_default_group: bool  # whether `connect` made it, and will destroy it
 
 
 class Key(NamedTuple):
@@ -82,15 +84,14 @@ class Groups:
             if group.name() == "nccl" and (error := group.get_error()) != type(error).SUCCESS:
                 raise RuntimeError(f"NCCL reports {error.name} between the processes {key.members}.")
 
-    def sever(self) -> None:
-        """Break all groups, from any thread. The mesh's break too, since a stage may be waiting in one."""
-        groups, mesh = list(self._open.values()), self._settings.mesh
-        if self._settings.grid.lanes > 1:
-            groups += [mesh.get_group(name) for name in set(mesh.mesh_dim_names) - {"pp", "dp"}]
-        for group in groups:
-            if group.name() == "gloo":
+    def sever(self, *, torchs_too: bool) -> None:
+        """Break all groups, from any thread, and perhaps those of `torch.distributed` as well."""
+        groups = [(group, group.name()) for group in list(self._open.values())]
+        groups += [(group, dist.get_backend_config(group)) for group in internals.process_groups() if torchs_too]
+        for group, backends in groups:
+            if "gloo" in backends:
                 _sever_gloo(group)
-            else:  # Each on its own thread: aborting one communicator waits for the kernels of the others.
+            if "nccl" in backends:  # Each on its own thread: aborting one waits for the kernels of the others.
                 self._aborts.append(threading.Thread(target=group.abort, name="fpipe-abort", daemon=True))
                 self._aborts[-1].start()
 
@@ -116,7 +117,7 @@ class Groups:
             with environment(settings.environment), _threads_that_do_not_preempt():
                 self._open[key] = dist.ProcessGroupGloo(*place, patience)
         else:
-            torch.cuda.set_device(settings.device)
+            torch.cuda.empty_cache()  # NCCL allocates past torch's cache.
             self._open[key] = _nccl_group(place, _nccl_options(key, name, patience), settings.device)
             self._warm_up(key)
 

@@ -7,7 +7,7 @@ follows on the NCCL communicator of that edge.
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from fpipe.worlds.rendezvous import join_ring
 from fpipe.worlds.waiter import Waiter
 
 _PACKETS, _EXCHANGES = range(2)
+_IMPATIENT_SECONDS = 30
 
 
 class _Doing(NamedTuple):
@@ -49,9 +50,12 @@ class Links:
         self._on_gpu = settings.device.type == "cuda"
         self._receiving = torch.cuda.Stream(settings.device) if self._on_gpu else None
         self._transferring = False  # between an Open and its Close
+        self._failure, self._timeout = "", settings.timeout  # for the call that is under way
         self._temporary: list[Key] = []
         self._headers: dict[int, Tensor] = {}  # by peer: one whose tensors have found no memory yet
         self._waiter = waiter = Waiter()
+        if self._on_gpu:  # or that thread would make a context on the first GPU
+            waiter.call(partial(torch.cuda.set_device, settings.device))
         self._groups = groups = Groups(store, settings, waiter)
         self._host = host = Key("host", tuple(range(self._count)))
         self._outlet = cache(lambda peer, lane: Outlet(groups[host], peer, lane))
@@ -64,24 +68,38 @@ class Links:
         return self._doing.number
 
     def waiting(self) -> bool:
-        # A stage that reads a value from its device waits for the transfers that are queued before it.
-        return self._doing.waiting or (self._on_gpu and self._transferring)
+        # A stage may wait too: in a collective of its own, or for the transfers that are queued on its device.
+        return self._doing.waiting or self._transferring
+
+    def timeout(self) -> float:
+        return self._timeout
 
     def status(self) -> str:
         label, waiting, peer, _ = self._doing
         if not waiting:
-            return f"was in {label}"
-        return f"was waiting for {'the others' if peer is None else self._settings.grid.name(peer)} in {label}"
+            return f"was in {label}{self._failure}"
+        whom = "the others" if peer is None else self._settings.grid.name(peer)
+        return f"was waiting for {whom} in {label}{self._failure}"
 
     def sever(self) -> None:
         self._waiter.close()
-        self._groups.sever()
+        # torch's own groups break too where they could be waited in, unless they outlive this world and are idle.
+        self._groups.sever(torchs_too=self._transferring or self._settings.owns_default_group)
 
     # What the world asks.
 
     def begin(self, label: object) -> None:
         """Note that the process begins work of its own."""
         self._doing = _Doing(label, False, None, self._doing.number + 1)
+
+    def end_call(self) -> None:
+        self._failure, self._timeout = "", self._settings.timeout
+        self.begin("no call")
+
+    def note_failure(self, summary: str | None, *, impatient: bool) -> None:
+        """The step has failed. If others may wait for this process in vain, do not make them wait for long."""
+        self._failure = f", after it raised {summary[:1000]}" if summary else ""
+        self._timeout = min(self._timeout, _IMPATIENT_SECONDS) if impatient else self._timeout
 
     def perform(self, effect: Effect) -> Any:
         match effect:

@@ -56,10 +56,13 @@ class World(ABC):
         with self._communication():
             return self._run(programs)
 
-    def exchange(self, value: Any, label: str = "world.exchange") -> list[Any]:
-        """Swap a small picklable object with all processes, and return one from each. All must give the same label."""
-        with self._communication():
-            return self._exchange(value, label)
+    def exchange(self, value: Any, label: str | None = None) -> list[Any]:
+        """Swap a small picklable `value` with all processes, and return one from each.
+
+        This is a call of its own, unless a `label` names it as a part of the one under way.
+        """
+        with self.guard() if label is None else nullcontext(), self._communication():
+            return self._exchange(value, label or "world.exchange")
 
     @contextmanager
     def _communication(self) -> Iterator[None]:
