@@ -18,7 +18,7 @@ from fpipe.modules.parameters import hooks_of
 from fpipe.modules.parts import LossFn, Model, Part
 from fpipe.modules.tape import Route
 from fpipe.stages.microbatches import Microbatches, unshared
-from fpipe.stages.origin import OptionalPath, Origin
+from fpipe.stages.origin import OptionalPath, Origin, mark_buffer
 from fpipe.stages.samples import sample
 from fpipe.stages.stage import Combine, Stage
 from fpipe.stages.trees import Tree
@@ -86,7 +86,7 @@ def from_module(
         example.parameter_name,
     )
     params = {name: param.detach() for name, param in module.named_parameters()}
-    params |= {name: buffer.detach() for name, buffer in buffers.items() if name in saved and name not in state}
+    params |= {name: mark_buffer(x.detach()) for name, x in buffers.items() if name in saved and name not in state}
     order = {name: at for at, name in enumerate(chain(example.params, buffers))}
 
     def stage(index: int, samples: Mapping[str, list[Any]]) -> Stage:
@@ -117,7 +117,8 @@ def _with_seeded_python(loss_fn: LossFn) -> LossFn:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Whether it can be sent and saved as a block of memory."""
-    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    special = tensor.is_quantized or tensor.is_nested or tensor.dtype == torch.complex128
+    return tensor.layout == torch.strided and not special
 
 
 def _check_buffers(

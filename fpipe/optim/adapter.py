@@ -14,8 +14,9 @@ from torch import Tensor
 from fpipe.errors import Error, nearest
 from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Algorithm, Batch, Options, is_array
 from fpipe.stages import dtensors
+from fpipe.stages.origin import is_buffer
 from fpipe.stages.split import differentiable
-from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, flatten
+from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten
 from fpipe.storage.blocks import SIXTEEN_BITS, blank, has_data, held, holding, replacing, shape_of
 
 PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
@@ -193,7 +194,7 @@ class Adapter:
 
     def _plan(self, leaves: list[Any], structure: Structure) -> _Plan:
         forms = [
-            (type(leaf), x.shape, x.dtype, x.device) if isinstance(x, Tensor) else type(x)
+            (type(leaf), x.shape, x.dtype, x.device, is_buffer(x)) if isinstance(x, Tensor) else type(x)
             for leaf in leaves
             for x in [leaf.data if type(leaf) is Shard else leaf]
         ]
@@ -216,7 +217,7 @@ class Adapter:
         names = [name for name, value in common.items() if name != "step" or is_array(value) or value != 1]
         plan, known = _Plan(paths, {}, [], names), {}
         for at, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
-            if not has_data(leaf) or not differentiable(data := held(leaf)):
+            if not has_data(leaf) or is_buffer(data_of(leaf)) or not differentiable(data := held(leaf)):
                 continue
             if (special := dict(self._special(path, shape_of(leaf)) or {})).pop("frozen", False):
                 continue

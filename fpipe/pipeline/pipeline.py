@@ -148,6 +148,7 @@ class Pipeline:
             check_constants(self.world, self.stages, self._step.stage_ranks, structure.paths())
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
             guard_optimizers(leaves, own, structure.paths())
+            storage.mark_buffers(own, structure.paths(), self.stages)
             return structure.unflatten(own)
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
@@ -189,9 +190,7 @@ class Pipeline:
         whose names `rename` maps to paths. `ignore` has patterns for names in the files that are left out on purpose.
         For a module with state, `shapes` may be `(split.params, split.state)`.
         """
-        leaves, structure = flatten(shapes)
-        hollow = [torch.empty(leaf, device="meta") if isinstance(leaf, torch.Size) else leaf for leaf in leaves]
-        like = self.shard(structure.unflatten(hollow))
+        like = self.shard(storage.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
             return storage.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
 

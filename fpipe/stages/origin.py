@@ -7,10 +7,21 @@ from typing import Any
 from torch import Tensor
 
 Hook = Callable[[Tensor], Tensor | None]
+_BUFFER = "_fpipe_buffer"
 
 
 class OptionalPath(str):
     """A path that gives None if the tree lacks it. That of a buffer is one: the stage then uses the module's own."""
+
+
+def mark_buffer(leaf: Tensor) -> Tensor:
+    """Tell `fp.optim` and `fp.load`, which see no stages, that this leaf is a module's constant buffer."""
+    vars(leaf)[_BUFFER] = True
+    return leaf
+
+
+def is_buffer(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and hasattr(leaf, _BUFFER)
 
 
 @dataclass(frozen=True, eq=False)

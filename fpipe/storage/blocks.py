@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fpipe.errors import Error
 from fpipe.stages import dtensors
+from fpipe.stages.origin import is_buffer, mark_buffer
 from fpipe.stages.trees import Shard, data_of, with_data
 
 SIXTEEN_BITS = torch.float16, torch.bfloat16  # the dtypes that an optimizer keeps master weights for
@@ -58,8 +59,10 @@ def holding(leaf: Any, data: Tensor) -> Any:
 
 
 def replacing(leaf: Any, data: Tensor) -> Any:
-    """As `holding`, and with the leaf's `requires_grad`."""
+    """As `holding`, and with the leaf's `requires_grad`, and its mark if it is a buffer."""
     data_of(new := holding(leaf, data)).requires_grad_(data_of(leaf).requires_grad)
+    if is_buffer(data_of(leaf)):
+        mark_buffer(data_of(new))
     return new
 
 

@@ -17,10 +17,33 @@ from fpipe.stages.trees import Tree, flatten
 from fpipe.storage import files
 from fpipe.storage.blocks import blocks, has_data, held, home, replacing, shape_of, whole_box
 from fpipe.storage.manifest import unique_paths
-from fpipe.storage.pretrained import find, index, saved_buffers
+from fpipe.storage.names import Names
+from fpipe.storage.pretrained import find, index
 
 Initialiser = Callable[[str, Tensor], object]
 Source = str | os.PathLike[str] | Initialiser
+
+
+def template(shapes: Tree, stages: Sequence[Stage]) -> Tree:
+    """`shapes`, with a meta tensor for each `torch.Size`, and the module's own values for its buffers."""
+    names = Names.of(stages)
+
+    def leaf_for(path: str, shape: Any) -> Any:
+        leaf = torch.empty(shape, device="meta") if isinstance(shape, torch.Size) else shape
+        own = names.saved.get(names.name(path))
+        if own is None or not isinstance(leaf, Tensor) or not leaf.is_meta or own.shape != leaf.shape:
+            return leaf
+        return own.to(leaf.dtype) if isinstance(shape, Tensor) else own
+
+    leaves, structure = flatten(shapes)
+    return structure.unflatten(list(map(leaf_for, _paths(shapes, stages), leaves)))
+
+
+def _paths(tree: Tree, stages: Sequence[Stage]) -> list[str]:
+    """Those of a module's parameters and state, given as a pair, are the module's names."""
+    paths = unique_paths(flatten(tree)[1])
+    is_pair = type(tree) is tuple and len(tree) == 2 and any(stage.origin for stage in stages)
+    return [path.partition(".")[2] for path in paths] if is_pair else paths
 
 
 def initialise(
@@ -48,16 +71,14 @@ def initialise(
     except TypeError:
         raise Error(f"`key` must be an integer, not {key!r}.") from None
     leaves, structure = flatten(like)
-    paths = unique_paths(structure)
-    if type(like) is tuple and len(like) == 2 and any(stage.origin for stage in stages):
-        paths = [path.partition(".")[2] for path in paths]
+    paths, names = _paths(like, stages), Names.of(stages)
     wanted = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if has_data(leaf)}
     available = index(places, rename or str, [ignore] if isinstance(ignore, str) else ignore)
-    stored, buffers = find(available, wanted, paths, stages, has_initialiser=bool(fns)), saved_buffers(stages)
+    stored = find(available, wanted, paths, stages, has_initialiser=bool(fns))
 
     def create(path: str, leaf: Any) -> Any:
         old, box = held(leaf), whole_box(shape_of(leaf))
-        if path in buffers and path not in stored and not old.is_meta:
+        if names.name(path) in names.saved and path not in stored and not old.is_meta:
             return leaf  # the module has initialised it
         data = torch.empty_like(old, device=home(old, device))
         if path in stored:

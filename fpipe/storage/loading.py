@@ -73,7 +73,7 @@ def _attempt(folder: Path, like: Tree, world: Any, stages: Sequence[Stage]) -> T
 
 
 def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | None) -> Tree:
-    structure, wanted, found, tied = matched
+    structure, wanted, found, tied, kept = matched
     contents = functools.cache(lambda file: files.contents(folder / saved.data / file))
 
     def restore(path: str, leaf: Any) -> Any:
@@ -106,8 +106,15 @@ def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | 
     for other, path in tied.items():
         if found[other][:2] != found[path][:2] or not _same_bytes(restore(other, wanted[path]), leaves[path]):
             raise Error(
-                f"{path!r} is tied here, but the checkpoint has other values for {other!r}. Untie the module. To drop "
-                "those values on purpose, use pipe.shard(fp.load(folder, like)) with a whole tree as `like`."
+                f"{path!r} is tied here, but the checkpoint has other values for {other!r}. Untie it. To drop those "
+                "values on purpose, use pipe.shard(fp.load(folder, like)) with a whole tree as `like`."
+            )
+    for path, own in kept.items():
+        stored = restore(path, torch.empty(found[path].shape, dtype=found[path].dtype, device="cpu"))
+        if not own.is_meta and not _same_bytes(stored.to(own), own):
+            raise Error(
+                f"The checkpoint has the buffer {path!r}, and `like` does not, so the stages would keep the module's "
+                "values, which differ. Make `like` from split.params."
             )
     return structure.unflatten(list(leaves.values()))
 

@@ -1,32 +1,36 @@
 """Matches the tree that a load asks for with the one that was saved, before any data is read."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fpipe.errors import Error, nearest
-from fpipe.stages.origin import OptionalPath
+from fpipe.stages.origin import is_buffer
 from fpipe.stages.stage import Stage, suffixes
-from fpipe.stages.trees import Elsewhere, Structure, Tree, fields_of, flatten, tree_map
+from fpipe.stages.trees import Elsewhere, Structure, Tree, data_of, fields_of, flatten, tree_map
 from fpipe.storage.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
 from fpipe.storage.manifest import Entry, Manifest, Piece, refuse, unique_paths
+from fpipe.storage.names import Names, readers_of
 from fpipe.storage.outlines import containers, outline_of, paths_of
-from fpipe.storage.pretrained import aliases_of
 
 
 class Match(NamedTuple):
     """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved.
 
     `tied` has the saved leaves that a wanted leaf stands for, each with that leaf's path. They must have its values.
+    `kept` has the saved buffers that are not wanted, each with the module's own, which must have their values.
     """
 
     structure: Structure
     wanted: dict[str, Any]
     found: dict[str, Any]
     tied: dict[str, str]
+    kept: dict[str, Tensor]
 
 
 def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
@@ -34,7 +38,7 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
     stored = dict(containers(whole := paths_of(saved.outline)))
     if like is None:
         paths, structure = flatten(whole)
-        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves, {})
+        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves, {}, {})
     leaves, structure = flatten(like)
     paths = unique_paths(structure)
     asked = dict(containers(paths_of(outline_of(structure, paths))))
@@ -43,7 +47,8 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
         paths = unique_paths(structure)
     wanted = dict(zip(paths, leaves, strict=True))
     found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
-    unsaved = _unsaved_buffers(wanted, saved, stages)
+    names = Names.of(stages) if stages else _marked_names(leaves, structure)
+    unsaved = _unsaved_buffers(wanted, saved, names)
     found = {path: leaf for path, leaf in found.items() if path not in unsaved}
 
     missing = [path for path in wanted if path not in found and path not in unsaved]
@@ -62,33 +67,64 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
                 "them all, or a dict by index to pick some."
             )
     refuse(faults, "The checkpoint does not fit this tree.")
-    return Match(structure, wanted, found, _tied(wanted, saved, stages))
+    unused = {path: leaf for path, leaf in saved.leaves.items() if path not in wanted and _has_values(leaf)}
+    twins = {other: names.first(other) for other in unused} | _twins(wanted, unused, stages)
+    tied = {other: path for other, path in twins.items() if has_data(wanted.get(path)) and path in saved.leaves}
+    return Match(structure, wanted, found, tied, _kept_buffers(wanted, unused, names))
 
 
-def _unsaved_buffers(wanted: dict[str, Any], saved: Manifest, stages: Sequence[Stage]) -> set[str]:
+def _has_values(saved: Any) -> bool:
+    return isinstance(saved, Entry) and any(piece.file for piece in saved.pieces)
+
+
+def _marked_names(leaves: Sequence[Any], structure: Structure) -> Names:
+    """What the tree itself tells of a module, whose names are the keys of one flat dictionary."""
+    if not any(is_buffer(data_of(leaf)) for leaf in leaves):
+        return Names.of(())
+    keys = ["".join(map(str, keys[-1:])) for keys in structure.keys()]  # noqa: SIM118
+    constant = {key for key, leaf in zip(keys, leaves, strict=True) if is_buffer(data_of(leaf))}
+    return Names.of(())._replace(every=set(keys), constant=constant)
+
+
+def _unsaved_buffers(wanted: dict[str, Any], saved: Manifest, names: Names) -> set[str]:
     """The paths of a module's constant buffers that were not saved. Such a buffer keeps the module's values.
 
-    When format 1 was written, they were not leaves. A run that resumed from it may have saved None for them.
+    When format 1 was written, they were not leaves. A run that resumed from it may have saved None for them. An
+    optimizer has None or blank slots for them.
     """
-    buffers = {path for stage in stages for path in flatten(stage.params)[0] if isinstance(path, OptionalPath)}
-    lacking = [
-        path
-        for path, leaf in wanted.items()
-        if (saved.leaves[path] is None and has_data(leaf) if path in saved.leaves else saved.version == 1)
-    ]
-    return {path for path in lacking if not buffers.isdisjoint(suffixes(path))}
+
+    def is_unsaved(path: str, leaf: Any) -> bool:
+        if path not in saved.leaves:
+            return saved.version == 1
+        there = saved.leaves[path]
+        return there is None if has_data(leaf) else leaf is None and isinstance(there, Entry) and not _has_values(there)
+
+    return {path for path, leaf in wanted.items() if names.name(path) in names.constant and is_unsaved(path, leaf)}
 
 
-def _tied(wanted: dict[str, Any], saved: Manifest, stages: Sequence[Stage]) -> dict[str, str]:
-    aliases = aliases_of(stages)
-    unused = [path for path, leaf in saved.leaves.items() if isinstance(leaf, Entry) and path not in wanted]
-    pairs = [
-        (other, other.removesuffix(name) + aliases[name])
-        for other in unused
-        for name in suffixes(other)
-        if name in aliases
-    ]
-    return {other: path for other, path in pairs if has_data(wanted.get(path)) and path in saved.leaves}
+def _kept_buffers(wanted: dict[str, Any], unused: dict[str, Entry], names: Names) -> dict[str, Tensor]:
+    """Those that were saved beside a module's parameters, all of which are wanted."""
+    counts = Counter(names.prefix(path) for path in wanted if names.name(path) in names.parameters)
+    roots = {prefix for prefix, count in counts.items() if count == len(names.parameters)}
+    buffers = {path: name for path in unused if (name := names.name(path)) in names.constant}
+    return {path: names.saved[name] for path, name in buffers.items() if names.prefix(path) in roots}
+
+
+def _twins(wanted: dict[str, Any], unused: dict[str, Entry], stages: Sequence[Stage]) -> dict[str, str]:
+    """A saved matrix that no stage names may be the untied twin of one that several hand-written stages name."""
+    readers, twins = readers_of(stages), {}
+
+    @cache
+    def unnamed(root: str) -> list[str]:
+        return [other for other in unused if other.startswith(root) and not readers(other.removeprefix(root))]
+
+    for path, leaf in wanted.items() if unused else ():
+        name = next((name for name in suffixes(path) if readers(name) > 1), None)
+        if name is not None and has_data(leaf) and len(shape := shape_of(leaf)) > 1:
+            # One with the same name belongs to a second tree, such as an optimizer's slot.
+            others = [other for other in unnamed(path.removesuffix(name)) if not other.endswith(f".{name}")]
+            twins |= {other: path for other in others if unused[other].shape == shape}
+    return twins
 
 
 def _template(saved: Manifest, path: str) -> Any:

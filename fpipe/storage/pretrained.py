@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ import torch
 from torch import Tensor
 
 from fpipe.errors import Error, nearest
-from fpipe.stages.origin import Origin
-from fpipe.stages.stage import Stage, prefixes
-from fpipe.stages.trees import flatten
+from fpipe.stages.stage import Stage
 from fpipe.storage import files
 from fpipe.storage.blocks import Box, held, shape_of, whole_box
 from fpipe.storage.files import Stored
 from fpipe.storage.manifest import refuse
+from fpipe.storage.names import Names, readers_of
 
 _WAY_OUT = "`rename` turns a name in the files into a path of the tree, and `ignore` lists names to leave out."
 
@@ -38,21 +36,6 @@ def index(places: Sequence[Path], rename: Callable[[str], str], ignore: Sequence
     return found
 
 
-def saved_buffers(stages: Sequence[Stage]) -> dict[str, Tensor]:
-    """The buffers of the stages' module that are leaves or state, with the values that it was built with."""
-    return {name: buffer for origin in _origins(stages) for name, buffer in origin.saved.items()}
-
-
-def aliases_of(stages: Sequence[Stage]) -> dict[str, str]:
-    """From each other name of a tensor that the stages' module ties, to its path."""
-    return {alias: path for origin in _origins(stages) for alias, path in origin.aliases.items()}
-
-
-def _origins(stages: Sequence[Stage]) -> Iterable[Origin]:
-    """One for each module that the stages come from."""
-    return {id(stage.origin.saved): stage.origin for stage in stages if stage.origin}.values()
-
-
 def find(
     stored: Mapping[str, Stored],
     leaves: Mapping[str, Any],
@@ -64,23 +47,23 @@ def find(
 
     `leaves` are those that this process holds, and `paths` those of the whole tree.
     """
-    aliases, buffers = aliases_of(stages), saved_buffers(stages)
+    names = Names.of(stages)
     copies: dict[str, list[str]] = {}  # for each path, the names under which the files have it
     for name in stored:
-        copies.setdefault(aliases.get(name, name), []).append(name)
+        copies.setdefault(names.first(name), []).append(name)
     found = {path: stored[copies[path][0]] for path in leaves if path in copies}
     missing = [path for path in leaves if path not in found]
-    accounted = {*paths, *(name for origin in _origins(stages) for name in origin.unsaved)}
-    accounted |= {
-        name
-        for name in buffers
-        if name in copies and name not in accounted and _holds(stored[copies[name][0]], buffers[name])
-    }
-    unused = {name: stored[names[0]] for name, names in copies.items() if name not in accounted}
+    in_tree, roots = set(paths), set(map(names.prefix, paths))
+    unused, state = {}, []
+    for path in (path for path in copies if path not in in_tree):
+        tensor, name = stored[copies[path][0]], names.name(path) if names.prefix(path) in roots else ""
+        if name not in names.unsaved and not (name in names.saved and _holds(tensor, names.saved[name])):
+            unused[path] = tensor
+            state += [path] * (name in names.saved)
 
-    faults = [*_unloaded_state(unused, buffers), *_misfits(found, leaves)]
+    faults = [*_unloaded_state(state, unused), *_misfits(found, leaves)]
     if missing and not has_initialiser:
-        if buffers.keys() >= set(missing):
+        if all(names.name(path) in names.saved for path in missing):
             faults += ["To keep the module's own values of buffers, pass the source [files, initialiser]."]
         faults += [f"{missing[0]!r} is missing.{nearest(missing[0], stored)}"]
         faults += [f"{path!r} is missing." for path in missing[1:]]
@@ -111,9 +94,9 @@ def _misfits(found: Mapping[str, Stored], leaves: Mapping[str, Any]) -> Iterator
             yield f"{path!r} is {stored.dtype} {stored.shape} in {stored.file}, and {dtype} {shape} here."
 
 
-def _unloaded_state(unused: Mapping[str, Stored], buffers: Container[str]) -> Iterator[str]:
+def _unloaded_state(state: Sequence[str], unused: Iterable[str]) -> Iterator[str]:
     """What `load_state_dict` would give a module, apart from the leaves of its parameter tree."""
-    if state := [name for name in unused if name in buffers]:
+    if state:
         yield (
             f"{state[0]!r} would keep the value that the module was built with. Load the buffers too: "
             "params, state = pipe.init((split.params, split.state), source)."
@@ -151,11 +134,10 @@ def _tied(
     A module knows its other names. For stages written by hand, these are the unused tensors that have the shape of a
     leaf which several stages name.
     """
-    named = Counter(path for stage in stages if stage.origin is None for path in set(flatten(stage.params)[0]))
-    tied = {}
+    tied, readers = {}, readers_of(stages)
     for path, stored in found.items():
         tied[path] = copies[path][1:]
-        if sum(named[prefix] for prefix in prefixes(path)) > 1:
+        if readers(path) > 1:
             tied[path] += [copies[name][0] for name, other in unused.items() if other.shape == stored.shape]
     return tied
 
