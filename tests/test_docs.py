@@ -1,5 +1,7 @@
 """The Python blocks of each page run, in order, and its links lead somewhere."""
 
+import doctest
+import importlib
 import re
 import sys
 import types
@@ -11,6 +13,7 @@ import fpipe as fp
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted((ROOT / "fpipe").rglob("*.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -27,6 +30,13 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("path", [path for path in SOURCES if ">>> " in path.read_text()], ids=lambda path: path.stem)
+def test_docstrings(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed
 
 
 def test_the_reference_has_every_public_name():

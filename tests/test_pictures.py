@@ -8,10 +8,11 @@ import pytest
 
 from fpipe import schedules
 from fpipe.programs import pictures
+from fpipe.programs.charts import Span
 from fpipe.programs.lower import lower
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, simulate
-from fpipe.programs.timeline import Span, Timeline
+from fpipe.programs.timeline import Timeline
 
 SMALL = schedules.one_f_one_b(2, 2)
 SHARDED = Schedule(lower(schedules.zbv(2, 3), sharded=True))

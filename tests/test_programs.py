@@ -11,9 +11,10 @@ from fpipe import schedules
 from fpipe.errors import Error
 from fpipe.programs import passes
 from fpipe.programs.actions import Action, Kind
+from fpipe.programs.charts import Span
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, simulate
-from fpipe.programs.timeline import Span, Timeline
+from fpipe.programs.timeline import Timeline
 
 SENDER, RECEIVER = "0F0 0SEND_F0 0F1 0SEND_F1", "1RECV_F0 1F0 1RECV_F1 1F1"
 

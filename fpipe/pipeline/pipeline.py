@@ -32,13 +32,25 @@ Count = float | Tensor | Sequence[float | Tensor] | None
 
 
 class Pipeline:
-    """Runs `stages` in the order that `schedule` gives, on the ranks of `world`.
+    """Runs a model's stages on several ranks. Every method is collective: all ranks call it, in the same order.
 
-    With more stages than the schedule has slots, neighbours share a slot: evenly, or beginning at the stages in `cuts`.
-    `frozen` lists paths that get no gradient. `sharded` spreads the parameters over the replicas. `jit` traces the
-    stages. `costs`, for each slot, time the transfers, and let microbatches of different sizes steer the order.
+    Args:
+        stages: The model, as `Stage`s in order.
+        schedule: What each rank does, and when. Its own stages are called slots here.
+        world: The ranks, from `fp.connect` or `fp.local`.
+        frozen: Paths of parameters that get no gradient.
+        sharded: Whether to spread the parameters over the data-parallel replicas, FSDP-style.
+        jit: True to trace the stages; "inductor" or "cudagraphs" to compile them too.
+        cuts: The stages at which the slots after the first begin. By default, slots get equal numbers of stages.
+        costs: The times of each slot. They time the transfers, and let microbatches of different sizes steer the order.
 
-    Every method is collective: all ranks call it, in the same order.
+    >>> import fpipe as fp
+    >>> stages = [fp.Stage(lambda w, _, x: w * x, "a"), fp.Stage(lambda w, h, x: fp.Mean((w * h).sum(), len(x)), "b")]
+    >>> with fp.local(2) as world:
+    ...     pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(world.size, microbatches=2), world)
+    ...     params = pipe.shard({"a": torch.tensor(2.0), "b": torch.tensor(3.0)})
+    ...     pipe.value_and_grad(params, torch.ones(4))
+    (tensor(6.), {'a': tensor(3.), 'b': tensor(2.)})
     """
 
     def __init__(
@@ -73,19 +85,24 @@ class Pipeline:
         count: Count = None,
         loss_scale: float = 1.0,
     ) -> tuple[Any, ...]:
-        """`(value, grads)`, and the new state after them if `state` is given.
+        """One training step: `(value, grads)`, and the new state after them if `state` is given.
 
         `value` is what the last stage returns, reduced over the batch. `grads` mirrors `params`.
 
-        The backward starts from `loss_scale` times the loss, and `grads` are divided by it again. `count` is the
-        `fp.Mean`'s count over all microbatches and replicas, or a list with one for each. Most models do not need it;
-        for the others, it saves running the forwards twice.
+        Args:
+            params: This rank's part of the parameters, as `shard`, `init` or `load` returned it.
+            batch: A pytree to cut along dimension 0, or `Microbatches`. All ranks of a replica pass the same.
+            key: An integer that sets the stages' random numbers, such as the step's number.
+            state: The tree that stages with `state=` read and return.
+            count: The loss's count over all microbatches and replicas, or a list with one for each `Mean`. Most models
+                do not need it; for the others, it saves running the forwards twice.
+            loss_scale: A factor on the loss for the backward, by which `grads` are divided again.
         """
         result = self._step(Call("value_and_grad", key, count, loss_scale), params, batch, state)
         return result[:2] if state is None else result[:3]
 
     def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
-        """The value alone, or `(value, state)` if `state` is given. Nothing is kept for a backward."""
+        """The forwards alone: `value`, or `(value, state)` if `state` is given. Arguments as in `value_and_grad`."""
         result = self._step(Call("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
 
@@ -99,7 +116,7 @@ class Pipeline:
         count: Count = None,
         loss_scale: float = 1.0,
     ) -> Any:
-        """The loss as a differentiable scalar, or `(loss, state)` if `state` is given. Options as above."""
+        """A differentiable scalar, or `(loss, state)` if `state` is given. Arguments as in `value_and_grad`."""
         leaves, structure = flatten(params)
         places = [at for at, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
         rest, rest_structure = flatten((batch, state))
@@ -126,13 +143,13 @@ class Pipeline:
         return loss if state is None else (loss, new_state)
 
     def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
-        """Run `value_and_grad`, and return when each compute of each rank ran, in seconds."""
+        """Run `value_and_grad` on these arguments, and return when each compute of each rank ran, in seconds."""
         recorder = self._step(Call("record", key), params, batch, state).recorder
         assert recorder is not None
         return recorder.timeline(self.world)
 
     def shard(self, tree: Tree) -> Tree:
-        """This rank's part of the whole parameters, or of a tree that contains trees like them, on the world's device.
+        """This rank's part of `tree`, on the world's device. It is the whole parameters, or contains trees like them.
 
         A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
         The result shares no memory with `tree`. State needs no sharding.
@@ -152,10 +169,12 @@ class Pipeline:
             return structure.unflatten(own)
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
-        """The whole of any tree that is spread over the ranks, on every rank's device.
+        """The whole of a tree that is spread over the ranks, on every rank's device.
 
-        With `to`, only the process of that number gets it, on its host, and the others get None. It travels leaf by
-        leaf, so no device needs room for it.
+        Args:
+            tree: This rank's part of any tree, such as the parameters or their gradients.
+            to: A process. It alone gets the tree, on its host, and the others get None. The tree travels leaf by leaf,
+                so no device needs room for it.
         """
         with self.world.guard():
             if to is not None and (type(to) is not int or to not in self.world.grid.processes):
@@ -166,7 +185,7 @@ class Pipeline:
             return None if wholes is None else structure.unflatten(wholes)
 
     def global_norm(self, grads: Tree) -> Tensor:
-        """The 2-norm of the whole model's gradients, the same on every rank. A tied leaf counts once."""
+        """The 2-norm of the whole model's `grads`, the same on every rank. A tied leaf counts once."""
         with self.world.guard():
             leaves, structure = flatten(grads)
             layout = self._step.layout("params", structure)
@@ -186,21 +205,25 @@ class Pipeline:
     ) -> Tree:
         """This rank's part of the parameters, made without the rest.
 
-        `shapes` has meta tensors or `torch.Size`s. `source` is an initialiser `fn(path, tensor)`, or safetensors files,
-        whose names `rename` maps to paths. `ignore` has patterns for names in the files that are left out on purpose.
-        For a module with state, `shapes` may be `(split.params, split.state)`.
+        Args:
+            shapes: The whole tree, of meta tensors or `torch.Size`s. For a module with state, it may be
+                `(split.params, split.state)`.
+            source: An initialiser `fn(path, tensor)`, safetensors files, or a list of these.
+            key: An integer that sets the initialiser's random numbers.
+            rename: Maps a name in the files to a path.
+            ignore: Patterns for names in the files that are left out on purpose.
         """
         like = self.shard(storage.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
             return storage.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
 
     def save(self, path: Path, tree: Tree) -> None:
-        """Write a checkpoint of any tree, each rank its own part. It replaces an earlier one only when it is whole."""
+        """Write any `tree` to the folder `path`, each rank its own part. It replaces a checkpoint only once whole."""
         with self._together("save", {}, flatten(tree)[1].paths()):
             storage.save(path, tree, self.world)
 
     def load(self, path: Path, like: Tree) -> Tree:
-        """The leaves of a checkpoint that `like`, this rank's tree, has. The layout that saved it does not matter."""
+        """The leaves that `like`, this rank's tree, has, from the folder `path`. Any layout may have saved them."""
         with self._together("load", {}):
             return storage.load(path, like, self.world, self.stages)
 

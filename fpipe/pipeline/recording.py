@@ -10,7 +10,8 @@ import torch
 
 from fpipe.interpreter.grid import Member
 from fpipe.programs.actions import Action
-from fpipe.programs.timeline import Span, Timeline
+from fpipe.programs.charts import Span
+from fpipe.programs.timeline import Timeline
 from fpipe.worlds.world import World
 
 

@@ -4,23 +4,33 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from fpipe.programs.actions import WAITS, ScheduleError
+from fpipe.programs.charts import Span
 from fpipe.programs.graph import Graph, refuse
 from fpipe.programs.kinds import DEFERRED, SAVED
-from fpipe.programs.timeline import Span, Timeline
+from fpipe.programs.timeline import Timeline
 
-if TYPE_CHECKING:
-    from fpipe.programs.schedule import Schedule
+
+class _Checked(Protocol):
+    """A `Schedule`, which itself needs this module to check for deadlock."""
+
+    @property
+    def graph(self) -> Graph: ...
 
 
 @dataclass(frozen=True)
 class Costs:
     """The time and memory of one microbatch, with an entry per stage, in any units.
 
-    A microbatch holds `held_after_forward` from its F, `held_after_input_grad` from the end of its I, and nothing
-    after its W. B takes as long as I and W. A value arrives on another rank `latency` after it leaves.
+    Args:
+        forward: The time of F.
+        input_grad: The time of I.
+        weight_grad: The time of W. B takes as long as I and W.
+        held_after_forward: What a microbatch holds from its F.
+        held_after_input_grad: What it holds from the end of its I until its W.
+        latency: One number: the time that a value takes to another rank.
     """
 
     forward: Sequence[float]
@@ -71,11 +81,19 @@ def amounts(name: str, values: Any) -> tuple[float, ...]:
     return tuple(value if isinstance(value, int) else float(value) for value in numbers)
 
 
-def simulate(schedule: "Schedule", costs: Costs | None = None, *, scale: Sequence[float] | None = None) -> Timeline:
+def simulate(schedule: _Checked, costs: Costs | None = None, *, scale: Sequence[float] | None = None) -> Timeline:
     """The timeline in which each rank runs its actions in order, each as early as it can.
 
-    Every cost is 1 by default. `scale[microbatch]` multiplies that microbatch's times and memory. Transfers and
-    collectives take none of a rank's time.
+    Transfers and collectives take none of a rank's time.
+
+    Args:
+        schedule: The `Schedule` to play.
+        costs: The times and sizes. Each is 1 by default.
+        scale: For each microbatch, a factor on its times and memory.
+
+    >>> from fpipe import schedules
+    >>> simulate(schedules.one_f_one_b(4, 8))
+    <Timeline of 4 ranks: makespan 33, bubble 27.3%>
     """
     graph = schedule.graph
     costs, scale = fit(graph, costs, scale)

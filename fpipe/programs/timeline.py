@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
-from fpipe.programs.actions import Action
-
-
-class Span(NamedTuple):
-    action: Action
-    start: float
-    end: float
+from fpipe.programs.charts import Chart, Span, svg
 
 
 @dataclass(frozen=True, repr=False)
 class Timeline:
-    """The spans of each rank and, if known, the memory held during each. The figures count computes only."""
+    """When each action ran. The figures count computes only.
+
+    Args:
+        rows: For each rank, its spans: `(action, start, end)`.
+        memory: For each rank, what it holds during each span, if that is known.
+    """
 
     rows: Sequence[Sequence[Span]]
     memory: Sequence[Sequence[float]] | None = None
@@ -61,6 +59,16 @@ class Timeline:
         """The most that each rank holds at once, or nothing if memory is not known."""
         return tuple(max(row, default=0) for row in self.memory or ())
 
+    def chart(self, title: str = "") -> Chart:
+        """The spans, moved to begin at time 0, under a caption with the `title` and the main figures."""
+        zero = min((span.start for row in self.rows for span in row), default=0)
+        rows = [[Span(action, start - zero, end - zero) for action, start, end in row] for row in self.rows]
+        memory = f", peak memory {max(self.peak_memory):g}" if self.peak_memory else ""
+        title = "".join(character if character.isprintable() else " " for character in title)
+        return Chart(
+            f"{title}{': ' if title else ''}makespan {self.makespan:g}, bubble {self.bubble:.1%}{memory}", rows
+        )
+
     def _idle(self, length: float) -> float:
         return max(0.0, 1 - sum(self.busy) / (len(self.rows) * length)) if length else 0.0
 
@@ -69,6 +77,4 @@ class Timeline:
 
     def _repr_svg_(self) -> str | None:
         """The picture that a notebook shows, unless it is so large that it would stall the page."""
-        from fpipe.programs.pictures import svg
-
-        return svg(self) if sum(map(len, self.rows)) <= 20_000 else None
+        return svg([self.chart()], 960) if sum(map(len, self.rows)) <= 20_000 else None

@@ -1,12 +1,13 @@
 """A list scheduler: it plays a step forward in time, and each free rank picks its next action by a policy.
 
-A microbatch passes the `lanes`, which are every stage's F and then every stage's I. A lane takes its microbatches in
+A microbatch makes *hops*, which are every stage's F and then every stage's I. A hop takes its microbatches in
 order. A W fills a gap, or runs once a forward needs its memory.
 """
 
 import heapq
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from fpipe.programs.passes import fuse_backward
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 
-Keys = Sequence[Sequence[float]]  # By lane and microbatch: the time at which the action is due.
+Keys = Sequence[Sequence[float]]  # By hop and microbatch: the time at which the action is due.
 ROUNDING = 1 + 1e-9
 
 
@@ -50,7 +51,7 @@ class Problem:
     def _idle(self, rank: int) -> float:
         """A rank waits for its first F. Until its first I it can run only forwards, and only those that fit."""
         own, forward, held = self.stages[rank], self.costs.forward, self.costs.held_after_forward
-        first_f, first_i = (self.offsets[lane] * min(1, *self.scale) for lane in (own[0], -2 - own[-1]))
+        first_f, first_i = (self.offsets[hop] * min(1, *self.scale) for hop in (own[0], -2 - own[-1]))
         fitting = max(self.limits[rank] / held[s] * forward[s] if held[s] and forward[s] else inf for s in own)
         idle = max(first_f, first_i - min(fitting, sum(forward[s] for s in own) * sum(self.scale)))
         return max(0, idle - self.offsets[own[0]] * max(1, *self.scale)) if self.span else idle
@@ -75,7 +76,7 @@ class Policy(NamedTuple):
     backfill: bool  # It fills a gap with an I from outside the window.
 
 
-class Outcome(NamedTuple):
+class Trial(NamedTuple):
     """`time` is infinite if the keys deadlock. `total`, the sum of all ranks' times, breaks ties."""
 
     time: float
@@ -88,95 +89,150 @@ class Outcome(NamedTuple):
         return fuse_backward(Schedule(rows))
 
 
-def play(problem: Problem, keys: Keys, policy: Policy) -> Outcome:
+def play(problem: Problem, keys: Keys, policy: Policy) -> Trial:
     """One step, within the memory limits. With an infinite window it always ends."""
-    costs, scale, limits, lengths = problem.costs, problem.scale, problem.limits, problem.lengths
-    after_f, after_i, weight_grad = costs.held_after_forward, costs.held_after_input_grad, costs.weight_grad
-    stages, count = costs.stages, len(limits)
-    last = 2 * stages - 1
-    window = policy.window * problem.period if policy.window < inf else inf
-    aim = problem.bound + policy.aim
-    before = [0, *accumulate(scale)]
-    # Each of a rank's lanes, with the one before it on that rank. Lane -1 stands for the batch.
-    lanes = [list(pairwise([-1, *own, *(last - s for s in reversed(own))])) for own in problem.stages]
-    done = [0] * (last + 1) + [len(scale)]
-    arrivals = [[inf if lane else 0] * len(scale) for lane in range(last + 2)]
-    starts: list[list[float]] = [[] for _ in lengths]
-    rows: list[list[tuple[int, Kind, int]]] = [[] for _ in limits]
-    owed: list[deque[tuple[float, int, int]]] = [deque() for _ in limits]  # Each W's length, stage and microbatch.
-    held, freeable, free_at, wake_at = [0.0] * count, [0.0] * count, [0.0] * count, [0.0] * count
-    ends = [load * before[-1] for load in problem.loads]  # When each rank ends if it never idles again.
+    game = _Game(problem, keys, policy)
+    while game.wake_ups:
+        now, number = heapq.heappop(game.wake_ups)
+        if now == (rank := game.ranks[number]).wake_at:
+            game.act(rank, now)
+    ends = [rank.end for rank in game.ranks]
+    finished = game.done[len(problem.lengths) - 1] == len(problem.scale)
+    return Trial(max(ends) if finished else inf, sum(ends), game.starts, [rank.row for rank in game.ranks])
 
-    def admits(rank: int, m: int, need: float) -> bool:
-        """Whether a forward fits once the Ws have run, and leaves older microbatches room for their later stages."""
-        own, room = problem.stages[rank], limits[rank] - need
-        if held[rank] - freeable[rank] > room:
-            return False
-        if m <= (oldest := done[own[-1]]):
-            return True
-        for s in own:
-            if done[s] > oldest:
-                room -= after_f[s] * (before[done[s]] - before[oldest + 1])
-        return problem.footprints[rank] * max(scale[oldest:m]) <= room
 
-    events = [(0.0, rank) for rank in range(count)]
-    while events:
-        now, rank = heapq.heappop(events)
-        if now != wake_at[rank]:
-            continue
-        options = []
-        for earlier, lane in lanes[rank]:
-            if (m := done[lane]) < done[earlier]:
-                need = (after_f[lane] if lane < stages else after_i[last - lane] - after_f[last - lane]) * scale[m]
-                if lane >= stages or admits(rank, m, need):
-                    options.append((keys[lane][m], -lane, m, need))
-        options.sort()
-        chosen, cramped, soonest = False, False, inf
-        spare = free_at[rank] + aim - ends[rank]  # Until when the rank can afford to idle.
-        for key, lane, m, need in options:
-            lane = -lane
-            arrival, fits_gap = arrivals[lane][m], now + lengths[lane] * scale[m] <= soonest
-            if key > options[0][0] + window:
-                if not (policy.backfill and lane >= stages and arrival <= now and fits_gap and soonest < inf):
+@dataclass(slots=True)
+class _Rank:
+    number: int
+    hops: list[tuple[int, int]]  # each of its hops, after its own one before that; -1 stands for the batch
+    limit: float
+    end: float  # when it ends if it never idles again
+    held: float = 0
+    freeable: float = 0  # the part of `held` that the owed Ws would free
+    free_at: float = 0
+    wake_at: float = 0
+    owed: deque[tuple[float, int, int]] = field(default_factory=deque)  # each W's length, stage and microbatch
+    row: list[tuple[int, Kind, int]] = field(default_factory=list)
+
+
+# An F or I that a rank could run next: its key, its hop negated, its microbatch and the memory that it adds.
+_Option = tuple[float, int, int, float]
+
+
+class _Game:
+    """A step, part-way played."""
+
+    def __init__(self, problem: Problem, keys: Keys, policy: Policy) -> None:
+        self._problem, self._keys, self._policy = problem, keys, policy
+        self._costs, self._scale, self._stages = problem.costs, problem.scale, problem.costs.stages
+        self._last = last = 2 * self._stages - 1
+        self._window = policy.window * problem.period if policy.window < inf else inf
+        self._aim = problem.bound + policy.aim
+        self._before = [0, *accumulate(problem.scale)]  # the size of all earlier microbatches
+        self._arrivals = [[inf if hop else 0] * len(problem.scale) for hop in range(last + 2)]
+        self.done = [0] * (last + 1) + [len(problem.scale)]  # how many microbatches each hop has taken
+        self.starts: list[list[float]] = [[] for _ in problem.lengths]
+        self.ranks = [
+            _Rank(
+                number, list(pairwise([-1, *own, *(last - s for s in reversed(own))])), limit, load * self._before[-1]
+            )
+            for number, (own, limit, load) in enumerate(zip(problem.stages, problem.limits, problem.loads, strict=True))
+        ]
+        self.wake_ups = [(0.0, rank.number) for rank in self.ranks]
+
+    def act(self, rank: _Rank, now: float) -> None:
+        """Let a free rank run an F or I, else a W, or else sleep."""
+        spare = rank.free_at + self._aim - rank.end  # Until when the rank can afford to idle.
+        option, cramped, soonest = self._choose(rank, now, spare)
+        if option:
+            end = self._run_hop(rank, now, option)
+        elif rank.owed and (cramped or soonest > spare or soonest - now >= self._policy.gap * rank.owed[0][0]):
+            end = self._run_weight_gradient(rank, now)
+        else:
+            self._wake(rank, soonest)
+            return
+        if len(rank.row) > 1 or not self._problem.span:
+            rank.end += now - rank.free_at
+            self._aim = max(self._aim, rank.end)
+        rank.free_at = end
+        self._wake(rank, end)
+
+    def _wake(self, rank: _Rank, time: float) -> None:
+        rank.wake_at = time
+        if time < inf:
+            heapq.heappush(self.wake_ups, (time, rank.number))
+
+    def _choose(self, rank: _Rank, now: float, spare: float) -> tuple[_Option | None, bool, float]:
+        """The option to run now, whether one lacks memory, and when the first of those that have not arrived will."""
+        policy, options = self._policy, self._options(rank)
+        cramped, soonest = False, inf
+        for option in options:
+            key, negated, m, need = option
+            hop = -negated
+            arrival, fits_gap = self._arrivals[hop][m], now + self._problem.lengths[hop] * self._scale[m] <= soonest
+            if key > options[0][0] + self._window:
+                if not (policy.backfill and hop >= self._stages and arrival <= now and fits_gap and soonest < inf):
                     continue
             elif policy.patient and soonest <= spare and not fits_gap:
                 continue
-            tight = held[rank] + need > limits[rank]
+            tight = rank.held + need > rank.limit
             cramped |= tight and arrival < inf
             if arrival <= now:
-                chosen = not (tight and owed[rank])
-                break
+                return None if tight and rank.owed else option, cramped, soonest
             soonest = min(soonest, arrival)
+        return None, cramped, soonest
 
-        if chosen:
-            stage, end = min(lane, last - lane), now + lengths[lane] * scale[m]
-            kind = F if lane < stages else I if problem.split and not tight else B
-            held[rank] += -after_f[stage] * scale[m] if kind is B else need
-            if kind is B:
-                end += weight_grad[stage] * scale[m]
-            elif kind is I:
-                owed[rank].append((weight_grad[stage] * scale[m], stage, m))
-                freeable[rank] += after_i[stage] * scale[m]
-            done[lane] += 1
-            starts[lane].append(now)
-            arrivals[lane + 1][m] = arrival = end + problem.delays[lane]
-            if lane < last and (to := problem.ranks[lane + 1]) != rank and wake_at[to] > max(arrival, free_at[to]):
-                wake_at[to] = max(arrival, free_at[to])
-                heapq.heappush(events, (wake_at[to], to))
-        elif owed[rank] and (cramped or soonest > spare or soonest - now >= policy.gap * owed[rank][0][0]):
-            (length, stage, m), kind = owed[rank].popleft(), W
-            end = now + length
-            held[rank] -= after_i[stage] * scale[m]
-            freeable[rank] -= after_i[stage] * scale[m]
-        else:
-            wake_at[rank] = soonest
-            if soonest < inf:
-                heapq.heappush(events, (soonest, rank))
-            continue
-        if rows[rank] or not problem.span:
-            ends[rank] += now - free_at[rank]
-            aim = max(aim, ends[rank])
-        rows[rank].append((stage, kind, m))
-        free_at[rank] = wake_at[rank] = end
-        heapq.heappush(events, (end, rank))
-    return Outcome(max(ends) if done[last] == len(scale) else inf, sum(ends), starts, rows)
+    def _options(self, rank: _Rank) -> list[_Option]:
+        """The next microbatch of each of the rank's hops, in the order in which they are due."""
+        after_f, after_i, done = self._costs.held_after_forward, self._costs.held_after_input_grad, self.done
+        options = []
+        for earlier, hop in rank.hops:
+            if (m := done[hop]) < done[earlier]:
+                is_forward, stage = hop < self._stages, self._last - hop
+                need = (after_f[hop] if is_forward else after_i[stage] - after_f[stage]) * self._scale[m]
+                if not is_forward or self._admits(rank, m, need):
+                    options.append((self._keys[hop][m], -hop, m, need))
+        options.sort()
+        return options
+
+    def _admits(self, rank: _Rank, m: int, need: float) -> bool:
+        """Whether a forward fits once the Ws have run, and leaves older microbatches room for their later stages."""
+        own, room, done = self._problem.stages[rank.number], rank.limit - need, self.done
+        if rank.held - rank.freeable > room:
+            return False
+        if m <= (oldest := done[own[-1]]):
+            return True
+        for stage in own:
+            if done[stage] > oldest:
+                room -= self._costs.held_after_forward[stage] * (self._before[done[stage]] - self._before[oldest + 1])
+        return self._problem.footprints[rank.number] * max(self._scale[oldest:m]) <= room
+
+    def _run_hop(self, rank: _Rank, now: float, option: _Option) -> float:
+        """Run an F or I, or a B if there is no room to defer the W. Returns when it ends."""
+        problem, costs, (_, negated, m, need) = self._problem, self._costs, option
+        hop, size = -negated, self._scale[m]
+        stage, end = min(hop, self._last - hop), now + problem.lengths[hop] * size
+        kind = F if hop < self._stages else I if problem.split and rank.held + need <= rank.limit else B
+        rank.held += -costs.held_after_forward[stage] * size if kind is B else need
+        if kind is B:
+            end += costs.weight_grad[stage] * size
+        elif kind is I:
+            rank.owed.append((costs.weight_grad[stage] * size, stage, m))
+            rank.freeable += costs.held_after_input_grad[stage] * size
+        rank.row.append((stage, kind, m))
+        self.done[hop] += 1
+        self.starts[hop].append(now)
+        self._arrivals[hop + 1][m] = arrival = end + problem.delays[hop]
+        if hop < self._last and (other := self.ranks[problem.ranks[hop + 1]]) is not rank:
+            ready = max(arrival, other.free_at)
+            if ready < other.wake_at:
+                self._wake(other, ready)
+        return end
+
+    def _run_weight_gradient(self, rank: _Rank, now: float) -> float:
+        length, stage, m = rank.owed.popleft()
+        freed = self._costs.held_after_input_grad[stage] * self._scale[m]
+        rank.held -= freed
+        rank.freeable -= freed
+        rank.row.append((stage, W, m))
+        return now + length

@@ -12,7 +12,7 @@ from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
 from fpipe.schedules import looped, v_shaped
-from fpipe.schedules.greedy import ROUNDING, Keys, Outcome, Policy, Problem, play
+from fpipe.schedules.greedy import ROUNDING, Keys, Policy, Problem, Trial, play
 from fpipe.schedules.phases import check_counts
 
 _EAGER = Policy(inf, 0, 0, False, False)
@@ -27,8 +27,8 @@ _POLICIES = (
 _SHARES = 0.5, 0.7, 0.8, 0.9, 0.95
 
 
-class _Trial(NamedTuple):
-    outcome: Outcome
+class _Candidate(NamedTuple):
+    trial: Trial
     keys: Keys
     policy: Policy
 
@@ -117,38 +117,38 @@ def _starts(problem: Problem, timeline: Timeline) -> Keys:
     return keys
 
 
-def _tune(problem: Problem, seeds: list[Keys], runs: int) -> Outcome:
+def _tune(problem: Problem, seeds: list[Keys], runs: int) -> Trial:
     """Try each policy on each seed, then a range of aims, and then random changes to the best."""
     seeds = [*seeds[:1], problem.periodic(1), *seeds[1:], problem.periodic(1.15), problem.periodic(0.6)]
-    best = _Trial(play(problem, seeds[0], _EAGER), seeds[0], _EAGER)
+    best = _Candidate(play(problem, seeds[0], _EAGER), seeds[0], _EAGER)
 
-    def trials() -> Iterator[tuple[Policy, Keys]]:
+    def settings() -> Iterator[tuple[Policy, Keys]]:
         for policy, keys in islice(product(_POLICIES, seeds), runs // 2):
-            yield policy._replace(aim=policy.aim * (best.outcome.time - problem.bound)), keys
+            yield policy._replace(aim=policy.aim * (best.trial.time - problem.bound)), keys
         for share, (policy, keys) in product(_SHARES, [(_POLICIES[0], seeds[0]), (best.policy, best.keys)]):
-            yield policy._replace(aim=share * (best.outcome.time - problem.bound), patient=True), keys
+            yield policy._replace(aim=share * (best.trial.time - problem.bound), patient=True), keys
         random = Random(0)
         while True:
             yield _vary(problem, best, random)
 
-    for policy, keys in islice(trials(), runs):
-        if best.outcome.time <= problem.bound * ROUNDING:
+    for policy, keys in islice(settings(), runs):
+        if best.trial.time <= problem.bound * ROUNDING:
             break
-        if (outcome := play(problem, keys, policy))[:2] <= best.outcome[:2]:
-            best = _Trial(outcome, keys, policy)
-    return best.outcome
+        if (trial := play(problem, keys, policy))[:2] <= best.trial[:2]:
+            best = _Candidate(trial, keys, policy)
+    return best.trial
 
 
-def _vary(problem: Problem, best: _Trial, random: Random) -> tuple[Policy, Keys]:
-    """Change the policy, or shift a block of lanes and microbatches in time."""
-    keys = random.choice([best.keys, best.outcome.starts])
+def _vary(problem: Problem, best: _Candidate, random: Random) -> tuple[Policy, Keys]:
+    """Change the policy, or shift a block of hops and microbatches in time."""
+    keys = random.choice([best.keys, best.trial.starts])
     if random.random() < 0.4:
-        aims = [share * (best.outcome.time - problem.bound) for share in (0, 10, *_SHARES)]
+        aims = [share * (best.trial.time - problem.bound) for share in (0, 10, *_SHARES)]
         pairs = zip(best.policy, [(0, 0.25, 0.5, 1, inf), (0, 0.5, 1), aims, (False, True), (False, True)], strict=True)
         return Policy._make(random.choice(among) if random.random() < 0.4 else old for old, among in pairs), keys
-    lanes, count = len(keys), len(problem.scale)
-    turns = sorted({n * lanes // 4 for n in range(5)})
-    first, stop = sorted(random.sample(random.choice([turns, range(lanes + 1)]), 2))
+    hops, count = len(keys), len(problem.scale)
+    turns = sorted({n * hops // 4 for n in range(5)})
+    first, stop = sorted(random.sample(random.choice([turns, range(hops + 1)]), 2))
     some = range(*sorted(random.sample(range(count + 1), 2))) if random.random() < 0.3 else range(count)
     shift = random.choice([-0.8, -0.4, -0.2, 0.2, 0.4, 0.8]) * problem.period
     shifted = [[key + shift * (m in some) for m, key in enumerate(row)] for row in keys[first:stop]]

@@ -31,5 +31,5 @@ def steer(
     limits = [peak * max(scale) for peak in simulate(schedule, costs).peak_memory]
     split = any(action.kind is I for action in schedule.graph.actions)
     problem = Problem(costs, schedule.placement, [scale[m] for m in order], limits, split=split)
-    outcome = play(problem, problem.periodic(1), _POLICY)
-    return outcome.schedule(order) if outcome.time * ROUNDING < plain else schedule, scale
+    trial = play(problem, problem.periodic(1), _POLICY)
+    return trial.schedule(order) if trial.time * ROUNDING < plain else schedule, scale

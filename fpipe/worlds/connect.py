@@ -32,9 +32,16 @@ def connect(
 ) -> Iterator[World]:
     """The world of this torchrun job, or of the initialised process group, or of this process alone.
 
-    The processes form `replicas` pipelines. Or a `DeviceMesh` lays them out: its dimension "pp" is the pipeline, "dp"
-    the replicas, and any others are for the stages' own use. `timeout` is the longest, in seconds, that a rank waits
-    for the others to connect, or while none of them makes progress.
+    Args:
+        replicas: The number of data-parallel copies of the pipeline, among which the processes are divided.
+        mesh: A `DeviceMesh` that lays the processes out instead. Its dimension "pp" is the pipeline, "dp" the replicas,
+            and any others are for the stages' own use, such as tensor parallelism.
+        device: "cpu" or "cuda". By default, each process takes a GPU if there are any.
+        timeout: The longest, in seconds, that a rank waits for the others to connect, or while none makes progress.
+
+    >>> with connect(device="cpu") as world:
+    ...     world.size, world.rank
+    (1, 0)
     """
     adopted = dist.is_available() and dist.is_initialized()
     count = dist.get_world_size() if adopted else int(os.environ.get("WORLD_SIZE", 1))

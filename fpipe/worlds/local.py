@@ -28,10 +28,16 @@ Post = Send | Recv | Collective | Exchange
 
 @contextmanager
 def local(ranks: int, *, replicas: int = 1, device: torch.device | str | None = None) -> Iterator[World]:
-    """A world of `replicas` pipelines of `ranks` ranks, all in this process.
+    """A world that is all in this process, which has every leaf and passes the batch of all replicas together.
 
-    This process has every leaf, and passes the batch of all replicas together. Parameters stay on their device unless
-    `device` is given.
+    Args:
+        ranks: The number of ranks in one pipeline.
+        replicas: The number of data-parallel copies of the pipeline.
+        device: Where to run. By default, the parameters stay where they are.
+
+    >>> with local(4, replicas=2) as world:
+    ...     world.size, world.replicas, world.processes
+    (4, 2, 1)
     """
     if not all(isinstance(count, int) and count >= 1 for count in (ranks, replicas)):
         raise Error(f"A world needs at least one rank and one replica, not {ranks!r} and {replicas!r}.")

@@ -1,0 +1,96 @@
+"""Rows of timed actions, ready to draw, and their picture as SVG."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from typing import NamedTuple
+
+from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, W
+
+# A light and a dark shade for each compute. A rank's stages take them in turn.
+_FILLS: Mapping[str, tuple[str, str]] = {
+    F: ("#9ecbf5", "#2a6cb5"),
+    B: ("#a5dba0", "#2f7d3a"),
+    I: ("#ffd08a", "#b85f00"),
+    W: ("#d7bdf0", "#7a4aab"),
+}
+_OWN_FILLS = "#d9d9d9", "#555555"  # for the user's kinds
+MARKS: Mapping[str, str] = {Kind.UNSHARD: "U", Kind.RESHARD: "R", Kind.REDUCE_GRAD: "G"}
+_LEFT, _ROW = 56, 22  # Pixels.
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+class Chart(NamedTuple):
+    caption: str
+    rows: Sequence[Sequence[Span]]  # from time 0
+
+
+def svg(charts: Sequence[Chart], width: int) -> str:
+    """A bar per compute, with its microbatch. Below a row, grey marks are transfers and letters are collectives."""
+    scale = (width - _LEFT - 24) / extent(charts)[0]
+    parts, y = [], 6
+    for caption, rows in charts:
+        parts.append(_text(6, y + 14, caption, 'font-size="13"'))
+        y += _ROW
+        for rank, row in enumerate(rows):
+            parts += [_text(6, y + 15, f"rank {rank}"), *_svg_row(row, y, scale)]
+            y += _ROW + (2 if all(span.action.is_compute for span in row) else 18)
+        y += 8
+    legend = {F: "F forward", B: "B backward", I: "I input gradient", W: "W weight gradient"}
+    for n, (kind, name) in enumerate(legend.items()):
+        parts += _legend(_LEFT + 140 * n, y, _FILLS[kind], name)
+    kinds = {span.action.kind for chart in charts for row in chart.rows for span in row}
+    if kinds & COLLECTIVES:
+        parts.append(_text(_LEFT + 580, y + 10, "U unshard, R reshard, G reduce gradient"))
+    if own := sorted(kind for kind in kinds if not isinstance(kind, Kind)):
+        y += 18
+        parts += _legend(_LEFT, y, _OWN_FILLS, ", ".join(own))
+    size = f'width="{width}" height="{y + 20}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {y + 20}"'
+    return "\n".join(
+        [f'{head} font-family="sans-serif" font-size="11">', f'<rect {size} fill="#fff"/>', *parts, "</svg>"]
+    )
+
+
+def extent(charts: Sequence[Chart]) -> tuple[float, float]:
+    """The latest end, and the length of the shortest compute that takes time."""
+    spans = [span for chart in charts for row in chart.rows for span in row]
+    lengths = (end - start for action, start, end in spans if action.is_compute and end > start)
+    return max((span.end for span in spans), default=0) or 1, min(lengths, default=1)
+
+
+def shaded(row: Sequence[Span]) -> Iterator[tuple[Span, int]]:
+    shade = {stage: n % 2 for n, stage in enumerate(sorted({span.action.stage for span in row}))}
+    return ((span, shade[span.action.stage]) for span in row)
+
+
+def _svg_row(row: Sequence[Span], y: int, scale: float) -> Iterator[str]:
+    mark = 0.0
+    for (action, start, end), dark in shaded(row):
+        x, length, tip = _LEFT + start * scale, (end - start) * scale, f"{action}: {start:g} to {end:g}"
+        if action.is_compute:
+            yield _bar(x, y, max(length - 0.6, length / 2) or 1, _ROW, _FILLS.get(action.kind, _OWN_FILLS)[dark], tip)
+            if length >= 6.5 * len(label := str(action.microbatch)):
+                style = f'text-anchor="middle" pointer-events="none" fill="{"#fff" if dark else "#000"}"'
+                yield _text(x + length / 2, y + 15, label, style)
+        else:
+            yield _bar(x - 1, y + _ROW + 1, length + 2, 3, "#c22" if action.kind in COLLECTIVES else "#888", tip)
+        if action.kind in COLLECTIVES:
+            mark = max(x - 3, mark + 8)
+            yield _text(mark, y + _ROW + 14, MARKS[action.kind], 'font-size="10" fill="#c22"')
+
+
+def _legend(x: int, y: int, fills: Sequence[str], name: str) -> list[str]:
+    return [*(_bar(x + 10 * dark, y, 10, 12, fill) for dark, fill in enumerate(fills)), _text(x + 25, y + 10, name)]
+
+
+def _bar(x: float, y: int, width: float, height: int, fill: str, tip: str = "") -> str:
+    return f'<rect x="{x:.2f}" y="{y}" width="{width:.2f}" height="{height}" fill="{fill}"><title>{tip}</title></rect>'
+
+
+def _text(x: float, y: int, text: str, style: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y}" {style}>{escape(text)}</text>'
