@@ -1,6 +1,7 @@
 """What a module leaves in attributes, helper objects and globals: the plain module's result, or a refusal."""
 
 import itertools
+import random
 import types
 
 import numpy as np
@@ -16,6 +17,8 @@ from fpipe.modules.tape import Run
 
 NOTES = {}
 CALLS = 0
+FLAGS = {"small": False}
+PYTHONS, NUMPYS = random.Random(0), np.random.default_rng(0)
 
 
 def block(body, **attributes):
@@ -103,7 +106,35 @@ def remembers_its_state():
     return layer
 
 
+def sticks_in_a_helper(self, y):
+    if len(y) == 3:
+        self.helper.small = True
+    return y * (2 if self.helper.small else 1)
+
+
+def sticks_globally(self, y):
+    if len(y) == 3:
+        FLAGS["small"] = True
+    return y * (2 if FLAGS["small"] else 1)
+
+
+def counts_in_a_table(self, y):
+    self.helper.seen[7] += 1
+    return y * (1 + (self.helper.seen[7] > 99))
+
+
+def with_helper(body, **attributes):
+    return lambda: block(body, helper=types.SimpleNamespace(**attributes))
+
+
 HIDDEN_STATE = {
+    "the example's flag in a helper": (with_helper(sticks_in_a_helper, small=False), "small' before this call"),
+    "a global flag for the example": (lambda: block(sticks_globally), r"small'\]\" before this call has set"),
+    "a long list": (with_helper(counts_in_a_table, seen=[0] * 5000), r"helper\.seen"),
+    "a large array": (with_helper(counts_in_a_table, seen=np.zeros(5000)), r"helper\.seen"),
+    "a list's iterator": (lambda: block(lambda self, y: y * next(self.rates), rates=iter([1] * 99)), "rates"),
+    "Python's generator": (lambda: block(lambda _, y: y * (PYTHONS.random() < 0.999)), "draws from 'PYTHONS'"),
+    "NumPy's generator": (lambda: block(lambda _, y: y * (NUMPYS.random() < 0.999)), "draws from 'NUMPYS'"),
     "from the first batch": (lambda: set_once(lambda _, y: y.detach().std()), "kept"),
     "a number from the first batch": (lambda: set_once(lambda _, y: y.std().item()), "kept"),
     "through a list": (lambda: set_once(lambda _, y: torch.tensor(y.abs().amax(0).tolist())), "kept"),
@@ -131,6 +162,7 @@ HIDDEN_STATE = {
 @pytest.mark.parametrize("layer", "bd")
 def test_state_that_is_not_a_buffer_is_refused_by_name(name, layer):
     make, place = HIDDEN_STATE[name]
+    FLAGS["small"] = False
     with pytest.raises(fp.Error, match=place):
         piped(fp.from_module(Net(chain, **{layer: make()}), loss_fn, batches()[0], cuts=CUTS), batches())
     assert CALLS == 0
@@ -160,7 +192,19 @@ def makes_a_layer(self, y):
     return self.activation(y) * self.alias
 
 
+def notes_in_a_helper(self, y):
+    self.helper.rows, FLAGS["odd"] = len(y), len(y) % 2 == 1
+    return y * self.helper.rows + FLAGS["odd"]
+
+
+def reseeds(self, y):
+    PYTHONS.seed(len(y))
+    return y * PYTHONS.random()
+
+
 HARMLESS = {
+    "a helper that every call sets": with_helper(notes_in_a_helper, rows=0),
+    "a generator that every call seeds": lambda: block(reseeds),
     "a layer that is made on demand": lambda: block(makes_a_layer, activation=None, alias=None),
     "a table that grows": lambda: block(grows, rows=0, table=None),
     "tables by shape": lambda: block(by_shape, helper=types.SimpleNamespace(tables={})),
@@ -230,14 +274,21 @@ class Looped(nn.Module):
         return x
 
 
-def test_a_deep_model_is_right_and_its_replays_grow_linearly(monkeypatch):
+def test_a_deep_model_is_right():
     check(Looped(40), loss_fn, batches(), "layers.*", ["1f1b"])
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_the_replays_of_a_deep_model_grow_linearly(monkeypatch, hooks):
     replay, replays = Run._replay, []
     monkeypatch.setattr(Run, "_replay", lambda *args: replays.append(None) or replay(*args))
     counts = []
     for depth in (60, 240):
         replays.clear()
-        fp.from_module(nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))), loss_fn, batches()[0])
+        module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+        for layer in module if hooks else ():
+            layer.register_forward_hook(lambda *_: None)
+        fp.from_module(module, loss_fn, batches()[0])
         counts.append(len(replays))
     assert counts[1] < 5 * counts[0]
 

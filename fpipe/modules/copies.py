@@ -36,6 +36,11 @@ class Node:
     containers: tuple[str, ...]
     nested: tuple[str, ...]  # containers that hold others
 
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Modules of one kind run the same code."""
+        return type(self.module), len(self.module._forward_pre_hooks), len(self.module._forward_hooks)
+
 
 class Attribute(NamedTuple):
     """An attribute of a submodule, a parameter or a buffer. `table` is the dict of a module that has it, if any."""

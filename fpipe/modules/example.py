@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy as shallow_copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -106,8 +106,10 @@ class Example:
             first = self.run(loss_fn, cached=first.observer, state=first.changed)
         self._find_made_from_data(loss_fn, first)
         leftovers, stable = examine(first.left, lambda left: self._rerun(loss_fn, first, left))
-        for attribute in self._set_before_read(loss_fn, first):
+        unset = self._set_before_read(loss_fn, first, stable)
+        for attribute in (place for place in unset if isinstance(place, Attribute)):
             self.blueprint.unset(attribute)
+        leftovers = replace(leftovers, unset=[place for place in unset if isinstance(place, Variable)])
         # A submodule that leaves a Python value outside itself must run in later stages too, so find which ones do.
         side = {
             p.holder for p in stable if isinstance(p, Variable) and not any(True for _ in tensors_in(first.left[p]))
@@ -181,18 +183,19 @@ class Example:
         for place in (place for place in constant if after.get(place, before[place]) != before[place]):
             first.observer.sources.update(dict.fromkeys(tensors_in(constant[place]), Source.THIS_CALL))
 
-    def _set_before_read(self, loss_fn: LossFn, first: Whole) -> list[Attribute]:
-        """The attributes whose earlier value the example does not use. Another batch that does needs hidden state."""
+    def _set_before_read(self, loss_fn: LossFn, first: Whole, stable: Sequence[Place]) -> list[Place]:
+        """The places whose earlier value the example does not use. Another batch that does needs hidden state."""
 
-        def replaces(attributes: Sequence[Attribute]) -> bool:
+        def replaces(places: Sequence[Place]) -> bool:
             try:
-                again = self.run(loss_fn, {each: Unset(each.name) for each in attributes}, cached=first.observer)
+                again = self.run(loss_fn, {each: Unset(each.name) for each in places}, cached=first.observer)
             except Exception:
                 return False
-            kept = any(isinstance(again.left.get(each), Unset) for each in attributes)
+            kept = any(isinstance(again.left.get(each), Unset) for each in places)
             return again.outcome == first.outcome and not kept
 
-        found = [place for place in first.left if isinstance(place, Attribute) and self.blueprint.can_unset(place)]
+        found: list[Place] = [p for p in first.left if isinstance(p, Attribute) and self.blueprint.can_unset(p)]
+        found += [p for p in stable if isinstance(p, Variable) and self.surroundings.can_unset(p, first.left[p])]
         return found if not found or replaces(found) else chosen(found, replaces)
 
     def _rerun(self, loss_fn: LossFn, first: Whole, left: Left) -> Rerun:

@@ -37,13 +37,13 @@ def fit(example: Example, model: Model, layout: Layout, whole: Whole) -> Model:
 def _groups(example: Example, layout: Layout, whole: Whole) -> list[range]:
     """The stages that run together. A replay at every cut would take time that is quadratic in the depth.
 
-    So a deep model is replayed at each new kind of cut and at a few more, unless it has hooks or sets variables,
-    through which any one submodule might reach another.
+    So a deep model is replayed at each new kind of cut and at a few more, unless its forward registers hooks or sets
+    variables, through which any one submodule might reach another.
     """
     count, nodes = len(layout.names), example.blueprint.nodes
     starts = set(range(count))
-    if not (whole.hooks or example.blueprint.hooks or any(isinstance(place, Variable) for place in whole.left)):
-        kinds = [None, *(tuple(type(nodes[inner].module) for inner in nodes[name].within) for name in layout.names[1:])]
+    if not (whole.hooks or any(isinstance(place, Variable) for place in whole.left)):
+        kinds = [None, *(tuple(nodes[inner].kind for inner in nodes[name].within) for name in layout.names[1:])]
         firsts = {pair: stage for stage, pair in reversed(list(enumerate(pairwise(kinds), 1)))}
         starts = {*range(0, count, count // _REPLAYS + 1), *firsts.values(), count - 1}
     return [range(start, stop) for start, stop in pairwise([*sorted(starts), count])]

@@ -5,7 +5,8 @@ submodules. The example runs again on what it left, also with those values alter
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,8 @@ import torch
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Attribute
 from fpipe.modules.tape import ANOTHER_EXAMPLE
-from fpipe.modules.variables import CONTENTS, Snapshot, Variable
+from fpipe.modules.values import Unset
+from fpipe.modules.variables import CONTENTS, Draws, Snapshot, Variable
 
 Place = Attribute | Variable
 P = TypeVar("P", bound=Place)
@@ -37,6 +39,20 @@ class Leftovers:
 
     known: frozenset[Any] = frozenset()  # the identity of each place that the example changed
     settled: Mapping[Any, Any] = field(default_factory=dict)  # those that later calls read, with their only value
+    unset: Sequence[Variable] = ()  # those that the example sets before it reads them
+
+    @contextmanager
+    def during_call(self) -> Iterator[None]:
+        """A call that reads one of `unset` before it sets it fails. One that it does not set keeps its value."""
+        earlier = {variable: variable.get() for variable in self.unset}
+        for variable in earlier:
+            variable.set(Unset(variable.name))
+        try:
+            yield
+        finally:
+            for variable, value in earlier.items():
+                if isinstance(variable.get(), Unset):
+                    variable.set(value)
 
     def check_since(self, snapshot: Snapshot) -> None:
         """After a fault the variables are set back, so that other calls do not go on from them."""
@@ -57,7 +73,7 @@ class Leftovers:
                     f"The forward changed {place.name!r}, which the example left as it was. Other stages and later "
                     f"calls would miss that. {ANOTHER_EXAMPLE} If it is a log, return it as a metric."
                 )
-            if place.name in self.settled and _numbers(value) != self.settled[place.name]:
+            if place in self.settled and _numbers(value) != self.settled[place]:
                 raise Error(
                     f"{place.name!r} depends on the batch and is read by the next call, but a stage is a pure "
                     f"function. {_WAY_OUT}"
@@ -68,8 +84,7 @@ def identity(place: Place) -> Any:
     """The keys of a table, such as a cache by shape, count as one place."""
     if isinstance(place, Attribute):
         return place
-    named = isinstance(place.key, str) and place.key.isidentifier()
-    return id(place.holder.target), place.key if named else CONTENTS
+    return id(place.holder.target), place.key if place.is_named else CONTENTS
 
 
 def examine(left: Left, rerun: Callable[[Left], Rerun]) -> tuple[Leftovers, list[Place]]:
@@ -84,6 +99,12 @@ def examine(left: Left, rerun: Callable[[Left], Rerun]) -> tuple[Leftovers, list
             raise _hidden_state(culprits or list(left))
         return Leftovers(frozenset(map(identity, left))), stable  # a clock or a generator, which is named later
 
+    for place in (each for each in second.unstable if isinstance(each, Variable) and isinstance(each.holder, Draws)):
+        raise Error(
+            f"The forward draws from {place.name!r}, a generator that outlives the call and that no `key` sets. Draw "
+            "from the default generators of torch, `random` or `np.random`."
+        )
+
     def matters(places: Iterable[Place]) -> bool:
         """Whether other values in these places give another result."""
         trials = [{place: _altered(left[place], change) for place in places} for change in (_larger, _smaller)]
@@ -94,7 +115,7 @@ def examine(left: Left, rerun: Callable[[Left], Rerun]) -> tuple[Leftovers, list
     read = chosen(plain, matters) if plain and matters(plain) else []
     if counters := [place for place in read if place in second.unstable]:
         raise _hidden_state(counters)
-    settled = {place.name: _numbers(left[place]) for place in read}
+    settled = {place: _numbers(left[place]) for place in read}
     return Leftovers(frozenset(map(identity, [*left, *second.unstable])), settled), stable
 
 

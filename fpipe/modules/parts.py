@@ -106,7 +106,8 @@ class Part:
         run = Run(model.route, self.stages, x, device, ChainMap(trainable, fixed.trainable), begin)
         copy.handler, variables, changed = run.call, Snapshot(model.watch or ()), True
         try:
-            y = run(model.loss_fn, copy, fresh(batch))  # every stage replays what loss_fn does to it
+            with model.leftovers.during_call():
+                y = run(model.loss_fn, copy, fresh(batch))  # every stage replays what loss_fn does to it
             for name, version in versions.items():
                 if internals.version(copy.leaves[name]) != version or copy.buffer(name) is not copy.leaves[name]:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")

@@ -2,6 +2,7 @@
 
 import contextvars
 import dis
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -15,17 +16,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from fpipe.modules.copies import Blueprint
-from fpipe.modules.values import Absent, items_of
+from fpipe.modules.values import Absent, Unset, items_of
 from fpipe.modules.variables import (
     CONTENTS,
     MISSING,
     Array,
     Class,
     Context,
+    Draws,
     Fields,
     Holder,
     Items,
     Marked,
+    Position,
     Snapshot,
     Variable,
     attributes,
@@ -38,7 +41,9 @@ _WRAPPERS = {  # callables, and the attributes in which they keep what they call
     (partial, partialmethod, cached_property): ("func", "args", "keywords"),
     (property,): ("fget", "fset"),
 }
-_LARGE = 4096  # items. A larger container or NumPy array is taken for data, and passed over.
+_DEFAULT_GENERATORS = random.seed.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+_LARGE = 4096  # items. A larger container or NumPy array is watched in the example alone, and not entered.
+_HUGE = 1 << 20  # a larger one is taken for data, and passed over
 
 
 class Surroundings:
@@ -57,19 +62,22 @@ class Surroundings:
         """Whether the place lies in the private copy of the module, where nothing else can read it."""
         return isinstance(place, Variable) and id(place.holder.target) in self._owned
 
+    def can_unset(self, variable: Variable, value: Any) -> bool:
+        """Whether a call may begin without it. Outside the module only a flag may, since a thread might read a log."""
+        if not variable.is_named or id(variable.holder.target) not in self._near:
+            return False
+        return isinstance(value, PLAIN if self.owns(variable) else bool)
+
     def tensors(self) -> dict[str, Tensor]:
         """Those that the module keeps in attributes."""
         own = (holder for holder in self.holders if id(holder.target) in self._owned)
         return {holder.name: holder.target for holder in own if isinstance(holder.target, Tensor)}
 
-    def to_watch(self, known: Container[Any], settled: Container[str]) -> list[Holder]:
+    def to_watch(self, known: Container[Any], settled: Iterable[Any]) -> list[Holder]:
         """What to check in each call. Installed libraries have too many variables, and known logs grow too long."""
-        return [
-            holder
-            for holder in self.holders
-            if any(holder.name_of(key) in settled for key in holder.read())
-            or (id(holder.target) in self._near and (id(holder.target), CONTENTS) not in known)
-        ]
+        near = [holder for holder in self.holders if id(holder.target) in self._near and holder.size() <= _LARGE]
+        found = [holder for holder in near if (id(holder.target), CONTENTS) not in known]
+        return list(dict.fromkeys([*found, *(place.holder for place in settled if isinstance(place, Variable))]))
 
     @contextmanager
     def restored(self) -> Iterator[Callable[[], dict[Variable, Any]]]:
@@ -89,7 +97,7 @@ class Surroundings:
 def _is_data(value: Any) -> bool:
     if isinstance(value, tuple | list | dict):
         return all(map(_is_data, items_of(value)))
-    return value is MISSING or isinstance(value, (Tensor, *PLAIN))
+    return value is MISSING or isinstance(value, (Tensor, Unset, *PLAIN))
 
 
 class Reach:
@@ -118,9 +126,14 @@ class Reach:
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # not isinstance, which a proxy may answer by running code
-        if issubclass(kind, (Tensor, count)) and not issubclass(kind, Absent):
+        if issubclass(kind, Tensor) and not issubclass(kind, Absent):
             self._hold(Marked(name, value))
-        elif kind is np.ndarray and value.size <= _LARGE:
+        elif kind is count or (kind.__module__ == "builtins" and hasattr(kind, "__length_hint__")):
+            self._hold(Position(name, value))
+        elif kind in (random.Random, np.random.RandomState, np.random.Generator):
+            if value not in _DEFAULT_GENERATORS:  # which the step's key sets
+                self._hold(Draws(name, value))
+        elif kind is np.ndarray and value.size <= _HUGE:
             self._hold(Array(name, value))
         elif issubclass(kind, (Absent, *PLAIN)):
             return
@@ -141,10 +154,11 @@ class Reach:
 
     def _object(self, name: str, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, (dict, tuple, list, set, frozenset, deque)) and len(value) > _LARGE:
-            return
-        if issubclass(kind, (dict, list, set, deque)):
+        size = len(value) if issubclass(kind, (dict, tuple, list, set, frozenset, deque)) else 0
+        if issubclass(kind, (dict, list, set, deque)) and size <= _HUGE:
             self._hold(Holder(name, value) if issubclass(kind, dict) else Items(name, value))
+        if size > _LARGE:
+            return
         if issubclass(kind, dict):
             self._pending.extend((f"{name}[{key!r}]", item) for key, item in dict.items(value))
         elif issubclass(kind, (tuple, list, set, frozenset, deque)):

@@ -1,14 +1,15 @@
 """Python variables of every kind, behind one interface: to read them, to see which have changed, and to set them."""
 
-import zlib
-from collections import OrderedDict
+import pickle
+import random
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
-from operator import is_
+from itertools import count
+from operator import is_, length_hint
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from fpipe.stages import internals
 
@@ -31,6 +32,10 @@ class Holder:
             base.__setitem__(self.target, key, value)
         elif dict.__contains__(self.target, key):
             base.__delitem__(self.target, key)
+
+    def size(self) -> int:
+        """The number of items, if it is a container or an array."""
+        return len(self.target) if isinstance(self.target, dict | list | set | deque) else 0
 
     def name_of(self, key: Any) -> str:
         return self.name if key is CONTENTS else self.form.format(self.name, key).lstrip(".")
@@ -103,17 +108,33 @@ class Array(Holder):
     def write(self, key: Any, value: Any) -> None:
         self.target[...] = value
 
+    def size(self) -> int:
+        return int(self.target.size)
+
 
 class Marked(Holder):
-    """A tensor or an `itertools.count`. Its variable has a mark that every change alters, and cannot be set."""
+    """A tensor. Its variable has a mark that every change alters, and cannot be set."""
 
     def read(self) -> dict[Any, Any]:
-        if isinstance(self.target, Tensor):
-            return {CONTENTS: internals.version(self.target)}
-        return {CONTENTS: zlib.crc32(repr(self.target).encode())}
+        return {CONTENTS: internals.version(self.target)}
 
     def write(self, key: Any, value: Any) -> None:
         pass
+
+
+class Position(Marked):
+    """An `itertools.count`, or an iterator over a sequence."""
+
+    def read(self) -> dict[Any, Any]:
+        return {CONTENTS: hash(repr(self.target)) if type(self.target) is count else length_hint(self.target)}
+
+
+class Draws(Marked):
+    """A random generator of Python's or NumPy's."""
+
+    def read(self) -> dict[Any, Any]:
+        generator = self.target
+        return {CONTENTS: hash(generator.getstate() if type(generator) is random.Random else pickle.dumps(generator))}
 
 
 def attributes(name: str, target: Any) -> Holder:
@@ -127,6 +148,11 @@ class Variable(NamedTuple):
     @property
     def name(self) -> str:
         return self.holder.name_of(self.key)
+
+    @property
+    def is_named(self) -> bool:
+        """Unlike an entry of a table, such as a cache by shape."""
+        return isinstance(self.key, str) and self.key.isidentifier()
 
     def get(self) -> Any:
         return self.holder.read().get(self.key, MISSING)

@@ -112,7 +112,8 @@ def _kept_buffers(wanted: dict[str, Any], unused: dict[str, Entry], names: Names
 
 def _twins(wanted: dict[str, Any], unused: dict[str, Entry], stages: Sequence[Stage]) -> dict[str, str]:
     """A saved matrix that no stage names may be the untied twin of one that several hand-written stages name."""
-    readers, twins = readers_of(stages), {}
+    readers = readers_of(stages)
+    twins: dict[str, str] = {}
 
     @cache
     def unnamed(root: str) -> list[str]:
