@@ -2,6 +2,7 @@
 
 import gc
 import math
+import operator
 import traceback
 from functools import partial, reduce
 from pathlib import Path
@@ -118,7 +119,11 @@ def _stores_a_tensor(watch: Watch) -> bool:
     """Whether something that a finished call made is still alive."""
     made = watch.functions.made + watch.operations.made
     torch.clear_autocast_cache()
-    if any(reference() is not None for reference in made):
+    if devices := {tensor.device for tensor in map(operator.call, made) if tensor is not None}:
+        # A device's autograd thread lets go of a backward only after it has returned, at the latest before the next.
+        with torch.inference_mode(False), torch.enable_grad():
+            for device in devices:
+                torch.ones((), device=device, requires_grad=True).neg().backward()
         gc.collect()
     return any(reference() is not None for reference in made)
 
