@@ -163,6 +163,19 @@ def test_an_impure_stage_is_refused_on_every_layout(name):
     assert all(message in result.text for result in job(2).attempt(attempt, name))
 
 
+def test_the_last_stage_may_change_its_containers():
+    stages, params, batch = model(lambda p, h, b: h @ p["w"])
+    stages[2] = fp.Stage(lambda w, h, b: last(w, h * b.pop("x"), b), "c")
+    for found in on_every_layout(stages, params, batch):
+        close(found, autograd(stages, params, dict(batch)))
+
+
+def test_a_packed_constant_is_watched():
+    packed = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    stages, params, batch = model(lambda p, h, b: h * packed.view(torch.uint8))
+    close(next(on_every_layout(stages, params, batch)), autograd(stages, params, batch))
+
+
 def test_a_refused_write_is_undone():
     norm = torch.nn.BatchNorm1d(4, affine=False).double()
     with pytest.raises(fp.Error, match="captures from outside"):
@@ -335,14 +348,16 @@ def is_nonlinear(*layers, dtype=torch.float32, jit=False):
     engines, w = Engines(), torch.eye(4, dtype=dtype).requires_grad_()
     for layer in layers:
         stage = fp.Stage(lambda w, x, _, layer=layer: layer(x @ w), "", jit=jit)
-        segment = engines.segment([Bound(0, stage, w, (w,), False)])
-        for microbatch in range(2):
-            with keys.borrowed(w.device) as generators:
-                turn = Turn(None, Backward.SPLIT, generators, (0, 0, microbatch))
-                y, pull = segment(pack(randn(3, 4).to(dtype)), turn, {})
-                with torch.no_grad():
-                    pull([y.tensors[0]], sums := Sums())[1](sums)
-        engines.finish()
+        again = True
+        while again:
+            segment = engines.segment([Bound(0, stage, w, (w,), False)])
+            for microbatch in range(2):
+                with keys.borrowed(w.device) as generators:
+                    turn = Turn(None, Backward.SPLIT, generators, (0, 0, microbatch))
+                    y, pull = segment(pack(randn(3, 4).to(dtype)), turn, {})
+                    with torch.no_grad():
+                        pull([y.tensors[0]], sums := Sums())[1](sums)
+            again = engines.finish()
     return engines.nonlinear
 
 

@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
     estimate: float = 0  # what stood for 1 / count
     nonlinear: bool = False  # whether any stage's backward is not linear in its cotangent
     saw_nan: bool = False  # whether any microbatch's total was NaN
+    again: bool = False  # whether a stage did something new, so that the step must run again
 
 
 def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Outcome]:
@@ -58,8 +59,7 @@ def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Out
     yield Close()
     yield from step.recovery.raise_failure(_END)
     step.check_unchanged()
-    context.engines.finish()
-    return (yield from _conclude(step))
+    return (yield from _conclude(step, again=context.engines.finish()))
 
 
 @contextmanager
@@ -69,11 +69,13 @@ def _timed(step: Step, action: Action) -> Iterator[None]:
         yield
 
 
-def _conclude(step: Step) -> Effects[Outcome]:
+def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
     """Combine the loss, the metrics and the state over the replicas, and correct the gradients for the count."""
     me, grid, context = step.program.me, step.program.assignment.grid, step.context
     rules, replicas, state = step.program.assignment.state.rules, range(grid.replicas), step.new_state()
     offer: dict[Any, Any] = {"nonlinear": True} if context.engines.nonlinear else {}
+    if again:
+        offer["again"] = True
     if step.tally is not None and not me.lane:
         offer["estimate"] = step.seeds.estimate
         offer["tally", me.replica], offer["NaN", me.replica] = step.tally, step.seeds.saw_nan()
@@ -87,9 +89,9 @@ def _conclude(step: Step) -> Effects[Outcome]:
         offers = [{at: x for p in ranks for at, x in shared.get(("state", p), {}).items()} for ranks in pipelines]
         state = rules.combine(offers, state)
     if context.start is None:
-        return Outcome(tally, step.grads, state)
+        return Outcome(tally, step.grads, state, again="again" in shared)
     counts, estimate = tuple(map(float, tally.counts())), float(shared["estimate"])
     if step.grads and (factor := correction(context.start, estimate, counts)) != 1:
         internals.scale_each(list(step.grads.values()), factor)
     saw_nan = any(shared["NaN", replica] for replica in replicas)
-    return Outcome(tally, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan)
+    return Outcome(tally, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, "again" in shared)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.errors import Error
 from fpipe.interpreter.grid import Member
 from fpipe.interpreter.program import Instruction, Program
 from fpipe.interpreter.recovery import Recovery
@@ -17,6 +16,7 @@ from fpipe.programs.actions import Action
 from fpipe.programs.kinds import Value
 from fpipe.stages import internals
 from fpipe.stages.engines import Engines
+from fpipe.stages.observer import changed_in_place
 from fpipe.stages.reducers import Tally
 from fpipe.stages.segments import Bound
 from fpipe.stages.trees import Tree, flatten
@@ -26,6 +26,7 @@ class Context(NamedTuple):
     """What is the same for all processes in one step."""
 
     start: Start | None  # None if there is no backward
+    trained: frozenset[int] | None  # places; None in evaluation, but not when the forwards run only to count
     key: int
     device: torch.device
     generators: tuple[torch.Generator, ...]
@@ -47,9 +48,10 @@ class Step:
         weights = Sharded if assignment.sharded else Resident
         self.weights = weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
         self.seeds = Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+        only_counts = context.start is None and context.trained is not None
+        segment = context.engines.forward_only if only_counts else context.engines.segment
         self.segments = {
-            slot: context.engines.segment([self._bind(slot, number) for number in numbers])
-            for slot, numbers in program.slots.items()
+            slot: segment([self._bind(slot, number) for number in numbers]) for slot, numbers in program.slots.items()
         }
         stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]
         self.states = {number: assignment.state.selections[number].take(inputs.state) for number in stateful}
@@ -89,7 +91,7 @@ class Step:
                 what = f"the batch at {path!r}" if path else "the batch"
             else:
                 what = f"the parameter {self.program.assignment.params.paths[at]!r}"
-            raise Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
+            raise changed_in_place(what)
 
     def _read_only_tensors(self) -> list[tuple[bool, int, Tensor, int]]:
         """Each with whether it is the batch's, its place and its version."""
@@ -101,7 +103,8 @@ class Step:
         assignment = self.program.assignment
         leaves: Mapping[int, Any] = self.weights.leaves[slot]
         selection = assignment.params.selections[number]
-        trained = tuple([leaves[at] for at in selection.used if at in assignment.trained])
+        trained = tuple([leaves[at] for at in selection.used if at in (self.context.trained or ())])
         tied = tuple([leaves[at] for at in selection.used if assignment.params.readers[at][0] < number])
-        gives_loss = self.context.start is not None and number == len(assignment.stages) - 1
-        return Bound(number, assignment.stages[number], selection.take(leaves), trained, gives_loss, tied)
+        is_last = number == len(assignment.stages) - 1
+        gives_loss = is_last and self.context.trained is not None
+        return Bound(number, assignment.stages[number], selection.take(leaves), trained, gives_loss, tied, is_last)

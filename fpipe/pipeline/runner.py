@@ -128,7 +128,7 @@ class Runner:
 
             trained = frozenset(at for at, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
             recorder = Recorder(device) if call.name == "record" else None
-            context = Context(None, said[0].key, device, (), self._engines, recorder)
+            context = Context(None, trained if train else None, said[0].key, device, (), self._engines, recorder)
             sizes = [size for theirs in said for size in theirs.sizes]
             attempt = partial(self._attempt, _Signature(structure, state_structure, trained), sizes, context, inputs)
             outcomes: Sequence[Outcome]
@@ -184,10 +184,15 @@ class Runner:
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
         programs = self._programs_for(signature if start else signature._replace(trained=None), sizes)
+        while (outcomes := self._run(programs, context._replace(start=start), inputs))[0].again:
+            del outcomes
+        return outcomes
+
+    def _run(self, programs: Sequence[Program], context: Context, inputs: Inputs) -> Sequence[Outcome]:
         if isinstance(context.timer, Recorder):
             context.timer.restart()
         with keys.borrowed(context.device) as generators:
-            context = context._replace(start=start, generators=generators)
+            context = context._replace(generators=generators)
             try:
                 return self._world.run([interpret(p, context, self._share_of(inputs, p.me.replica)) for p in programs])
             finally:

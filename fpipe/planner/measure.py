@@ -87,7 +87,8 @@ class Model:
             leaves = {at: real(self.leaves[at], self.device) for at in reads.used}
             trained = tuple(leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at))
             states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
-            bound = Bound(number, stage, reads.take(leaves), trained, number == len(self.stages) - 1)
+            is_last = number == len(self.stages) - 1
+            bound = Bound(number, stage, reads.take(leaves), trained, is_last, is_last=is_last)
             segment = self._engines.segment([bound])
             # Under jit a step's first microbatch runs eagerly, so another one is measured.
             y = segment(x.copied(), turn._replace(stream=(0, 0, 1)), dict(states))[0]

@@ -1,16 +1,20 @@
 """Runs neighbouring stages in the way that their audit has found to be right."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
+
+import torch
 
 from fpipe.stages import internals, jitted, strides
 from fpipe.stages.audit import Audit
 from fpipe.stages.breaches import Call
 from fpipe.stages.containers import fresh
+from fpipe.stages.norms import Norms
 from fpipe.stages.packets import Packet
 from fpipe.stages.pending import arrived, has_arrived, may_be_pending
 from fpipe.stages.segments import Backward, Bound, Recorder, Segment, States, Turn, chained, recorder
+from fpipe.stages.spies import Spy
 from fpipe.stages.sums import Sums
 from fpipe.stages.tape import Cotangents, InputPass, Tape, WeightPass
 
@@ -25,21 +29,35 @@ class Audits(NamedTuple):
 class Audited:
     """A segment, for one step, of stages that share a `jit` setting. `traced` is None if that is off."""
 
-    def __init__(self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None) -> None:
+    def __init__(
+        self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None, norms: MutableMapping[int, Norms]
+    ) -> None:
+        """What is put into `norms` is checked when the step ends."""
         self._bounds, self._audits, self._traced = bounds, audits, traced
         self._record = recorder(bounds)
         self._is_first_step = not audits.training.passed
+        self._norms = norms
+        norms.pop(bounds[0].number, None)  # of a step that failed
+        audits.training.begin()
 
     def __call__(self, x: Packet, turn: Turn, states: States) -> _Forward:
         audit = self._audits.evaluation if turn.backward is Backward.NONE else self._audits.training
+        norms = None
+        if audit.may_write_unseen and (first := self._bounds[0].number) not in self._norms:
+            norms = self._norms[first] = Norms(self._bounds)
+        start = internals.nodes_made()
         y, pull = self._forward(audit, Call(self._bounds, self._record, x, turn, states))
+        if norms:
+            norms.compare()  # Gathered shards are gone when the step ends.
+        if pull and audit.has_custom_code and internals.nodes_made() != start:  # A trace runs none of that code.
+            pull = partial(_trailed, audit, pull)
         if pull and (audit.conduct.overwrites_outputs or audit.unprobed):
             return y.copied(), partial(_on_copies, pull)
         return y, pull
 
     def _forward(self, audit: Audit, call: Call) -> _Forward:
         _, _, x, turn, states = call
-        if self._traced and not audit.passed:
+        if self._traced and (audit.unprobed or not audit.passed):
             _audit_aside(audit, call)
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, turn, states)
@@ -78,7 +96,7 @@ class Audited:
 
 def _audit_aside(audit: Audit, call: Call) -> None:
     """Audit a call whose result comes from a trace."""
-    with jitted.marked():
+    with jitted.marked(), torch.compiler.set_stance("force_eager"):
         audit.watch(call.copied())
 
 
@@ -97,6 +115,11 @@ def _with_pull(audit: Audit, number: int, turn: Turn, y: Packet, tape: Tape | No
         return tape.pull(dy, sums, defer=defer)
 
     return y, pull
+
+
+def _trailed(audit: Audit, pull: InputPass, dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:
+    with Spy(audit.trail):
+        return pull(dy, sums)
 
 
 def _on_copies(pull: InputPass, dy: Cotangents, sums: Sums) -> tuple[Cotangents, WeightPass]:

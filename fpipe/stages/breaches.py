@@ -13,7 +13,9 @@ from fpipe.stages.observer import Memory, Observer
 from fpipe.stages.packets import Packet
 from fpipe.stages.probes import Conduct, custom_code, probe
 from fpipe.stages.segments import Bound, Recorder, States, Turn
+from fpipe.stages.spies import Spy
 from fpipe.stages.tape import Tape
+from fpipe.stages.trails import Trail
 
 Size = tuple[int, bool]  # how many autograd nodes a call made, and whether it registered hooks
 _Written = Mapping[UntypedStorage, Memory]
@@ -49,6 +51,7 @@ class Watched(NamedTuple):
     code: set[Hashable]  # in the backward, that is not torch's own
     generators: list[Any]  # other than the default ones
     states: dict[int, Any]  # of those, after the call
+    may_write_unseen: bool  # in a later call
     may_draw: bool  # from one of those, or from a new one
     written: _Written
     replaced: list[Tensor]  # captured tensors that it read, and then assigned others in place of
@@ -66,7 +69,7 @@ def observe(call: Call, trained: Mapping[int, Tensor]) -> Watched:
     captured = captures.find(roots)
     before = keys.states_of(_own(captured.generators, call.turn))
     observer, start = Observer(call.bounds, call.turn), internals.nodes_made()
-    with observer:
+    with Spy(observer):
         y, tape = call.record(call.x, call.turn, call.states, observer.enter)
     size = internals.nodes_made() - start, bool(tape and tape.hooked)
 
@@ -75,9 +78,8 @@ def observe(call: Call, trained: Mapping[int, Tensor]) -> Watched:
     may_draw = captured.makes_one or states != before
     read = captured.tensors.keys() & observer.strangers.keys()
     replaced = [captured.tensors[key] for key in read and read - captures.find(roots).tensors.keys()]
-    watched = Watched(
-        y, tape, size, observer, set(), generators, states, may_draw, observer.written(), replaced, {}, {}
-    )
+    unseen, written = captured.may_write_unseen, observer.written()
+    watched = Watched(y, tape, size, observer, set(), generators, states, unseen, may_draw, written, replaced, {}, {})
     if tape is None:
         return watched
 
@@ -115,7 +117,7 @@ def compare(first: Watched, second: Watched) -> None:
         raise Error(f"A stage gave another result when it ran again. It must be a pure function. {_DRAW_SO}")
 
 
-def examine_backward(call: Call, first: Watched) -> Conduct:
+def examine_backward(call: Call, first: Watched, trail: Trail) -> Conduct:
     """Probe the backward of a call like `first`, and watch it meanwhile."""
     generators = list(first.generators)
     writes: list[_Written] = []
@@ -132,7 +134,7 @@ def examine_backward(call: Call, first: Watched) -> Conduct:
     def watching() -> Iterator[None]:
         observer, seeded = Observer(call.bounds, call.turn), keys.states_of(keys.python_generators())
         observer.in_forward = False
-        with observer:
+        with Spy(observer, trail):
             yield
         if (after := keys.states_of(keys.python_generators())) != seeded:
             python_draws.append(after)

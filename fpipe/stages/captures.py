@@ -23,6 +23,7 @@ _KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomSt
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
 _CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers"
 _ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
+_UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
 _ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
 
@@ -31,6 +32,7 @@ class Captures(NamedTuple):
     generators: list[Any]
     tensors: dict[int, Tensor]  # by id
     makes_one: bool  # whether the code names a way to make a generator, which it may leave unseeded
+    may_write_unseen: bool  # whether it names a way to write that raises no version counter
 
 
 def find(roots: Iterable[Any]) -> Captures:
@@ -57,7 +59,7 @@ def find(roots: Iterable[Any]) -> Captures:
     defaults = keys.python_generators()
     generators = [node for node in seen.values() if issubclass(type(node), _KINDS) and node not in defaults]
     from_the_system = any(isinstance(generator, random.SystemRandom) for generator in generators)
-    return Captures(generators, tensors, from_the_system or not _ENTROPY.isdisjoint(names))
+    return Captures(generators, tensors, from_the_system or bool(_ENTROPY & names), bool(_UNVERSIONED & names))
 
 
 def _is_library(module: object) -> bool:

@@ -34,6 +34,8 @@ def changed_path(copy: Tree, original: Tree) -> str | None:
     """The dotted path at which a `fresh` copy no longer has the original's leaves, or None."""
     if copy is original:
         return None
+    if isinstance(original, Tensor):  # A `Pending` one may have given way to its copy on the device.
+        return None if isinstance(copy, Tensor) and copy is getattr(original, "moved", None) else ""
     kind = type(original)
     if type(copy) is not kind:
         return ""
@@ -55,6 +57,7 @@ def changed_path(copy: Tree, original: Tree) -> str | None:
 
 def _changed_leaf(copy: Tree, original: Tree) -> str | None:
     (leaves, structure), (expected, expected_structure) = flatten(copy), flatten(original)
-    if structure != expected_structure:
+    if structure != expected_structure or (leaves and leaves[0] is copy):
         return ""
-    return next((structure.paths()[at] for at, leaf in enumerate(leaves) if leaf is not expected[at]), None)
+    changed = (at for at, leaf in enumerate(leaves) if changed_path(leaf, expected[at]) is not None)
+    return next((structure.paths()[at] for at in changed), None)

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from fpipe.stages.audit import Audit
 from fpipe.stages.audited import Audited, Audits
+from fpipe.stages.containers import fresh
 from fpipe.stages.fingerprints import any_true
+from fpipe.stages.norms import Norms
 from fpipe.stages.packets import Packet
 from fpipe.stages.pending import arrived, has_arrived, may_be_pending
 from fpipe.stages.remat import not_repeatable, rematerialised
-from fpipe.stages.segments import Bound, Compiler, Segment, States, Turn, chained
+from fpipe.stages.segments import Backward, Bound, Compiler, Segment, States, Turn, chained
 from fpipe.stages.tape import InputPass
 from fpipe.stages.trees import flatten
 
@@ -27,6 +30,8 @@ class Engines:
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
         self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
+        self._started: set[int] = set()  # the first stages of the segments that have run on a device
+        self._norms: dict[int, Norms] = {}  # by a segment's first stage
         self._verdicts: dict[tuple[int, str], Tensor] = {}  # by stage: whether a rerun differed, on the device
 
     @property
@@ -42,21 +47,35 @@ class Engines:
         """Whether every stage has been watched once."""
         return all(any(audit.passed for audit in audits) for audits in self._audits.values())
 
-    def finish(self) -> None:
-        """End a rank's row: raise any verdict that was put off, and forget what belongs to this step."""
-        for audits in self._audits.values():
-            audits.training.give_up()
+    def finish(self) -> bool:
+        """End a rank's row, and raise any verdict that was put off. True says that the step must run again."""
+        while self._norms:
+            self._norms.popitem()[1].check()
         verdicts, self._verdicts = self._verdicts, {}
         for stage, differed in verdicts.items():
             if any_true([differed]):
                 raise not_repeatable(*stage)
+        return True in [audits.training.finish() for audits in self._audits.values()]
 
-    def segment(self, stages: Sequence[Bound]) -> Segment:
+    def forward_only(self, stages: Sequence[Bound]) -> Segment:
+        """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.
+
+        The leaves in `trained` need not require grad yet.
+        """
+        leaves = {id(leaf): leaf.detach().requires_grad_() for bound in stages for leaf in bound.trained}
+        swapped = partial(fresh, convert=lambda leaf: leaves.get(id(leaf), leaf))
+        bounds = [
+            b._replace(params=swapped(b.params), trained=swapped(b.trained), tied=swapped(b.tied)) for b in stages
+        ]
+        inner = self.segment(bounds, without_backward=True)
+        return lambda x, turn, states: (inner(x, turn._replace(backward=Backward.WHOLE), states)[0], None)
+
+    def segment(self, stages: Sequence[Bound], *, without_backward: bool = False) -> Segment:
         """One segment for neighbouring stages, for one step. Each with `remat` stands alone; others run together."""
         segments = []
         for (_, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
             bounds = list(run)
-            segment = self._audited(bounds)
+            segment = self._audited(bounds, without_backward)
             if alone is not None:
                 stage = alone, bounds[0].stage.name
                 self._verdicts.pop(stage, None)  # of a step that failed
@@ -70,9 +89,24 @@ class Engines:
         if not may_be_pending(turn.generators):
             return inner(x, turn, states)
         leaves, structure = flatten(turn.batch)
-        given = [arrived(leaf) if (first, at) in self._read else leaf for at, leaf in enumerate(leaves)]
-        result = inner(x, turn._replace(batch=structure.unflatten(given)), states)
-        self._read |= {(first, at) for at, leaf in enumerate(leaves) if has_arrived(leaf)}
+        places = {(first, at): leaf for at, leaf in enumerate(leaves)}
+
+        def run(x: Packet, states: States) -> _Forward:
+            given = [arrived(leaf) if place in self._read else leaf for place, leaf in places.items()]
+            return inner(x, turn._replace(batch=structure.unflatten(given)), states)
+
+        spare = None if first in self._started else (x.copied(), dict(states))
+        self._started.add(first)
+        try:
+            result = run(x, states)
+        except RuntimeError as error:
+            if spare is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            # TorchScript and C++ extensions take a `Pending` tensor for the host's.
+            self._read |= places.keys()
+            states.update(spare[1])
+            return run(spare[0], states)
+        self._read |= {place for place, leaf in places.items() if has_arrived(leaf)}
         return result
 
     def _judge(self, stage: tuple[int, str], differed: Tensor) -> None:
@@ -82,13 +116,14 @@ class Engines:
         elif differed:
             raise not_repeatable(*stage)
 
-    def _audited(self, bounds: Sequence[Bound]) -> Segment:
+    def _audited(self, bounds: Sequence[Bound], without_backward: bool) -> Segment:
         if (key := (bounds[0].number, bounds[-1].number)) not in self._audits:
             self._audits[key] = Audits(Audit(self._trained), Audit(self._trained))
         if not self._audits[key].training.passed:
             self._trained |= {x.data_ptr(): x for bound in bounds for x in bound.trained if type(x) is Tensor}
-        option = bounds[0].stage.jit
-        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
+        # A trace with custom code is checked in its backward.
+        option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
+        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None, self._norms)
 
     @cached_property
     def _tracer(self) -> Compiler:

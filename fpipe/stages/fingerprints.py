@@ -9,6 +9,8 @@ from torch import Tensor
 from fpipe.stages import dtensors
 from fpipe.stages.sums import wide
 
+_FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+
 
 def plain(tensor: Tensor) -> Tensor | None:
     """The dense tensor that holds this process's values, or None if there is no such thing."""
@@ -28,7 +30,7 @@ def fingerprint(tensor: Tensor | None) -> Tensor:
     if flat.is_complex():
         flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
     elif flat.itemsize == 1:
-        flat = flat.float()
+        flat = flat.float() if flat.dtype in _FLOAT8 else flat.view(torch.uint8)  # packed dtypes cannot be cast
     dtype = wide(flat.dtype) if flat.is_floating_point() else torch.int64
     side = math.isqrt(len(flat)) | 1  # odd, so that it does not line up with the tensor's own rows
     whole = len(flat) // side * side

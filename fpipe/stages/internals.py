@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -126,6 +127,16 @@ def sequence_number(node: Any) -> int:
 def nodes_made() -> int:
     """A number that rises with each autograd node that this thread makes."""
     return torch.autograd._get_sequence_nr()
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running a node on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_the_engine(frame: FrameType) -> bool:
+    """Whether this is the last Python frame on the way into autograd's engine."""
+    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
 
 
 def function_of(node: Any) -> Any:

@@ -1,18 +1,14 @@
-"""Watches one call of some stages: what it writes, what it draws from, and what it differentiates.
-
-It is a function mode. A dispatch mode would make torch choose other kernels, and the call round differently.
-"""
+"""Watches one call of some stages: what it writes, what it draws from, and what it differentiates."""
 
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
 from fpipe.errors import Error
 from fpipe.stages import derivatives, dtensors, internals, keys
@@ -21,6 +17,7 @@ from fpipe.stages.microbatches import check_broadcast
 from fpipe.stages.paths import Finder
 from fpipe.stages.pending import Pending, has_arrived
 from fpipe.stages.segments import Bound, Turn
+from fpipe.stages.spies import operands_of
 from fpipe.stages.trees import Tree, flatten
 
 _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
@@ -75,11 +72,10 @@ class Memory:
             values.restore()
 
 
-class Observer(TorchFunctionMode):
+class Observer:
     """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
 
     def __init__(self, bounds: Sequence[Bound], turn: Turn) -> None:
-        super().__init__()
         self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
         self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
         self.dtypes: set[torch.dtype] = set()
@@ -99,7 +95,7 @@ class Observer(TorchFunctionMode):
         self._shared: set[int] = set()
         with internals.outside_transforms():
             for bound in bounds:
-                for path, leaf in _parameters(bound):
+                for path, leaf in parameters(bound):
                     self._given(leaf, f"the parameter {path!r}")
             for leaf in self._batch.values():
                 self._given(leaf, self._name_in_batch(leaf))
@@ -136,34 +132,28 @@ class Observer(TorchFunctionMode):
             given = [memory for memory in changed.values() if memory.name]
             for memory in given:
                 memory.restore()
-        names = [memory.name for memory in given]
+        names = [str(memory.name) for memory in given]
         if names := names + [name for name, array, checksum in self._arrays if _checksum(array) != checksum]:
-            raise Error(f"A stage changed {names[0]} in place. Change a clone, or pass what should change as state.")
+            raise changed_in_place(names[0])
         return changed
 
-    @internals.never_compiled
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        operands = list(_operands([*args, *kwargs.values()]))
+    def before(self, func: Any, args: Any, kwargs: Any) -> None:
+        operands = list(operands_of([*args, *kwargs.values()]))
         self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
         self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
-        with internals.without_function_modes():
-            if self.in_forward and func in derivatives.DIFFERENTIATE:
-                derivatives.check(func, args, kwargs, self._inputs, self._shared)
-            check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
-            for operand in operands:
-                self._operand(operand)
-        result = func(*args, **kwargs)
-        with internals.without_function_modes():
-            for operand in filter(has_arrived, operands):
-                if name := self._pending.pop(id(operand), None):
-                    self._given(operand.moved, name)
-            for tensor in _operands([result]):
-                if isinstance(tensor, Tensor):
-                    self._result(tensor)
-        return result
+        if self.in_forward and func in derivatives.DIFFERENTIATE:
+            derivatives.check(func, args, kwargs, self._inputs, self._shared)
+        check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
+        for operand in operands:
+            self._operand(operand)
+
+    def after(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for operand in filter(has_arrived, operands_of([*args, *kwargs.values()])):
+            if name := self._pending.pop(id(operand), None):
+                self._given(operand.moved, name)
+        for tensor in operands_of([result]):
+            if isinstance(tensor, Tensor):
+                self._result(tensor)
 
     def _name_in_batch(self, leaf: Tensor) -> str:
         path = self._paths.get(id(leaf))
@@ -205,6 +195,10 @@ class Observer(TorchFunctionMode):
         return memory
 
 
+def changed_in_place(what: str) -> Error:
+    return Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
+
+
 def _storage(tensor: Tensor) -> UntypedStorage | None:
     if type(tensor) is Pending or (dense := plain(tensor)) is None or not dense.numel():
         return None
@@ -219,14 +213,6 @@ def _checksum(array: Any) -> int:
     return zlib.crc32(array.tobytes()) if array.size <= _HUGE else 0
 
 
-def _operands(values: Sequence[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, Tensor | torch.Generator):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _operands(value)
-
-
 def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
     leaves, structure = flatten(tree)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
@@ -234,7 +220,7 @@ def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
             yield ".".join(filter(None, (prefix, path))), leaf
 
 
-def _parameters(bound: Bound) -> Iterator[tuple[str, Any]]:
+def parameters(bound: Bound) -> Iterator[tuple[str, Any]]:
     """The stage's tensors, with their paths in the whole tree."""
     prefixes, structure = flatten(bound.stage.params)
     own = Finder(bound.params)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +40,17 @@ def custom_code(tape: Tape, survey: Survey) -> set[Hashable]:
     """Names for the code in a graph that is not torch's own."""
     found: set[Hashable] = {"hooks"} if tape.hooked else set()
     for node in survey.nodes:
-        if (function := internals.function_of(node)) and not function.__module__.startswith(_TRUSTED):
+        if _is_custom(node):
+            function = internals.function_of(node)
             found.add((function.__module__, function.__qualname__))
         elif type(node).__name__ == "CppFunction" and "CppNode" in node.name():
             found.add(node.name())
     return found
+
+
+def _is_custom(node: Any) -> bool:
+    function = internals.function_of(node)
+    return function is not None and not function.__module__.startswith(_TRUSTED)
 
 
 class _Trial(NamedTuple):
@@ -70,13 +77,14 @@ def probe(
         neighbours = [*outputs.tensors, *dy]
         turn.seed(0, "probe")
         before, states = list(map(fingerprint, neighbours)), _states(turn)
+        attached = _attached_losses(tape, scale)
         with watching():
             dx, weight_pass = tape.pull(dy, sums, defer=defer)
             try:
                 weight_pass(sums)
             except Error:
                 return _Trial([], Conduct(overwrites_operands=True))
-        conduct = Conduct(draws=_states(turn) != states)
+        conduct = Conduct(nonlinear=any_true(attached), draws=_states(turn) != states)
         conduct |= Conduct(overwrites_outputs=any_differs(before, list(map(fingerprint, neighbours)), 0))
         gradients = [*dx, *map(sums.pop, tape.leaves.values())]
         return _Trial([fingerprint(gradient) / (scale or 1) for gradient in gradients], conduct)
@@ -88,10 +96,34 @@ def probe(
         raise
     except Exception:  # Such code may refuse these cotangents. If it has a fault, the real backward will raise it.
         return UNKNOWN
+    from_nothing = none.conduct.nonlinear or any_true(found.any() for found in none.gradients)
     return whole.conduct | Conduct(
-        nonlinear=_differ(whole.gradients, less.gradients, dtypes) or any_true(f.any() for f in none.gradients),
+        nonlinear=from_nothing or _differ(whole.gradients, less.gradients, dtypes),
         overwrites_operands=split.conduct.overwrites_operands or _differ(whole.gradients, split.gradients, dtypes),
     )
+
+
+def _attached_losses(tape: Tape, scale: float) -> list[Tensor]:
+    """Flags that the backward fills in: whether a function attaches a loss, even one whose weight is 0 for now.
+
+    It does if it makes gradients from zeros, or gives a computed scalar none of a cotangent that is not zero.
+    """
+    flags: list[Tensor] = []
+
+    def look(is_computed: list[bool], gradients: Sequence[Any], cotangents: Sequence[Any]) -> None:
+        with internals.outside_transforms():
+            given = [fingerprint(cotangent).any() for cotangent in cotangents if cotangent is not None]
+            for computed, gradient in zip(is_computed, gradients, strict=True):
+                if gradient is not None and not scale:
+                    flags.append(fingerprint(gradient).any())
+                elif gradient is not None and computed and gradient.numel() == 1 and given:
+                    flags.append(given[0] & ~fingerprint(gradient).any())
+
+    for node in tape.survey(tape.roots).nodes:
+        if _is_custom(node):
+            is_computed = [bool(child and child.next_functions) for child, _ in node.next_functions]
+            node.register_hook(partial(look, is_computed))
+    return flags
 
 
 def _cotangent(output: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class Bound(NamedTuple):
     trained: tuple[Tensor, ...]
     gives_loss: bool
     tied: tuple[Tensor, ...] = ()  # the leaves in `params` that an earlier stage reads too
+    is_last: bool = False
 
 
 class Turn(NamedTuple):
@@ -75,7 +76,7 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
             y = bound.stage.fn(params, x, own_batch)
         else:
             y, states[bound.number] = _with_state(bound.stage, params, x, own_batch, states[bound.number])
-        if (path := changed_path(own_batch, batch)) is not None:
+        if not bound.is_last and (path := changed_path(own_batch, batch)) is not None:
             raise Error(
                 f"A stage changed the batch{path and f' at {path!r}'} in place, which stages on other ranks would not "
                 "see. Change a copy, such as `batch | {...}`, and pass on in the activation what later stages need."

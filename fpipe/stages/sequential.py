@@ -53,7 +53,8 @@ def sequential(
             for number, stage in enumerate(stages):
                 Turn(part, Backward.WHOLE, generators, (key, 0, microbatch)).seed(number)
                 states = {number: keeps[number].take(carried)}
-                x = invoke(Bound(number, stage, reads[number].take(current), (), False), x, part, states)
+                bound = Bound(number, stage, reads[number].take(current), (), False, is_last=number == len(stages) - 1)
+                x = invoke(bound, x, part, states)
                 for at, leaf in zip(keeps[number].places, flatten(states[number])[0], strict=True):
                     if at is not None:
                         carried[at] = leaf
