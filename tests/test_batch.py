@@ -1,12 +1,15 @@
 """How a batch is cut, and when its tensors go to the device."""
 
 from collections import deque
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from launch import job
 from models import close, randn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
 
 import fpipe as fp
 from fpipe.stages.microbatches import cut
@@ -68,6 +71,37 @@ def test_what_could_be_examples_or_fields_is_refused(batch):
     with pytest.raises(fp.Error, match=r"could be examples or fields.*fp\.Shared"):
         cut(batch, 2)
     assert same(cut(batch, 1), [batch])
+
+
+def test_a_loader_of_ids_masks_and_labels_holds_fields():
+    ids = torch.arange(40).view(8, 5)
+    batch = next(iter(DataLoader(TensorDataset(ids, ids + 1, ids + 2, ids + 3), batch_size=8)))
+    assert same(cut(batch, 2)[1], [ids[4:] + n for n in range(4)])
+
+
+def summed(world, batch, use):
+    stages = [fp.Stage(lambda _, x, batch: use(batch)), fp.Stage(lambda _, x, batch: fp.Sum(x.sum()))]
+    return fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).apply(None, batch)
+
+
+def stack_examples(world):
+    cases = [
+        ([X, X + 1], torch.stack),
+        ([X.long() + n for n in range(4)], lambda batch: pad_sequence(batch, batch_first=True)),
+        ({"images": (X, X + 1)}, lambda batch: torch.stack(batch["images"], dim=0)),
+        ([{"x": X}, {"x": X + 1}], lambda batch: torch.stack([example["x"] for example in batch])),
+    ]
+    for batch, use in cases:
+        with pytest.raises(fp.Error, match="could be examples or fields"):
+            summed(world, batch, use)
+
+
+def test_examples_that_were_taken_for_fields_are_refused_where_they_are_stacked():
+    job(2).run(stack_examples)
+    with fp.local(2) as world:
+        stack_examples(world)
+        assert summed(world, [X, X + 1], partial(torch.stack, dim=1)) == (2 * X + 1).sum()
+        assert summed(world, [[X, X + 1], Y], lambda batch: torch.stack(batch[0])) == (2 * X + 1).sum()
 
 
 def test_a_field_of_another_length_is_refused():

@@ -1,11 +1,11 @@
 """What runs a pipeline's stages, and what it learns about them from one step to the next."""
 
+import re
 import weakref
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import groupby
 
-import torch
 from torch import Tensor
 
 from fpipe.stages.audit import Audit
@@ -21,6 +21,7 @@ from fpipe.stages.tape import InputPass
 from fpipe.stages.trees import flatten
 
 _Forward = tuple[Packet, InputPass | None]
+_WRONG_DEVICE = re.compile("cpu|cuda tensor|is_cuda", re.IGNORECASE)
 
 
 class Engines:
@@ -100,7 +101,7 @@ class Engines:
         try:
             result = run(x, states)
         except RuntimeError as error:
-            if spare is None or isinstance(error, torch.OutOfMemoryError):
+            if spare is None or not _WRONG_DEVICE.search(str(error)):
                 raise
             # TorchScript and C++ extensions take a `Pending` tensor for the host's.
             self._read |= places.keys()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ Flat = tuple[list[Any], Structure]
 
 _WAY_OUT = "Wrap what every microbatch needs whole in fp.Shared, or cut the batch yourself: fp.Microbatches([...])."
 _SEQUENCES = list, tuple, deque, range
-_ROWS = "_fpipe_rows"  # an attribute of a tensor that is a single row of a leaf: how many that leaf had
+_DOUBT = "_fpipe_doubt"  # an attribute of a microbatch's tensor
+_STACKS = frozenset({"stack", "pad_sequence"})
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "pow", "where", "masked_fill"})
 _FEW = 3  # how many fields of one kind a batch commonly has, as in [anchor, positive, negative]
 
@@ -40,6 +41,13 @@ class Shared:
     """A part of the batch that every microbatch gets whole. Stages see `value`, which may be any tree or object."""
 
     value: Tree
+
+
+class _Doubt(NamedTuple):
+    """Why a tensor may have been cut by mistake. What a stage does with it can tell."""
+
+    rows: int | None  # if it is a single row of a leaf: how many that leaf had
+    may_be_example: bool  # it was taken for a field, and nothing else in the batch says how long the batch is
 
 
 def even_bounds(total: int, parts: int) -> list[int]:
@@ -72,19 +80,36 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
 
     def place(tensor: Tensor) -> Tensor:
         if id(tensor) not in placed:
-            placed[id(tensor)] = _marked(on_demand(tensor.detach(), device), getattr(tensor, _ROWS, None))
+            placed[id(tensor)] = _marked(on_demand(tensor.detach(), device), getattr(tensor, _DOUBT, None))
         return placed[id(tensor)]
 
     return list(fresh(unshared(tuple(parts)), place))
 
 
-def check_broadcast(func: Any, operands: Sequence[Any], name_of: Callable[[Tensor], str]) -> None:
+def check_use(func: Any, operands: Sequence[Tensor], options: Sequence[Any], name_of: Callable[[Tensor], str]) -> None:
+    """Refuse a call which shows that the batch was cut the wrong way. `options` has all of its arguments."""
+    name = getattr(func, "__name__", "").strip("_")
+    if name in _ARITHMETIC:
+        _check_broadcast(operands, name_of)
+    along_0 = name in _STACKS and not any(type(option) is int and option for option in options)
+    if along_0 and len(set(map(id, operands))) > 1 and all(_doubt(x).may_be_example for x in operands):
+        raise Error(
+            f"A stage stacks {name_of(operands[0])} with others like it. They could be examples or fields, and each "
+            "was cut along dimension 0 as a field. Stack examples before the call, and put fields in a dict."
+        )
+
+
+def _doubt(tensor: Tensor) -> _Doubt:
+    return getattr(tensor, _DOUBT, _Doubt(None, False))
+
+
+def _check_broadcast(operands: Sequence[Tensor], name_of: Callable[[Tensor], str]) -> None:
     """Refuse arithmetic that spreads a leaf's single row along a dimension that the uncut leaf would have matched.
 
     Such a leaf, as of class weights, only happens to be as long as the batch. With more rows, torch refuses the shapes.
     """
-    for leaf in operands if getattr(func, "__name__", "").strip("_") in _ARITHMETIC else ():
-        rows = getattr(leaf, _ROWS, None)
+    for leaf in operands:
+        rows = _doubt(leaf).rows
         if rows and any(other.ndim > leaf.ndim and other.shape[-leaf.ndim] == rows for other in operands):
             raise Error(
                 f"A stage broadcasts {name_of(leaf)} along a dimension of {rows} that is not its first, but that leaf "
@@ -93,9 +118,9 @@ def check_broadcast(func: Any, operands: Sequence[Any], name_of: Callable[[Tenso
             )
 
 
-def _marked(leaf: Any, rows: int | None) -> Any:
-    if rows and isinstance(leaf, Tensor):
-        setattr(leaf, _ROWS, rows)
+def _marked(leaf: Any, doubt: _Doubt | None) -> Any:
+    if doubt and any(doubt) and isinstance(leaf, Tensor):
+        setattr(leaf, _DOUBT, doubt)
     return leaf
 
 
@@ -108,6 +133,8 @@ def _parts(batch: Tree, count: int) -> list[Tree]:
         )
     leaves, structure = flatten(batch, lambda node: _is_whole(node) or (_is_uniform(node, batch) and len(node) == rows))
     spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
+    unsure = count > 1 and all(_length(x) is None for x in flatten(batch, lambda x: _is_whole(x) or _is_alike(x))[0])
+    doubts = [_Doubt(rows if span.stop - span.start == 1 < rows else None, unsure) for span in spans]
     columns = []
     for at, leaf in enumerate(leaves):
         if type(leaf) in _SEQUENCES and len(leaf) == rows:
@@ -115,9 +142,7 @@ def _parts(batch: Tree, count: int) -> list[Tree]:
                 raise _ambiguous(leaf, structure, at)
             columns.append([type(leaf)(list(leaf)[span]) if type(leaf) is deque else leaf[span] for span in spans])
         elif (length := _length(leaf)) == rows:
-            columns.append(
-                [_marked(leaf[span], rows if span.stop - span.start == 1 < rows else None) for span in spans]
-            )
+            columns.append([_marked(leaf[span], doubt) for span, doubt in zip(spans, doubts, strict=True)])
         elif length is not None:
             raise Error(
                 f"The batch's leaves disagree on dimension 0: it has {rows} examples, and {structure.paths()[at]!r} "
@@ -189,9 +214,21 @@ def _is_plain(node: Any) -> bool:
 def _is_uniform(node: Any, batch: Tree) -> bool:
     """Whether this is a sequence of things of one kind, which might be examples.
 
-    A tuple that is the whole batch holds its fields, and so does a short list, as a DataLoader makes.
+    A tuple that is the whole batch holds its fields. So does a list such as a DataLoader makes: a short one, or one of
+    integer tables, such as ids, masks and labels.
     """
-    if type(node) not in _SEQUENCES or (node is batch and (type(node) is tuple or len(node) <= _FEW)):
+    if node is batch and (type(node) is tuple or (type(node) is list and _are_integer_tables(node))):
+        return False
+    return _is_alike(node) and not (node is batch and len(node) <= _FEW)
+
+
+def _are_integer_tables(entries: list[Any]) -> bool:
+    tables = all(isinstance(x, Tensor) and x.ndim == 2 and not x.is_floating_point() for x in entries)
+    return tables and len(entries) <= 2 * _FEW and len(set(map(len, entries))) == 1
+
+
+def _is_alike(node: Any) -> bool:
+    if type(node) not in _SEQUENCES:
         return False
     kinds = {_kind(entry) for entry in node if entry is not None}
     return len(kinds) == 1 and kinds != {Shared}

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from fpipe.errors import Error
 from fpipe.stages import derivatives, dtensors, internals, keys
 from fpipe.stages.fingerprints import any_differs, fingerprint, plain
-from fpipe.stages.microbatches import check_broadcast
+from fpipe.stages.microbatches import check_use
 from fpipe.stages.paths import Finder
 from fpipe.stages.pending import Pending, has_arrived
 from fpipe.stages.segments import Bound, Turn
@@ -138,12 +138,12 @@ class Observer:
         return changed
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
-        operands = list(operands_of([*args, *kwargs.values()]))
+        operands = list(operands_of(values := [*args, *kwargs.values()]))
         self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
         self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
         if self.in_forward and func in derivatives.DIFFERENTIATE:
             derivatives.check(func, args, kwargs, self._inputs, self._shared)
-        check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
+        check_use(func, [x for x in operands if isinstance(x, Tensor)], values, self._name_in_batch)
         for operand in operands:
             self._operand(operand)
 

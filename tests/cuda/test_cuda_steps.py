@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from gpus import ON_STANDIN, GpuJob, gpus, needs_standin, torchrun
 from hard_cases import CASES
-from models import SCHEDULES, autograd, block, close, head, model, schedule, step, tokens
+from models import SCHEDULES, autograd, block, close, head, model, randn, schedule, step, tokens
 from torch import nn
 
 import fpipe as fp
@@ -206,6 +206,30 @@ def trained_on_host(*args):
 def test_a_sum_of_means_and_a_nonlinear_backward():
     gpus(4).run(test_counts.sum_of_means, "zb_h1", False, replicas=2)
     gpus(2).run(test_counts.nonlinear_backward, test_counts.attaching)
+
+
+def doubled(x):
+    return x * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_host_batch_may_be_moved_by_a_stage_or_read_by_torchscript():
+    scripted = torch.jit.script(doubled)
+
+    def first(w, _, batch):
+        with torch.jit.optimized_execution(False):
+            h = scripted(batch["x"]) @ w
+        batch["y"] = batch["y"].to(w.device)
+        return h * batch["y"]
+
+    def second(w, h, batch):
+        batch["y"] = batch["y"].to(w.device)
+        return h @ w * batch["y"]
+
+    stages = [fp.Stage(first, "0"), fp.Stage(second, "1"), fp.Stage(lambda w, h, _: fp.Sum((h @ w).sum()), "2")]
+    params, batch = list(randn(3, 4, 4)), {"x": randn(4, 4), "y": randn(4, 4)}
+    with fp.local(3, device="cuda") as world:
+        close(step(world, stages, schedule("gpipe", 3, 2), params, batch), autograd(stages, params, batch))
 
 
 def test_gather_to_one_host():
