@@ -288,3 +288,53 @@ def test_buffers_that_change_their_shape_are_state():
     layer = Growing(4, 4)
     layer.register_buffer("seen", torch.zeros(2))
     assert list(check(Net(chain, b=layer), loss_fn, batches(), CUTS).state) == ["b.seen"]
+
+
+def check_hooks_follow_shard(world):
+    def hooked():
+        torch.manual_seed(0)
+        params = {name: nn.Parameter(torch.randn(4, 4)) for name in "ab"}
+        params["a"].register_hook(lambda grad: grad.clamp(-0.1, 0.1) + params["a"].detach())
+        params["b"].register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", leaf.grad * 2))
+        return params
+
+    stages = [fp.Stage(lambda w, _, x: x @ w, "a"), fp.Stage(lambda w, h, _: fp.Sum((h @ w).square().sum()), "b")]
+    pipe, x, oracle = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world), torch.eye(4), hooked()
+    params = pipe.shard(hooked())
+    own = {name: leaf for name, leaf in params.items() if isinstance(leaf, torch.Tensor)}
+    for leaf in (*oracle.values(), *own.values()):
+        leaf.data.mul_(0.5)  # as an optimizer would
+    (x @ oracle["a"] @ oracle["b"]).square().sum().backward()
+    pipe.loss(params, x).backward()
+    torch.testing.assert_close([leaf.grad for leaf in own.values()], [oracle[name].grad for name in own])
+
+
+def test_the_leaves_that_shard_returns_keep_their_hooks():
+    with fp.local(2) as world:
+        check_hooks_follow_shard(world)
+        module = with_hooks()
+        pipe = fp.Pipeline(
+            fp.from_module(module, loss_fn, batches()[0], cuts=CUTS).stages, fp.schedules.zbv(2, 4), world
+        )
+        params = pipe.shard(dict(module.named_parameters()))
+        pipe.loss(params, fp.Microbatches(batches())).backward()
+        assert_same_grads({name: leaf.grad for name, leaf in params.items()}, one_backward(with_hooks()))
+    job(2).run(check_hooks_follow_shard)
+
+
+@pytest.mark.parametrize("view", [lambda w: w.data, lambda w: w.T, lambda w: nn.Buffer(w.data[1:2], persistent=False)])
+def test_a_kept_view_of_a_parameter_is_refused_where_it_is_read(view):
+    def make(body):
+        layer = Block(body)
+        layer.kept = view(layer.weight)
+        return Net(chain, b=layer)
+
+    fp.from_module(make(lambda _, y: y), loss_fn, batches()[0], cuts=CUTS)
+    with pytest.raises(fp.Error, match=r"kept view of 'b\.weight'"):
+        fp.from_module(make(lambda self, y: y * self.kept[0]), loss_fn, batches()[0], cuts=CUTS)
+
+
+def test_tensors_side_by_side_in_one_block_are_no_views():
+    module, block = Net(chain, b=Shifted()), torch.randn(8)
+    module.b.bias.data, module.b.shift = block[:4], block[4:]
+    check(module, loss_fn, batches(), CUTS)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, jit, nn
 
 from fpipe.errors import Error
-from fpipe.modules.parameters import Traits
+from fpipe.modules.parameters import Traits, sharing_memory
 from fpipe.modules.values import Absent, Unset, items_of, tensors_in
 from fpipe.modules.variables import MISSING, identical
 
@@ -60,8 +60,9 @@ class Blueprint:
     def __init__(self, module: nn.Module) -> None:
         self.leaves: dict[str, Absent] = {}
         # deepcopy refuses a tensor with a history, such as one that an earlier forward left in an attribute.
-        attributes = tensors_in([vars(part) for part in module.modules()])
+        attributes = list(tensors_in([vars(part) for part in module.modules()]))
         memo: dict[int, Any] = {id(tensor): tensor.detach() for tensor in attributes if tensor.grad_fn is not None}
+        memo |= _views_of_parameters(module, attributes)
         for name in (name for name, part in module.named_modules() if isinstance(part, jit.ScriptModule)):
             raise Error(
                 f"{name or 'The module'!r} is TorchScript, which keeps its parameters to itself. Pass its source."
@@ -123,6 +124,16 @@ class Blueprint:
             tuple(key for key, value in own.items() if type(value) in _CONTAINERS and key != "_modules"),
             tuple(key for key, value in own.items() if key not in INTERNAL and any(True for _ in _within(value))),
         )
+
+
+def _views_of_parameters(module: nn.Module, tensors: Iterable[Tensor]) -> dict[int, Absent]:
+    """Stand-ins, by id, for the tensors that follow a parameter through its memory. A copy of one would not."""
+    parameter, found = sharing_memory(module), {}
+    for tensor in tensors:
+        if name := parameter(tensor):
+            why = f"a kept view of {name!r}, which would not follow its training. Take the view in the forward."
+            found[id(tensor)] = Absent(why, tensor.shape, tensor.dtype, tensor.device)
+    return found
 
 
 def _is_mutable(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What a parameter has besides its values: a class, attributes and hooks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
@@ -13,6 +14,7 @@ from fpipe.errors import Error
 from fpipe.modules.values import Absent
 from fpipe.stages import internals
 from fpipe.stages.origin import Hook
+from fpipe.stages.trees import address_of
 
 
 class Traits(NamedTuple):
@@ -68,12 +70,33 @@ def _absent_class(cls: type[Tensor]) -> Any:
 def hooks_of(module: nn.Module) -> dict[str, tuple[Hook, ...]]:
     """The hooks on the gradients of the parameters that are trained."""
     trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
-    for name in (name for name, param in trained.items() if param._post_accumulate_grad_hooks):
+    for name in (name for name, param in trained.items() if internals.accumulation_hooks(param)):
         raise Error(
             f"{name!r} has a hook from register_post_accumulate_grad_hook, but a pipeline returns gradients and never "
             "sets `.grad`. Remove the hook, and do its work on the gradients after the step."
         )
     return {name: hooks for name, param in trained.items() if (hooks := internals.gradient_hooks(param))}
+
+
+def sharing_memory(module: nn.Module) -> Callable[[Tensor], str | None]:
+    """Gives the name of a trained parameter whose memory another tensor overlaps, as its `.data` or a view does."""
+    params, spans = set(map(id, module.parameters())), defaultdict(list)
+    for name, param in module.named_parameters():
+        if param.requires_grad and not nn.parameter.is_lazy(param) and address_of(param):
+            spans[param.untyped_storage()].append((*_span(param), name))
+
+    def find(tensor: Tensor) -> str | None:
+        if id(tensor) in params or nn.parameter.is_lazy(tensor) or not address_of(tensor):
+            return None
+        start, stop = _span(tensor)
+        return next((name for a, b, name in spans.get(tensor.untyped_storage(), ()) if a < stop and start < b), None)
+
+    return find
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def names_of(module: nn.Module) -> Callable[[Tensor], str | None]:

@@ -14,7 +14,7 @@ from fpipe.modules.buffers import combining_rules
 from fpipe.modules.example import Example, Whole, python_seed
 from fpipe.modules.fitting import fit
 from fpipe.modules.layout import Layout, resolve
-from fpipe.modules.parameters import hooks_of
+from fpipe.modules.parameters import hooks_of, sharing_memory
 from fpipe.modules.parts import LossFn, Model, Part
 from fpipe.modules.tape import Route
 from fpipe.stages.microbatches import Microbatches, unshared
@@ -71,7 +71,7 @@ def from_module(
     saved = state | {name for name in example.blueprint.persistent if _is_dense(buffers[name])}
     layout = Layout(example.blueprint, whole.calls, whole.reads, cuts)
     held = layout.leaves(state)
-    _check_buffers(buffers, saved, state, held, whole)
+    _check_buffers(module, saved, state, held, whole)
 
     values = {name: buffer.detach().clone() for name, buffer in buffers.items() if name in saved or not buffer.is_meta}
     constants = {name: value for name, value in values.items() if name not in state}
@@ -121,11 +121,14 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not special
 
 
-def _check_buffers(
-    buffers: Mapping[str, Tensor], saved: set[str], state: set[str], held: list[set[str]], whole: Whole
-) -> None:
-    holders = Counter(chain.from_iterable(held))
-    for name, buffer in buffers.items():
+def _check_buffers(module: nn.Module, saved: set[str], state: set[str], held: list[set[str]], whole: Whole) -> None:
+    holders, parameter = Counter(chain.from_iterable(held)), sharing_memory(module)
+    for name, buffer in module.named_buffers():
+        if whole.reads[name] and (viewed := parameter(buffer)):
+            raise Error(
+                f"The buffer {name!r} is a kept view of {viewed!r}, and would not follow its training. Take the view "
+                "in the forward, or register a clone."
+            )
         if name in state and holders[name] > 1:
             raise Error(f"The buffer {name!r} is state, and several stages use it. Choose cuts that keep it in one.")
         if buffer.is_meta and whole.reads[name] and name not in saved:

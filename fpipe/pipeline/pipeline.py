@@ -22,6 +22,7 @@ from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
+from fpipe.stages.hooks import copy_hooks
 from fpipe.stages.paths import Finder
 from fpipe.stages.stage import Stage
 from fpipe.stages.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
@@ -165,6 +166,7 @@ class Pipeline:
             check_constants(self.world, self.stages, self._step.stage_ranks, structure.paths())
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
             guard_optimizers(leaves, own, structure.paths())
+            copy_hooks(leaves, own, structure.paths(), self.stages)
             storage.mark_buffers(own, structure.paths(), self.stages)
             return structure.unflatten(own)
 

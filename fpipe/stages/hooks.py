@@ -1,16 +1,18 @@
 """Runs the hooks of a module's parameters once, on a step's whole gradients, as one `backward()` would."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.errors import Error
 from fpipe.stages import internals
-from fpipe.stages.origin import Origin
+from fpipe.stages.origin import Hook, Origin
 from fpipe.stages.stage import Stage
-from fpipe.stages.trees import tree_map
+from fpipe.stages.trees import Elsewhere, Shard, data_of, tree_map
 
 Hooked = Mapping[str, tuple[Origin, str]]  # by path, a parameter's module and its name there
 
@@ -24,11 +26,37 @@ def hooked_paths(stages: Sequence[Stage], *, sharded: bool = False) -> Hooked:
         if name in stage.origin.hooks
     }
     if hooked and sharded:
-        raise Error(
-            f"The parameter {min(hooked)!r} has a hook, which needs its whole gradient, and sharded=True gives each "
-            "replica a part. Drop sharded=True, or remove the hook and change the gradients after the step."
-        )
+        raise _needs_whole(min(hooked))
     return hooked
+
+
+def _needs_whole(path: str) -> Error:
+    return Error(
+        f"The parameter {path!r} has a hook, which needs its whole gradient, and sharded=True gives each replica a "
+        "part. Drop sharded=True, or remove the hook and change the gradients after the step."
+    )
+
+
+def copy_hooks(originals: Sequence[Any], copies: Sequence[Any], paths: Sequence[str], stages: Sequence[Stage]) -> None:
+    """Give the leaves that `shard` returns the hooks of those that it was given, unless the step itself runs them."""
+    trained = {path: x for path, x in zip(paths, originals, strict=True) if isinstance(x, Tensor) and x.requires_grad}
+    origin = Origin(parameter_name=WeakIdKeyDictionary({leaf: path for path, leaf in trained.items()}).get)
+    in_step = {(path, id(hook)) for path, (its, name) in hooked_paths(stages).items() for hook in its.hooks[name]}
+    for path, copy in zip(paths, copies, strict=True):
+        if path not in trained or isinstance(copy, Elsewhere):
+            continue
+        hooks = [hook for hook in internals.gradient_hooks(trained[path]) if (path, id(hook)) not in in_step]
+        if isinstance(copy, Shard) and hooks:
+            raise _needs_whole(path)
+        for hook in hooks:
+            copy.register_hook(partial(_call, hook, origin, path, copy.detach()))
+        for hook in internals.accumulation_hooks(trained[path]):
+            data_of(copy).register_post_accumulate_grad_hook(hook)
+
+
+def _call(hook: Hook, origin: Origin, name: str, value: Tensor, grad: Tensor) -> Tensor | None:
+    with _CurrentValue(origin, name, value):
+        return hook(grad)
 
 
 def after_hooks(
@@ -43,9 +71,7 @@ def after_hooks(
         for hook in origin.hooks[name]:
             if to_autograd and hook in internals.gradient_hooks(leaf):
                 continue
-            with _CurrentValue(origin, name, leaf.detach()):
-                result = hook(grad)
-            if result is None:
+            if (result := _call(hook, origin, name, leaf.detach(), grad)) is None:
                 continue
             if not isinstance(result, Tensor) or (result.shape, result.dtype) != (grad.shape, grad.dtype):
                 raise Error(f"A hook of {name!r} must return None, or a tensor with its gradient's shape and dtype.")

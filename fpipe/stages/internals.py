@@ -87,6 +87,11 @@ def gradient_hooks(tensor: Tensor) -> tuple[Any, ...]:
     return tuple((tensor._backward_hooks or {}).values())
 
 
+def accumulation_hooks(tensor: Tensor) -> tuple[Any, ...]:
+    """Those from `register_post_accumulate_grad_hook`, in order."""
+    return tuple((tensor._post_accumulate_grad_hooks or {}).values())
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
