@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from launch import job
 from models import autograd, close
 from test_audit import function, hooked, model, within_the_stage
+from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
 
@@ -37,6 +38,9 @@ NONLINEAR = {
     "a weight in the backward": lambda h, w, t: Attach.apply(h, penalty(h), lambda g: t),
     "a loss that is switched on": lambda h, w, t: Attach.apply(h, penalty(h), lambda g: g.new_ones(()) if w else None),
     "a function that appears": lambda h, w, t: Attach.apply(h, penalty(h), lambda g: t) if w else h,
+    "within a checkpoint": lambda h, w, t: checkpoint(
+        NONLINEAR["a function that appears"], h, w, t, use_reentrant=True
+    ),
     "a hook with a number": lambda h, w, t: adding(lambda h: w * h)(h),
     "a hook with a tensor": lambda h, w, t: adding(lambda h: t * h)(h),
     "a hook with alpha": lambda h, w, t: hooked(lambda g: g.add(h.detach(), alpha=w))(h),

@@ -1,7 +1,8 @@
 """Notes which way the user's Python goes within a backward.
 
 A probe speaks only for the code that it ran. A term whose weight was 0, or a branch that was not taken, may make the
-backward nonlinear in a later step. Each leaves a new mark on the trail then.
+backward nonlinear in a later step. Each leaves a new mark on the trail then. So does a forward that runs
+again within the backward, as that of a reentrant checkpoint does, whose nodes no probe can see.
 """
 
 import math
@@ -10,7 +11,6 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fpipe.stages import internals
@@ -41,8 +41,7 @@ class Trail:
         pass
 
     def after(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        # With gradients enabled, it is a forward that runs again.
-        if torch.is_grad_enabled() or not internals.in_backward() or (site := _site()) is None:
+        if not internals.in_backward() or (site := _site()) is None:
             return
         name, values = getattr(func, "__name__", ""), [*args, *kwargs.values()]
         if _only_looks(name, values, result):
@@ -75,7 +74,7 @@ def _site() -> Hashable:
     while frame is not None and not internals.is_the_engine(frame):
         if frame.f_code.co_name == "__torch_dispatch__":  # an operator that shows only under a dispatch mode
             return None
-        if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        if not frame.f_globals.get("__name__", "torch.").startswith(_LIBRARIES):  # torch's generated code has none
             return frame.f_code, frame.f_lasti
         frame = frame.f_back
     return None
