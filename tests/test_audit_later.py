@@ -1,7 +1,10 @@
 """What a stage begins to do in a later step, or does for some microbatches only, is noticed in that step."""
 
 import math
+import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -118,6 +121,26 @@ def test_the_forwards_that_only_count_may_register_hooks_and_differentiate():
     with fp.local(2, replicas=2) as world:
         with_two_means(world, True, False)
         with_two_means(world, False, True)
+
+
+def draws_later(world, draw):
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * (draw() if b["on"] else 1))
+    old, new = (fp.Pipeline(stages, fp.schedules.gpipe(2, 3), world) for _ in range(2))
+    for _ in range(2):
+        old.value_and_grad(old.shard(params), batch | {"on": False})
+    found = [pipe.value_and_grad(pipe.shard(params), batch | {"on": True}, key=0)[0] for pipe in (old, new, old, new)]
+    close(found, [fp.sequential(stages, params, batch | {"on": True}, microbatches=3, key=0)[0]] * 4)
+
+
+def uniform(library):
+    return random.random() if library == "random" else np.random.rand()
+
+
+@pytest.mark.parametrize("library", ["random", "numpy"])
+def test_the_key_sets_draws_that_add_nothing_to_the_graph(library):
+    job(2).run(draws_later, partial(uniform, library))
+    with fp.local(2) as world:
+        draws_later(world, partial(uniform, library))
 
 
 WRITES = {

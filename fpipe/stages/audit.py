@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 
 from torch import Tensor
 
-from fpipe.stages import internals
+from fpipe.stages import internals, keys
 from fpipe.stages.breaches import Call, Size, Watched, compare, examine_backward, observe
 from fpipe.stages.packets import Packet
 from fpipe.stages.probes import UNKNOWN, Conduct, custom_code
@@ -29,6 +29,7 @@ class Audit:
         self.unprobed: set[Hashable] = set()  # custom code and marks of the trail that no probe has met
         self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
         self.may_write_unseen = False  # whether the code names a way to write that raises no version counter
+        self.draws_in_python = False  # from `random` or `np.random`
         self._trained = trained
         self._code: set[Hashable] = set()
         self._sizes: set[Size] = set()
@@ -73,9 +74,14 @@ class Audit:
 
     def watch(self, call: Call) -> tuple[Packet, Tape | None]:
         """Make the call, and audit it."""
+        with keys.python_borrowed():
+            return self._watch(call._replace(turn=call.turn._replace(seeds_python=True)))
+
+    def _watch(self, call: Call) -> tuple[Packet, Tape | None]:
         spare, first = call.copied(), self._observe(call)
         self._watched += 1
         self.communicates |= first.observer.communicates
+        self.draws_in_python |= first.observer.python_drew()
         self.may_write_unseen |= first.may_write_unseen
         self._note(self._new(first.code))
         with internals.without_dispatch_modes():

@@ -122,7 +122,7 @@ def examine_backward(call: Call, first: Watched, trail: Trail) -> Conduct:
     generators = list(first.generators)
     writes: list[_Written] = []
     states: list[dict[int, Any]] = []
-    python_draws: list[dict[int, Any]] = []
+    python_draws: list[Any] = []
 
     def forward() -> tuple[Packet, Tape]:
         _, record, x, turn, copy = call.copied()
@@ -132,11 +132,11 @@ def examine_backward(call: Call, first: Watched, trail: Trail) -> Conduct:
 
     @contextmanager
     def watching() -> Iterator[None]:
-        observer, seeded = Observer(call.bounds, call.turn), keys.states_of(keys.python_generators())
+        observer, seeded = Observer(call.bounds, call.turn), keys.python_state()
         observer.in_forward = False
         with Spy(observer, trail):
             yield
-        if (after := keys.states_of(keys.python_generators())) != seeded:
+        if (after := keys.python_state()) != seeded:
             python_draws.append(after)
         if not states:
             generators.extend(_own(list(observer.generators.values()), call.turn))

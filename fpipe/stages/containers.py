@@ -11,14 +11,15 @@ from torch import Tensor
 from fpipe.stages.trees import Tree, flatten
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_LEAVES = _ATOMS | {Tensor}
 
 
 def fresh(tree: Tree, convert: Callable[[Tensor], Tensor] | None = None) -> Tree:
     """The same leaves in new containers. Each tensor goes through `convert`, if that is given."""
     kind = type(tree)
     if kind is dict:
-        if convert is None:
-            return {key: child if type(child) is Tensor else fresh(child) for key, child in tree.items()}
+        if convert is None and _LEAVES.issuperset(map(type, tree.values())):
+            return tree.copy()
         return {key: fresh(child, convert) for key, child in tree.items()}
     if isinstance(tree, Tensor):
         return tree if convert is None else convert(tree)
@@ -40,8 +41,8 @@ def changed_path(copy: Tree, original: Tree) -> str | None:
     if type(copy) is not kind:
         return ""
     if kind is dict:
-        for key in copy.keys() ^ original.keys():
-            return str(key)
+        if copy.keys() != original.keys():
+            return str(next(iter(copy.keys() ^ original.keys())))
         keys: Any = original
     elif kind is list or kind is tuple:
         if len(copy) != len(original):

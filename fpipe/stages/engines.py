@@ -5,9 +5,11 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
+from fpipe.stages import keys
 from fpipe.stages.audit import Audit
 from fpipe.stages.audited import Audited, Audits
 from fpipe.stages.containers import fresh
@@ -33,6 +35,10 @@ class Engines:
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
         self._started: set[int] = set()  # the first stages of the segments that have run on a device
         self._norms: dict[int, Norms] = {}  # by a segment's first stage
+        # To seed Python's and NumPy's generators takes as long as a small layer. Once a step has shown that no stage
+        # draws from them, later steps only check that.
+        self._has_run = self._needs_python_seeded = False
+        self._python_state: Any = None  # at the start of a step that does not seed them
         self._verdicts: dict[tuple[int, str], Tensor] = {}  # by stage: whether a rerun differed, on the device
 
     @property
@@ -56,7 +62,12 @@ class Engines:
         for stage, differed in verdicts.items():
             if any_true([differed]):
                 raise not_repeatable(*stage)
-        return True in [audits.training.finish() for audits in self._audits.values()]
+        drew_unseeded = self._python_state not in (None, keys.python_state())
+        self._needs_python_seeded |= drew_unseeded or any(
+            audit.draws_in_python or audit.has_custom_code for audits in self._audits.values() for audit in audits
+        )
+        self._has_run = True
+        return any([drew_unseeded, *(audits.training.finish() for audits in self._audits.values())])
 
     def forward_only(self, stages: Sequence[Bound]) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.
@@ -83,7 +94,12 @@ class Engines:
                 segment = partial(rematerialised, segment, partial(self._judge, stage))
             segments.append(segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
-        return partial(self._fetching, stages[0].number, whole)
+        whole = partial(self._fetching, stages[0].number, whole)
+        if self._needs_python_seeded or not self._has_run:
+            self._python_state = None
+            return whole
+        self._python_state = keys.python_state()
+        return lambda x, turn, states: whole(x, turn._replace(seeds_python=False), states)
 
     def _fetching(self, first: int, inner: Segment, x: Packet, turn: Turn, states: States) -> _Forward:
         """Run a segment with plain tensors for the leaves of the batch that it has read before."""
@@ -124,6 +140,7 @@ class Engines:
             self._trained |= {x.data_ptr(): x for bound in bounds for x in bound.trained if type(x) is Tensor}
         # A trace with custom code is checked in its backward.
         option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
+        self._needs_python_seeded |= bool(option)
         return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None, self._norms)
 
     @cached_property

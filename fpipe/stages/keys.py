@@ -38,13 +38,14 @@ def generators(device: torch.device) -> tuple[torch.Generator, ...]:
     return torch.default_generator, backend.default_generators[index]
 
 
-def seed_all(torch_generators: Sequence[torch.Generator], seed: int) -> None:
-    """Seed these generators, Python's `random` and NumPy's global generator."""
+def seed_all(torch_generators: Sequence[torch.Generator], seed: int, *, python: bool = True) -> None:
+    """Seed these generators, and with `python` also Python's `random` and NumPy's global generator."""
     for generator in torch_generators:
         generator.manual_seed(seed)
-    # All three are Mersenne Twisters. With the same 32 bits, NumPy's would repeat the numbers of torch's.
-    random.seed(seed)
-    np.random.seed(seed >> 32)
+    if python:
+        # All three are Mersenne Twisters. With the same 32 bits, NumPy's would repeat the numbers of torch's.
+        random.seed(seed)
+        np.random.seed(seed >> 32)
 
 
 @contextmanager
@@ -52,14 +53,27 @@ def borrowed(device: torch.device) -> Iterator[tuple[torch.Generator, ...]]:
     """Torch's default generators. They are put back as they were, and so are Python's and NumPy's."""
     found = generators(device)
     states = [generator.get_state() for generator in found]
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
-        yield found
+        with python_borrowed():
+            yield found
     finally:
         for generator, state in zip(found, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def python_borrowed() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def python_state() -> tuple[Any, bytes]:
+    """A value that every draw from `random` or `np.random` changes."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def python_generators() -> tuple[Any, ...]:

@@ -84,7 +84,7 @@ class Observer:
         self.hooks_saved_tensors = False  # as a checkpoint does
         self._turn = turn
         self._python_drew = False
-        self._seeded: dict[int, Any] | None = None  # the states of Python's generators when the stage began
+        self._seeded: Any = None  # the states of Python's generators when the stage began
         self._arrays: list[tuple[str, Any, int]] = []  # NumPy's, with their names and checksums
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._memory: dict[UntypedStorage, Memory] = {}
@@ -106,7 +106,7 @@ class Observer:
         with internals.outside_transforms():
             self._python_drew = self.python_drew()
             self._turn.seed(bound.number)
-            self._seeded = keys.states_of(keys.python_generators())
+            self._seeded = keys.python_state()
             self._inputs = derivatives.edges_of(tensors)
             self._shared = set(map(id, [*self._batch.values(), *bound.tied]))
             for tensor in tensors:
@@ -114,7 +114,7 @@ class Observer:
 
     def python_drew(self) -> bool:
         """Whether a stage has drawn from `random` or `np.random`."""
-        return self._python_drew or self._seeded not in (None, keys.states_of(keys.python_generators()))
+        return self._python_drew or self._seeded not in (None, keys.python_state())
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether the call was seen to make this tensor, or was given it."""

@@ -47,10 +47,11 @@ class Turn(NamedTuple):
     backward: Backward
     generators: tuple[torch.Generator, ...]
     stream: tuple[int, int, int]  # key, replica, microbatch
+    seeds_python: bool = True  # whether `random` and `np.random` are seeded too
 
     def seed(self, number: int, *part: str) -> None:
         """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""
-        seed_all(self.generators, self.seed_of(number, *part))
+        seed_all(self.generators, self.seed_of(number, *part), python=self.seeds_python)
 
     def seed_of(self, number: int, *part: str) -> int:
         return derive(*self.stream, number, *part)
