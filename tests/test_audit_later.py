@@ -160,6 +160,18 @@ def write_later(world, name, sharded=False):
         pipe.value_and_grad(params, batch | {"on": True})
 
 
+@pytest.mark.parametrize("name", ["gpipe", "interleaved", "zbv"])
+def test_a_stage_may_read_data_while_other_ranks_gather_shards(name):
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * p["mean"].data)
+    stages[0] = fp.Stage(lambda w, _, b: b["x"] @ w * w.data[0], "a")
+    stages.insert(1, stages[1])
+    with fp.local(2, replicas=2) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.BY_NAME[name](2, 2), world, sharded=True)
+        for _ in range(2):
+            close(pipe.value_and_grad(params, batch), expected := autograd(stages, params, batch))
+            close(pipe.apply(params, batch), expected[0])
+
+
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_that_raises_no_version(name):
     job(2).run(write_later, name)

@@ -59,7 +59,8 @@ def interpret(program: Program, context: Context, inputs: Inputs) -> Effects[Out
     yield Close()
     yield from step.recovery.raise_failure(_END)
     step.check_unchanged()
-    return (yield from _conclude(step, again=context.engines.finish()))
+    again = context.engines.finish(sharded=program.assignment.sharded, only_forwards=context.start is None)
+    return (yield from _conclude(step, again=again))
 
 
 @contextmanager

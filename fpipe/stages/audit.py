@@ -51,9 +51,10 @@ class Audit:
         """Begin a step."""
         self._probed = self._came_late = False
 
-    def finish(self) -> bool:
+    def finish(self, only_forwards: bool) -> bool:
         """End a step, and say whether it must run again."""
-        if self._probed and self.unprobed and not self._came_late:  # Every call was probed, and none had that code.
+        # Then every call was probed, and none had that code.
+        if self._probed and self.unprobed and not self._came_late and not only_forwards:
             self._give_up()
             self._came_late = True
         if self._code:

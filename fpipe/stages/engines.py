@@ -54,10 +54,16 @@ class Engines:
         """Whether every stage has been watched once."""
         return all(any(audit.passed for audit in audits) for audits in self._audits.values())
 
-    def finish(self) -> bool:
-        """End a rank's row, and raise any verdict that was put off. True says that the step must run again."""
+    def finish(self, *, sharded: bool = False, only_forwards: bool = False) -> bool:
+        """End a rank's row, and raise any verdict that was put off. True says that the step must run again.
+
+        Under `fp.local`, other ranks may still be gathering shards, or with `only_forwards` be running forwards.
+        """
         while self._norms:
-            self._norms.popitem()[1].check()
+            norms = self._norms.popitem()[1]
+            if not sharded:
+                norms.compare()
+            norms.check()
         verdicts, self._verdicts = self._verdicts, {}
         for stage, differed in verdicts.items():
             if any_true([differed]):
@@ -67,7 +73,7 @@ class Engines:
             audit.draws_in_python or audit.has_custom_code for audits in self._audits.values() for audit in audits
         )
         self._has_run = True
-        return any([drew_unseeded, *(audits.training.finish() for audits in self._audits.values())])
+        return any([drew_unseeded, *(audits.training.finish(only_forwards) for audits in self._audits.values())])
 
     def forward_only(self, stages: Sequence[Bound]) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.

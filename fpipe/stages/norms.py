@@ -26,14 +26,11 @@ class Norms:
         self._changed = {kind: torch.zeros_like(norms, dtype=torch.bool) for kind, norms in self._before.items()}
 
     def compare(self) -> None:
-        """Read them again, unless their memory has been freed, as that of gathered shards is."""
         for kind, group in self._groups.items():
-            if all(leaf.untyped_storage().nbytes() for leaf in group.values()):
-                self._changed[kind] |= _norms(list(group.values())) != self._before[kind]
+            self._changed[kind] |= _norms(list(group.values())) != self._before[kind]
 
     def check(self) -> None:
-        """Compare, and raise what any comparison has found. This waits for the device."""
-        self.compare()
+        """Raise what any comparison has found. This waits for the device."""
         for kind, changed in self._changed.items():
             if any_true([changed.any()]):
                 raise changed_in_place(f"the parameter {list(self._groups[kind])[int(changed.int().argmax())]!r}")
