@@ -157,17 +157,18 @@ class Pipeline:
         """
         with self.world.guard(), torch.inference_mode(False):
             leaves, structure = flatten(tree)
+            paths = structure.paths()
             if split := [at for at, leaf in enumerate(leaves) if isinstance(leaf, Elsewhere | Shard)]:
-                raise Error(f"shard() takes a whole tree, and {structure.paths()[split[0]]!r} is not whole. Gather it.")
+                raise Error(f"shard() takes a whole tree, and {paths[split[0]]!r} is not whole. Gather it.")
             holders = self._holders(tree)
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
             shapes = digest([(leaf.shape, leaf.dtype, leaf.is_meta) for leaf in placed])
-            self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, structure.paths())
-            check_constants(self.world, self.stages, self._step.stage_ranks, structure.paths())
+            self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, paths)
+            check_constants(self.world, self.stages, self._step.stage_ranks, paths)
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
-            guard_optimizers(leaves, own, structure.paths())
-            copy_hooks(leaves, own, structure.paths(), self.stages)
-            storage.mark_buffers(own, structure.paths(), self.stages)
+            guard_optimizers(leaves, own, paths)
+            copy_hooks(leaves, own, paths, self.stages)
+            storage.mark_buffers(own, paths, self.stages)
             return structure.unflatten(own)
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
