@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fpipe import optim as optim
     from fpipe import schedules as schedules
+    from fpipe.checkpoint import load as load
+    from fpipe.checkpoint import save as save
+    from fpipe.core.microbatches import Microbatches as Microbatches
+    from fpipe.core.microbatches import Shared as Shared
+    from fpipe.core.reducers import Concat as Concat
+    from fpipe.core.reducers import Mean as Mean
+    from fpipe.core.reducers import Sum as Sum
+    from fpipe.core.stage import Stage as Stage
+    from fpipe.core.trees import Elsewhere as Elsewhere
+    from fpipe.core.trees import Shard as Shard
     from fpipe.errors import Error as Error
-    from fpipe.interpreter import effects as effects
-    from fpipe.interpreter.contexts import ActionContext as ActionContext
     from fpipe.modules import from_module as from_module
     from fpipe.modules import meta_parameters as meta_parameters
     from fpipe.pipeline import Pipeline as Pipeline
+    from fpipe.pipeline.sequential import sequential as sequential
     from fpipe.planner import Plan as Plan
     from fpipe.planner import plan as plan
     from fpipe.programs import passes as passes
@@ -24,57 +33,48 @@ if TYPE_CHECKING:
     from fpipe.programs.simulate import Costs as Costs
     from fpipe.programs.simulate import simulate as simulate
     from fpipe.programs.timeline import Timeline as Timeline
-    from fpipe.stages.microbatches import Microbatches as Microbatches
-    from fpipe.stages.microbatches import Shared as Shared
-    from fpipe.stages.reducers import Concat as Concat
-    from fpipe.stages.reducers import Mean as Mean
-    from fpipe.stages.reducers import Sum as Sum
-    from fpipe.stages.sequential import sequential as sequential
-    from fpipe.stages.split import split_vjp as split_vjp
-    from fpipe.stages.stage import Stage as Stage
-    from fpipe.stages.trees import Elsewhere as Elsewhere
-    from fpipe.stages.trees import Shard as Shard
-    from fpipe.storage import load as load
-    from fpipe.storage import save as save
+    from fpipe.runtime import effects as effects
+    from fpipe.runtime.contexts import ActionContext as ActionContext
+    from fpipe.vjp.split import split_vjp as split_vjp
     from fpipe.worlds.connect import connect as connect
     from fpipe.worlds.local import local as local
     from fpipe.worlds.world import World as World
 
 _MODULES = {
-    "effects": "interpreter.effects",
+    "effects": "runtime.effects",
     "optim": "optim",
     "passes": "programs.passes",
     "pictures": "programs.pictures",
     "schedules": "schedules",
 }
 _HOMES = {
-    "ActionContext": "interpreter.contexts",
+    "ActionContext": "runtime.contexts",
     "ActionKind": "programs.kinds",
-    "Concat": "stages.reducers",
+    "Concat": "core.reducers",
     "Costs": "programs.simulate",
-    "Elsewhere": "stages.trees",
+    "Elsewhere": "core.trees",
     "Error": "errors",
-    "Mean": "stages.reducers",
-    "Microbatches": "stages.microbatches",
+    "Mean": "core.reducers",
+    "Microbatches": "core.microbatches",
     "Pipeline": "pipeline",
     "Plan": "planner",
     "Schedule": "programs.schedule",
-    "Shard": "stages.trees",
-    "Shared": "stages.microbatches",
-    "Stage": "stages.stage",
-    "Sum": "stages.reducers",
+    "Shard": "core.trees",
+    "Shared": "core.microbatches",
+    "Stage": "core.stage",
+    "Sum": "core.reducers",
     "Timeline": "programs.timeline",
     "World": "worlds.world",
     "connect": "worlds.connect",
     "from_module": "modules",
-    "load": "storage",
+    "load": "checkpoint",
     "local": "worlds.local",
     "meta_parameters": "modules",
     "plan": "planner",
-    "save": "storage",
-    "sequential": "stages.sequential",
+    "save": "checkpoint",
+    "sequential": "pipeline.sequential",
     "simulate": "programs.simulate",
-    "split_vjp": "stages.split",
+    "split_vjp": "vjp.split",
 }
 __all__ = sorted([*_MODULES, *_HOMES])
 

@@ -16,7 +16,7 @@ from unittest import mock
 from checkpoints import MODELS, model, seconds
 
 import fpipe as fp
-from fpipe.storage import checksums
+from fpipe.checkpoint import checksums
 
 ORDERS = [(True, False), (False, True)] * 8
 

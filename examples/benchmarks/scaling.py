@@ -32,7 +32,7 @@ def checks(world, size):
         "fpipe.pipeline.runner.describe_batch": lambda batch: "",
         "fpipe.pipeline.runner.sample_copies": lambda *_: {},
         "fpipe.pipeline.step._watch": lambda *_: lambda: None,
-        "fpipe.stages.segments.Turn.seed": lambda *_: None,
+        "fpipe.vjp.segments.Turn.seed": lambda *_: None,
     }
 
     def switched(patches):

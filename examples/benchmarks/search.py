@@ -15,7 +15,7 @@ from fpipe.schedules.cuts import Profile, arrange
 from fpipe.schedules.greedy import Problem
 from fpipe.schedules.steer import steer
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import paper_cases
 import uneven_cases
 

@@ -7,10 +7,10 @@ from common import Allocations, block, block_params, device_for, race
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 import fpipe as fp
-from fpipe.stages.packets import Packet
-from fpipe.stages.segments import Backward, Bound, Turn
-from fpipe.stages.sums import Sums
-from fpipe.stages.traced import Tracer
+from fpipe.core.packets import Packet
+from fpipe.jit import Tracer
+from fpipe.vjp.segments import Backward, Bound, MicrobatchContext
+from fpipe.vjp.sums import GradAccumulator
 
 LAYERS = 2
 
@@ -43,11 +43,13 @@ def compare(width, tokens, device, seconds, compile_too):
     def traced(option):
         own = [{name: leaf.detach().requires_grad_() for name, leaf in layer.items()} for layer in params]
         bound = Bound(0, fp.Stage(blocks), own, tuple(leaf for layer in own for leaf in layer.values()), False)
-        segment, sums = Tracer()([bound], option), Sums()
+        segment, sums = Tracer()([bound], option), GradAccumulator()
 
         @torch.no_grad()
         def halves():
-            _, input_pass = segment(Packet((x.clone(),), None, (0,)), Turn(None, Backward.SPLIT, (), (0, 0, 0)), {})
+            _, input_pass = segment(
+                Packet((x.clone(),), None, (0,)), MicrobatchContext(None, Backward.SPLIT, (), (0, 0, 0)), {}
+            )
             _, weight_pass = input_pass([dy.clone()], sums)
             return torch.no_grad()(lambda: weight_pass(sums))
 

@@ -8,7 +8,7 @@ from unittest import mock
 from common import device_for, launch, our_step, problem, race
 
 import fpipe as fp
-from fpipe.stages.traced.variants import Variant
+from fpipe.jit.variants import Variant
 
 SIZES = ["32,4,16,16", "256,8,128,4"]
 

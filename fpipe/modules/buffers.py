@@ -7,8 +7,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from fpipe.core.stage import Combine, prefixes, rules_by_path
 from fpipe.errors import Error, nearest
-from fpipe.stages.stage import Combine, prefixes, rules_by_path
 
 
 def combining_rules(module: nn.Module, combine: Combine) -> dict[str, str | None]:

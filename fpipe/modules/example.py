@@ -13,20 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fpipe.core import internals, keys
+from fpipe.core.containers import fresh
+from fpipe.core.dtypes import differentiable
+from fpipe.core.trees import Tree, address_of, flatten, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Attribute, Blueprint, Copy
 from fpipe.modules.leftovers import Left, Leftovers, Place, Rerun, chosen, examine
 from fpipe.modules.parameters import names_of
 from fpipe.modules.parts import LossFn
 from fpipe.modules.reach import Reach, Surroundings
-from fpipe.modules.survey import Call, Observer, Source, Survey, python_generators
+from fpipe.modules.survey import LayerCall, ModuleSurvey, Observer, Source, python_generators
 from fpipe.modules.tape import Route, Run
 from fpipe.modules.values import Unset, describe, tensors_in
 from fpipe.modules.variables import Holder, Snapshot, Variable
-from fpipe.stages import internals, keys
-from fpipe.stages.containers import fresh
-from fpipe.stages.split import differentiable
-from fpipe.stages.trees import Tree, address_of, flatten, tree_map
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def python_seed(seed: int) -> Iterator[None]:
 class Whole:
     """What an uncut run of the example did."""
 
-    calls: list[Call]
+    calls: list[LayerCall]
     reads: dict[str, set[int]]
     changed: set[str]  # buffers
     left: Left  # everything else that it changed
@@ -138,7 +138,7 @@ class Example:
                 copy.set(place, value) if isinstance(place, Attribute) else place.set(value)
             with observer.paused():
                 before = {name: _data(copy.leaves[name]) for name in self.params}
-            survey, generators = Survey(observer, copy, watched), python_generators()
+            survey, generators = ModuleSurvey(observer, copy, watched), python_generators()
             run = Run(Route(), range(1), None, self.device, {id(copy.leaves[name]) for name in self.trainable})
             outcome = observer.outcome(run(loss_fn, copy, fresh(self.batch)))
             draws = generators != python_generators()

@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
+from fpipe.core.dtypes import differentiable
 from fpipe.errors import Error
 from fpipe.modules.example import Example, Whole
-from fpipe.modules.layout import Layout
+from fpipe.modules.layout import ModuleLayout
 from fpipe.modules.leftovers import identity
 from fpipe.modules.parts import Model, Part
 from fpipe.modules.survey import Observer
 from fpipe.modules.tape import Run, Site
 from fpipe.modules.variables import Variable
-from fpipe.stages.split import differentiable
 
 _REPLAYS = 16  # evenly spread, in a deep model
 
 
-def fit(example: Example, model: Model, layout: Layout, whole: Whole) -> Model:
+def fit(example: Example, model: Model, layout: ModuleLayout, whole: Whole) -> Model:
     """A replay skips a unit's Python. If something depended on that, say a hook within it, smaller units are tried."""
     nodes = example.blueprint.nodes
     choices: list[Callable[[str], bool]] = [lambda _: True, lambda name: len(nodes[name].within) == 1, lambda _: False]
@@ -34,7 +34,7 @@ def fit(example: Example, model: Model, layout: Layout, whole: Whole) -> Model:
     raise Error(f"The module cannot be cut at {cuts}: {failure}") from failure
 
 
-def _groups(example: Example, layout: Layout, whole: Whole) -> list[range]:
+def _groups(example: Example, layout: ModuleLayout, whole: Whole) -> list[range]:
     """The stages that run together. A replay at every cut would take time that is quadratic in the depth.
 
     So a deep model is replayed at each new kind of cut and at a few more, unless its forward registers hooks or sets

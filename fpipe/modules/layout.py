@@ -9,7 +9,7 @@ from torch import nn
 
 from fpipe.errors import Error, nearest
 from fpipe.modules.copies import Blueprint
-from fpipe.modules.survey import Call
+from fpipe.modules.survey import LayerCall
 from fpipe.modules.tape import Route
 
 
@@ -34,13 +34,13 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-class Layout:
+class ModuleLayout:
     """Puts every module on the example's time line, also those that it did not call, and cuts that line.
 
     A position is a tick and, to order modules that share one, a rank in `named_modules()`.
     """
 
-    def __init__(self, blueprint: Blueprint, calls: Sequence[Call], reads: Mapping[str, set[int]], cuts: set[str]):
+    def __init__(self, blueprint: Blueprint, calls: Sequence[LayerCall], reads: Mapping[str, set[int]], cuts: set[str]):
         self.nodes, self.calls, self.reads = blueprint.nodes, calls, reads
         self.rank = {name: rank for rank, name in enumerate(self.nodes)}
         self.spans = self._spans()

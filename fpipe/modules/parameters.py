@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fpipe.core import internals
+from fpipe.core.origin import Hook
+from fpipe.core.trees import address_of
 from fpipe.errors import Error
 from fpipe.modules.values import Absent
-from fpipe.stages import internals
-from fpipe.stages.origin import Hook
-from fpipe.stages.trees import address_of
 
 
 class Traits(NamedTuple):

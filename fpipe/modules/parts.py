@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core import internals
+from fpipe.core.containers import fresh
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.leftovers import Leftovers
 from fpipe.modules.tape import ANOTHER_EXAMPLE, Route, Run
 from fpipe.modules.values import ReadAhead, tensors_in
 from fpipe.modules.variables import Holder, Snapshot
-from fpipe.stages import internals
-from fpipe.stages.containers import fresh
-from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Tree, flatten
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -62,9 +62,14 @@ class Part:
         It calls `begin(i)` as `stages[i]` begins. None if they are not consecutive, stateless stages of this model.
         """
         first = self.stages[0]
-        for at, stage in enumerate(stages, first):
+        for index, stage in enumerate(stages, first):
             fn = stage.fn
-            if not isinstance(fn, Part) or fn.model is not self.model or fn.stages[0] != at or stage.state is not None:
+            if (
+                not isinstance(fn, Part)
+                or fn.model is not self.model
+                or fn.stages[0] != index
+                or stage.state is not None
+            ):
                 return None
         part = replace(self, stages=range(first, first + len(stages)))
         spare: list[Copy] = []  # a copy that a call left unchanged serves the step's next microbatch

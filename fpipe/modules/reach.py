@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from fpipe.core.packets import PLAIN
 from fpipe.modules.copies import Blueprint
 from fpipe.modules.values import Absent, Unset, items_of
 from fpipe.modules.variables import (
@@ -33,7 +34,6 @@ from fpipe.modules.variables import (
     Variable,
     attributes,
 )
-from fpipe.stages.packets import PLAIN
 
 _TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "fpipe"})
 _WRAPPERS = {  # callables, and the attributes in which they keep what they call
@@ -162,7 +162,7 @@ class Reach:
         if issubclass(kind, dict):
             self._pending.extend((f"{name}[{key!r}]", item) for key, item in dict.items(value))
         elif issubclass(kind, (tuple, list, set, frozenset, deque)):
-            self._pending.extend((f"{name}[{at}]", item) for at, item in enumerate(value))
+            self._pending.extend((f"{name}[{index}]", item) for index, item in enumerate(value))
         if _package(kind.__module__) in ("logging", "fpipe") or kind in (dict, list, set, tuple):
             return
         if not self._libraries and _is_installed(kind.__module__) and not issubclass(kind, nn.Module):

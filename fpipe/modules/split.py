@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpipe.core.microbatches import Microbatches, unshared
+from fpipe.core.origin import OptionalPath, Origin, mark_buffer
+from fpipe.core.samples import sample
+from fpipe.core.stage import Combine, Stage
+from fpipe.core.trees import Tree
 from fpipe.errors import Error, nearest
 from fpipe.modules.buffers import combining_rules
 from fpipe.modules.example import Example, Whole, python_seed
 from fpipe.modules.fitting import fit
-from fpipe.modules.layout import Layout, resolve
+from fpipe.modules.layout import ModuleLayout, resolve
 from fpipe.modules.parameters import hooks_of, sharing_memory
 from fpipe.modules.parts import LossFn, Model, Part
 from fpipe.modules.tape import Route
-from fpipe.stages.microbatches import Microbatches, unshared
-from fpipe.stages.origin import OptionalPath, Origin, mark_buffer
-from fpipe.stages.samples import sample
-from fpipe.stages.stage import Combine, Stage
-from fpipe.stages.trees import Tree
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +69,7 @@ def from_module(
     whole, leftovers = example.examine(loss_fn, whole)
     state |= whole.changed
     saved = state | {name for name in example.blueprint.persistent if _is_dense(buffers[name])}
-    layout = Layout(example.blueprint, whole.calls, whole.reads, cuts)
+    layout = ModuleLayout(example.blueprint, whole.calls, whole.reads, cuts)
     held = layout.leaves(state)
     _check_buffers(module, saved, state, held, whole)
 
@@ -87,7 +87,7 @@ def from_module(
     )
     params = {name: param.detach() for name, param in module.named_parameters()}
     params |= {name: mark_buffer(x.detach()) for name, x in buffers.items() if name in saved and name not in state}
-    order = {name: at for at, name in enumerate(chain(example.params, buffers))}
+    order = {name: position for position, name in enumerate(chain(example.params, buffers))}
 
     def stage(index: int, samples: Mapping[str, list[Any]]) -> Stage:
         names = sorted(held[index], key=order.__getitem__)
@@ -146,7 +146,7 @@ def _aliases(module: nn.Module) -> dict[str, str]:
 
 
 def _samples(
-    example: Example, constants: Mapping[str, Tensor], layout: Layout, whole: Whole
+    example: Example, constants: Mapping[str, Tensor], layout: ModuleLayout, whole: Whole
 ) -> list[dict[str, list[Any]]]:
     """For each stage, samples of the constant buffers and the tensor attributes that it reads."""
     attributes = example.surroundings.tensors()

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fpipe.core.packets import PLAIN
+from fpipe.core.trees import flatten
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import describe, place, tensors_in
 from fpipe.modules.variables import Holder, Snapshot
-from fpipe.stages.packets import PLAIN
-from fpipe.stages.trees import flatten
 
 _ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 
@@ -137,13 +137,13 @@ class Observer(TorchDispatchMode):
             self.writes[_storage(tensor)], self.sources[_storage(tensor)] = label, source
         result = func(*args, **kwargs)
         self.looked_back |= source is Source.EARLIER_CALL and isinstance(result, int | float)
-        for at, tensor in enumerate(tensors_in(result)):
+        for index, tensor in enumerate(tensors_in(result)):
             if tensor not in self.labels:
                 self.sources[tensor] = source
                 if func not in _ALIASES or args[0] in self.births:  # a stage's version of a leaf is no result
                     self.births[tensor] = self.now
             self.labels.setdefault(
-                tensor, self.labels[args[0]] if func is torch.ops.aten.detach.default else (label, at)
+                tensor, self.labels[args[0]] if func is torch.ops.aten.detach.default else (label, index)
             )
         return result
 
@@ -164,7 +164,7 @@ class Observer(TorchDispatchMode):
 
 
 @dataclass
-class Call:
+class LayerCall:
     """One call of a module, from one tick of the observer's clock to another."""
 
     name: str
@@ -174,7 +174,7 @@ class Call:
     in_function: bool = False
 
 
-class Survey:
+class ModuleSurvey:
     """Lists the calls that a copy makes, in the order in which they begin.
 
     A call that changes a variable of `watched` cannot be skipped.
@@ -182,11 +182,11 @@ class Survey:
 
     def __init__(self, observer: Observer, copy: Copy, watched: Sequence[Holder]) -> None:
         self.observer, self.copy, self.watched, copy.handler = observer, copy, watched, self.call
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.observer.now += 1
-        call = Call(name, self.observer.now, in_function=bool(_function_inputs()))
+        call = LayerCall(name, self.observer.now, in_function=bool(_function_inputs()))
         self.calls.append(call)
         changed, variables, generators = (
             self.copy.watch(name, args, kwargs),

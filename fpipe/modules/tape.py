@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from fpipe.core import jitted
+from fpipe.core.packets import PLAIN
+from fpipe.core.trees import flatten, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
-from fpipe.stages import jitted
-from fpipe.stages.packets import PLAIN
-from fpipe.stages.trees import flatten, tree_map
 
 Site = tuple[Any, ...]  # where a value is made, in terms that hold from one batch to the next
 ANOTHER_EXAMPLE = "Give from_module an example batch that takes this path."
@@ -205,19 +205,21 @@ class Run(TorchFunctionMode):
         """Append `[name, mark, tree, slots]`. A slot describes a leaf of the result that is not plain data."""
         leaves, structure = ([result], None) if isinstance(result, Tensor) else flatten(result)
         slots: list[Any] = []
-        for at, leaf in enumerate(leaves):
+        for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
-                slots += [] if isinstance(leaf, PLAIN) else [[at, "opaque"]]
+                slots += [] if isinstance(leaf, PLAIN) else [[index, "opaque"]]
             elif (number := self._number(leaf)) is None and args and leaf is args[0]:
-                slots.append([at, "self"])  # a parameter or a part of the batch, which every stage has by itself
+                slots.append([index, "self"])  # a parameter or a part of the batch, which every stage has by itself
             else:
                 if number is None:
                     number = self.numbers[id(leaf)] = len(self.until)
                     self.values[number] = weakref.ref(leaf)
                     self.until.append(0)
-                self.sites[site, at] = number
-                self.until[number] = max(self.until[number], self.route.needed_until.get((site, at), self.route.count))
-                slots.append([at, "tensor", number, leaf.shape, str(leaf.dtype).removeprefix("torch."), leaf.is_cpu])
+                self.sites[site, index] = number
+                self.until[number] = max(
+                    self.until[number], self.route.needed_until.get((site, index), self.route.count)
+                )
+                slots.append([index, "tensor", number, leaf.shape, str(leaf.dtype).removeprefix("torch."), leaf.is_cpu])
         self.entries.append([name, mark, len(self.trees) if structure else None, slots])
         self.position += 1
         if structure:
@@ -229,8 +231,10 @@ class Run(TorchFunctionMode):
             raise self._diverged(f"{name!r} with other arguments" if recorded == name else repr(name))
         self.position += 1
         leaves, structure = ([None], None) if tree is None else flatten(self.trees[tree])
-        for at, kind, *details in slots:
-            leaves[at] = self._tensor(name, *details) if kind == "tensor" else args[0] if kind == "self" else Opaque()
+        for index, kind, *details in slots:
+            leaves[index] = (
+                self._tensor(name, *details) if kind == "tensor" else args[0] if kind == "self" else Opaque()
+            )
         return structure.unflatten(leaves) if structure else leaves[0]
 
     def _tensor(self, name: str, number: int, shape: list[int], dtype: str, on_cpu: bool) -> Tensor:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from fpipe import errors
+from fpipe.core.trees import flatten
 from fpipe.errors import Error
-from fpipe.stages.trees import flatten
 
 _LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpipe.stages import internals
+from fpipe.core import internals
 
 MISSING: Any = object()  # the value of a variable that does not exist
 CONTENTS: Any = object()  # the key of a list's, a set's or an array's only variable

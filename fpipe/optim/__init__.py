@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.optim.adapter import Adapter, PerPath
 from fpipe.optim.algorithm import Algorithm
 from fpipe.optim.rates import warmup_cosine, warmup_linear
-from fpipe.stages.trees import Tree
 
 __all__ = ["Optimizer", "adam", "adamw", "from_torch", "sgd", "warmup_cosine", "warmup_linear"]
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpipe.checkpoint.blocks import SIXTEEN_BITS, blank, has_data, held, holding, replacing, shape_of
+from fpipe.core import dtensors
+from fpipe.core.dtypes import differentiable
+from fpipe.core.origin import is_buffer
+from fpipe.core.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten
 from fpipe.errors import Error, nearest
 from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Algorithm, Batch, Options, is_array
-from fpipe.stages import dtensors
-from fpipe.stages.origin import is_buffer
-from fpipe.stages.split import differentiable
-from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten
-from fpipe.storage.blocks import SIXTEEN_BITS, blank, has_data, held, holding, replacing, shape_of
 
 PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
 
@@ -39,12 +39,12 @@ class _Workspace(NamedTuple):
         write: bool = True,
     ) -> list[Tensor]:
         """Contiguous tensors of these shapes and this dtype: fused kernels check neither sizes nor strides."""
-        found = [values[at] for at in places]
+        found = [values[position] for position in places]
         if set(map(type, found)) != {Tensor}:
-            found = [self._plain(x, at, what) for at, x in zip(places, found, strict=True)]
+            found = [self._plain(x, position, what) for position, x in zip(places, found, strict=True)]
         if shapes and [x.shape for x in found] != shapes:
-            at, x, shape = next(odd for odd in zip(places, found, shapes, strict=True) if odd[1].shape != odd[2])
-            raise Error(f"The {what} of {self.paths[at]!r} must have shape {(*shape,)}, not {(*x.shape,)}.")
+            position, x, shape = next(odd for odd in zip(places, found, shapes, strict=True) if odd[1].shape != odd[2])
+            raise Error(f"The {what} of {self.paths[position]!r} must have shape {(*shape,)}, not {(*x.shape,)}.")
         dtype = dtype or found[0].dtype
         found = [x if x.dtype is dtype and x.is_contiguous() else x.to_dense().to(dtype).contiguous() for x in found]
         if not write:
@@ -57,10 +57,10 @@ class _Workspace(NamedTuple):
             self.donated.add(address)
         return found
 
-    def _plain(self, x: Any, at: int, what: str) -> Tensor:
+    def _plain(self, x: Any, position: int, what: str) -> Tensor:
         if not has_data(x):
-            raise Error(f"The {what} of {self.paths[at]!r} must be a tensor, not {x!r}.")
-        return held(dtensors.placed_like(x, self.leaves[at]) if dtensors.is_dtensor(x) else x)
+            raise Error(f"The {what} of {self.paths[position]!r} must be a tensor, not {x!r}.")
+        return held(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
 
 
 class _Setting(NamedTuple):
@@ -99,18 +99,18 @@ class Adapter:
         counts: list[Any] = list(unused)
         masters: list[Any] = list(unused)
         slots: dict[str, list[Any]] = {name: list(unused) for name in plan.slot_names}
-        for at, kind in plan.kinds.items():
-            counts[at], data = 0, held(leaves[at]).detach()
+        for position, kind in plan.kinds.items():
+            counts[position], data = 0, held(leaves[position]).detach()
             if plan.settings[kind].mastered:
-                masters[at] = _blank_master(leaves[at])
+                masters[position] = _blank_master(leaves[position])
             for name, example in plan.settings[kind].example.items():
                 if is_array(example):
                     sizes = dict(enumerate(data.shape, 2))  # the probe's sizes tell its dimensions apart
                     shape = [sizes.get(size, size) for size in example.shape] if data.ndim else []
                     zeros = blank(data.new_empty((), dtype=example.dtype).expand(shape))
-                    slots[name][at] = holding(leaves[at], zeros)
+                    slots[name][position] = holding(leaves[position], zeros)
                 elif name in slots:
-                    slots[name][at] = 0
+                    slots[name][position] = 0
         return _state(structure, 0, counts, slots, structure.unflatten(masters))
 
     @torch.no_grad()
@@ -126,9 +126,9 @@ class Adapter:
         mastered = any(setting.mastered for setting in plan.settings)
         masters = _aligned(master_tree, structure, plan, "master weights") if mastered else []
         groups = defaultdict(list)
-        for at, kind in plan.kinds.items():
-            if gradients[at] is not None:
-                groups[kind, counts[at]].append(at)
+        for position, kind in plan.kinds.items():
+            if gradients[position] is not None:
+                groups[kind, counts[position]].append(position)
         workspace = _Workspace(leaves, plan.paths, set() if self.donate else None)
         work = [  # everything is checked before anything is overwritten
             self._batch(workspace, places, plan.settings[kind], updates, gradients, slots, masters)
@@ -146,16 +146,18 @@ class Adapter:
                 _follow(batch.params, weights)
                 self.algorithm.step(batch, state["step"])
                 torch._foreach_copy_(weights, batch.params)
-                for at, x in zip(places, batch.params, strict=True):
-                    masters[at] = holding(leaves[at], x)
+                for position, x in zip(places, batch.params, strict=True):
+                    masters[position] = holding(leaves[position], x)
             for name, values in batch.slots.items():
-                for at, x in zip(places, values, strict=True):
-                    if x is not slots[name][at]:
-                        slots[name][at] = holding(leaves[at], x) if isinstance(x, Tensor) else x
-            for at, x in zip(places, weights, strict=True):
-                counts[at] += 1
-                if x is not leaves[at] and x is not (old := held(leaves[at])):
-                    leaves[at] = replacing(leaves[at], x if old.is_contiguous() else torch.empty_like(old).copy_(x))
+                for position, x in zip(places, values, strict=True):
+                    if x is not slots[name][position]:
+                        slots[name][position] = holding(leaves[position], x) if isinstance(x, Tensor) else x
+            for position, x in zip(places, weights, strict=True):
+                counts[position] += 1
+                if x is not leaves[position] and x is not (old := held(leaves[position])):
+                    leaves[position] = replacing(
+                        leaves[position], x if old.is_contiguous() else torch.empty_like(old).copy_(x)
+                    )
         master_tree = structure.unflatten(masters) if mastered else master_tree
         return structure.unflatten(leaves), _state(structure, state["step"] + 1, counts, slots, master_tree)
 
@@ -176,9 +178,9 @@ class Adapter:
         params = weights = workspace.take(workspace.leaves, places, "value")
         shapes = [x.shape for x in weights]
         if mastered:
-            for at in places:
-                if masters[at] is None:  # the leaf was wider when the state was made
-                    masters[at] = _blank_master(workspace.leaves[at])
+            for position in places:
+                if masters[position] is None:  # the leaf was wider when the state was made
+                    masters[position] = _blank_master(workspace.leaves[position])
             params = workspace.take(masters, places, "master weight", shapes, torch.float32)
         only_read = self.clip is None and self.algorithm.name in DIRECT and not options.get("nesterov")
         grads = workspace.take(gradients, places, "gradient", shapes, params[0].dtype, write=not only_read)
@@ -186,7 +188,7 @@ class Adapter:
         columns = {
             name: workspace.take(slots[name], places, f"slot {name!r}", slot_shapes, example[name].dtype)
             if updates and is_array(example[name])
-            else [slots[name][at] for at in places]
+            else [slots[name][position] for position in places]
             for name in slots
             if name in example
         }
@@ -216,7 +218,7 @@ class Adapter:
             common |= self.algorithm.probe(self.options, 1, torch.float32)
         names = [name for name, value in common.items() if name != "step" or is_array(value) or value != 1]
         plan, known = _Plan(paths, {}, [], names), {}
-        for at, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
+        for position, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
             if not has_data(leaf) or is_buffer(data_of(leaf)) or not differentiable(data := held(leaf)):
                 continue
             if (special := dict(self._special(path, shape_of(leaf)) or {})).pop("frozen", False):
@@ -234,7 +236,7 @@ class Adapter:
                     raise Error(f"The options for {path!r} add the slots {added}. `per_path` can only turn slots off.")
                 known[kind] = len(plan.settings)
                 plan.settings.append(_Setting(options, example, mastered))
-            plan.kinds[at] = known[kind]
+            plan.kinds[position] = known[kind]
         return plan
 
     def _special(self, path: str, shape: tuple[int, ...]) -> Options | None:

@@ -78,10 +78,10 @@ class Algorithm:
         if self.name and batch.updates:
             group["params"] = [x.detach() for x in batch.params]
         scalars_on = device if group.get("fused") or group.get("capturable") else "cpu"
-        for at, leaf in enumerate(group["params"]):
-            leaf.grad = batch.grads[at]
+        for index, leaf in enumerate(group["params"]):
+            leaf.grad = batch.grads[index]
             for name, example in batch.example.items() if batch.updates else ():
-                value = batch.slots[name][at] if name in batch.slots else batch.updates
+                value = batch.slots[name][index] if name in batch.slots else batch.updates
                 if isinstance(example, Tensor) and not example.ndim:
                     value = torch.full((), value, dtype=example.dtype, device=scalars_on)
                 optimizer.state[leaf][name] = value

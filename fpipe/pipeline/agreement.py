@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from fpipe.core.stage import Stage
 from fpipe.errors import Error
-from fpipe.stages.stage import Stage
 from fpipe.worlds.world import World
 
 SAME_BATCH = " All ranks of a replica must pass the same batch: seed the shuffle, and pick data by world.replica."

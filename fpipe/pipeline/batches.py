@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpipe.core import dtensors
+from fpipe.core.microbatches import flat_batch
+from fpipe.core.packets import PLAIN
+from fpipe.core.pending import has_arrived
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import SAME_BATCH, digest
-from fpipe.stages import dtensors
-from fpipe.stages.microbatches import flat_batch
-from fpipe.stages.packets import PLAIN
-from fpipe.stages.pending import has_arrived
-from fpipe.stages.trees import Tree, flatten
 from fpipe.worlds.world import World
 
 _BLOCK = 1024  # bytes
@@ -36,17 +36,17 @@ def is_costly(batch: Tree, device: torch.device) -> bool:
 def check_what_was_read(world: World, microbatches: Sequence[Tree]) -> None:
     """Raise on every rank if two processes of a replica have read different values from their hosts."""
     leaves, structure = flatten(microbatches)
-    read = [(world.replica, at) for at, leaf in enumerate(leaves) if has_arrived(leaf)]
+    read = [(world.replica, index) for index, leaf in enumerate(leaves) if has_arrived(leaf)]
     readers = Counter(place for theirs in world.exchange(read, "the check of the batch") for place in theirs)
     if max(readers.values(), default=0) < 2:
         return
     own = {place: describe_batch(leaves[place[1]].host) for place in read if readers[place] > 1}
     first: dict[tuple[int, int], tuple[int, str]] = {}
     for process, theirs in enumerate(world.exchange(own, "the check of the batch")):
-        for (replica, at), checksum in theirs.items():
-            other, expected = first.setdefault((replica, at), (process, checksum))
+        for (replica, index), checksum in theirs.items():
+            other, expected = first.setdefault((replica, index), (process, checksum))
             if checksum != expected:
-                where = f" at {structure.paths()[at]!r} of the microbatches" if replica == world.replica else ""
+                where = f" at {structure.paths()[index]!r} of the microbatches" if replica == world.replica else ""
                 names = f"{world.grid.name(other)} and {world.grid.name(process)}"
                 raise Error(f"The ranks disagree on the batch: {names} have different values{where}.{SAME_BATCH}")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fpipe.core.samples import alike
+from fpipe.core.stage import Stage, suffixes
 from fpipe.errors import Error
-from fpipe.stages.samples import alike
-from fpipe.stages.stage import Stage, suffixes
 from fpipe.worlds.world import World
 
 
@@ -15,7 +15,7 @@ def check_constants(world: World, stages: Sequence[Stage], ranks: Sequence[int],
         return
     (me,), leaves = world.members, {tail for path in paths for tail in suffixes(path)}
     own = {
-        (name, me.lane): values
+        (name, me.tp_rank): values
         for stage, rank in zip(stages, ranks, strict=True)
         if stage.origin and rank == me.rank
         for name, values in stage.origin.samples.items()

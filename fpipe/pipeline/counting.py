@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.errors import Error
-from fpipe.interpreter.loop import Outcome
-from fpipe.interpreter.seeds import Start
 from fpipe.pipeline.norms import norm_of
+from fpipe.runtime.loop import Outcome
+from fpipe.runtime.seeds import Start
 from fpipe.worlds.world import World
 
 # Runs the step on each of the process's ranks; only its forwards if the start is None.
@@ -31,7 +31,7 @@ def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: 
     """A step whose gradients are those of a backward from the whole batch's loss."""
     given = start.counts
     if given is None and count_first:
-        start = start._replace(counts=tuple(map(float, attempt(None)[0].tally.counts())))
+        start = start._replace(counts=tuple(map(float, attempt(None)[0].metrics.counts())))
     outcomes = attempt(start)
     counts = outcomes[0].counts
     if _has_empty_mean(outcomes[0]) and not _are_finite(world, outcomes):
@@ -54,7 +54,7 @@ def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: 
 
 def needs_counts(outcome: Outcome) -> bool:
     """Whether one factor at the end cannot make up for a backward that started from an estimate."""
-    return bool(outcome.counts) and (outcome.nonlinear or len(outcome.tally.loss_terms()) > 1)
+    return bool(outcome.counts) and (outcome.nonlinear or len(outcome.metrics.loss_terms()) > 1)
 
 
 def _overflowed(world: World, outcomes: Sequence[Outcome]) -> bool:
@@ -66,7 +66,7 @@ def _overflowed(world: World, outcomes: Sequence[Outcome]) -> bool:
 
 def _has_empty_mean(outcome: Outcome) -> bool:
     """Whether a total was NaN only because its count was 0. Its backward may have put NaN into the gradients."""
-    return outcome.saw_nan and not any(math.isnan(term.total) for term in outcome.tally.loss_terms())
+    return outcome.saw_nan and not any(math.isnan(term.total) for term in outcome.metrics.loss_terms())
 
 
 def _are_finite(world: World, outcomes: Sequence[Outcome]) -> bool:

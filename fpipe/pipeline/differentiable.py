@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core import internals
 from fpipe.errors import Error
-from fpipe.stages import internals
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from fpipe.core import dtensors
+from fpipe.core.combining import Rules
+from fpipe.core.dtypes import differentiable
+from fpipe.core.paths import frozen_places, select_for
+from fpipe.core.samples import alike, sample
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Elsewhere, Shard, Structure, address_of, data_of, flatten
 from fpipe.errors import Error, nearest
-from fpipe.interpreter.layout import Layout
 from fpipe.pipeline.agreement import digest
-from fpipe.stages import dtensors
-from fpipe.stages.combining import Rules
-from fpipe.stages.paths import frozen_places, select_for
-from fpipe.stages.samples import alike, sample
-from fpipe.stages.split import differentiable
-from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Structure, address_of, data_of, flatten
+from fpipe.runtime.layout import TreeLayout
 
 _DRIFT = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 _PLACED = Elsewhere, Shard, Tensor
@@ -23,79 +23,84 @@ _PLACED = Elsewhere, Shard, Tensor
 
 def resolve(
     stages: Sequence[Stage], ranks: Sequence[int], frozen: Sequence[str], field: str, structure: Structure
-) -> Layout:
+) -> TreeLayout:
     """`ranks` has each stage's rank, and `field` is "params" or "state"."""
     paths = tuple(structure.paths())
     if len(set(paths)) < len(paths):
-        doubled = next(path for at, path in enumerate(paths) if path in paths[:at])
+        doubled = next(path for index, path in enumerate(paths) if path in paths[:index])
         raise Error(f"Two leaves have the dotted path {doubled!r}. Rename one.")
     selections = tuple(select_for(stages, field, structure))
     readers: list[list[int]] = [[] for _ in paths]
     for number, selection in enumerate(selections):
-        for at in selection.used:
-            readers[at].append(number)
-    if field == "state" and (shared := [at for at, numbers in enumerate(readers) if len(numbers) > 1]):
+        for index in selection.used:
+            readers[index].append(number)
+    if field == "state" and (shared := [index for index, numbers in enumerate(readers) if len(numbers) > 1]):
         raise Error(
             f"Stages {readers[shared[0]]} all name the state {paths[shared[0]]!r}. A later stage's update cannot reach "
             "an earlier stage's next microbatch in a pipeline: give each its own state, or make them one stage."
         )
     fixed = frozen_places(stages, frozen, structure) if field == "params" else frozenset()
     holders = tuple(tuple(sorted({ranks[number] for number in numbers})) for numbers in readers)
-    unnamed = tuple(at for at, numbers in enumerate(readers) if not numbers)
+    unnamed = tuple(index for index, numbers in enumerate(readers) if not numbers)
     description = f"{len(paths)} leaves, {len(fixed)} frozen, {digest((paths, sorted(fixed)))}"
     rules = Rules.of(stages, selections, paths) if field == "state" else Rules((), ())
-    return Layout(paths, selections, holders, unnamed, fixed, description, rules, readers)
+    return TreeLayout(paths, selections, holders, unnamed, fixed, description, rules, readers)
 
 
 def check_tensors(leaves: Sequence[Any], structure: Structure) -> None:
-    for at, leaf in enumerate(leaves):
+    for index, leaf in enumerate(leaves):
         if type(leaf) is not Tensor and isinstance(leaf, (Module, Iterator)):
             raise Error(
-                f"The parameters have a {type(leaf).__name__} at {structure.paths()[at] or 'the top'!r}, and must be a "
-                "tree of tensors. Pass dict(module.named_parameters()), or use fp.from_module."
+                f"The parameters have a {type(leaf).__name__} at {structure.paths()[index] or 'the top'!r}, and must "
+                "be a tree of tensors. Pass dict(module.named_parameters()), or use fp.from_module."
             )
 
 
-def check_named(layout: Layout, leaves: Sequence[Any], stages: Sequence[Stage]) -> None:
+def check_named(layout: TreeLayout, leaves: Sequence[Any], stages: Sequence[Stage]) -> None:
     """A parameter that no stage names would never be trained."""
-    if orphans := [layout.paths[at] for at in layout.unnamed if isinstance(leaves[at], _PLACED)]:
+    if orphans := [layout.paths[index] for index in layout.unnamed if isinstance(leaves[index], _PLACED)]:
         named = [path for stage in stages for path in flatten(stage.params)[0] if path]
         listed = ", ".join(map(repr, orphans[:8])) + f" and {len(orphans) - 8} more" * (len(orphans) > 8)
         raise Error(f"No stage names the parameter {listed}. Name it or remove it.{nearest(orphans[0], named)}")
 
 
-def check_distinct(layout: Layout, leaves: Sequence[Any]) -> None:
+def check_distinct(layout: TreeLayout, leaves: Sequence[Any]) -> None:
     """Two paths are two leaves. On two ranks, they would not stay tied. Frozen ones stay equal anyway."""
     places: dict[Any, int] = {}
-    for at, leaf in enumerate(leaves):
+    for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and leaf.numel() and all(leaf.stride()) and differentiable(leaf):
             address = address_of(leaf)
-            first = places.setdefault((address, leaf.numel()) if address else id(leaf), at)
-            if first != at and not layout.frozen.issuperset((first, at)):
+            first = places.setdefault((address, leaf.numel()) if address else id(leaf), index)
+            if first != index and not layout.frozen.issuperset((first, index)):
                 raise Error(
-                    f"The parameters {layout.paths[first]!r} and {layout.paths[at]!r} are one tensor. To tie them, "
+                    f"The parameters {layout.paths[first]!r} and {layout.paths[index]!r} are one tensor. To tie them, "
                     "keep one path and name it in both stages. Otherwise clone one."
                 )
 
 
-def sample_copies(layout: Layout, leaves: Sequence[Any], replicas: int) -> dict[tuple[int, int], list[Any]]:
+def sample_copies(layout: TreeLayout, leaves: Sequence[Any], replicas: int) -> dict[tuple[int, int], list[Any]]:
     """Samples of this rank's leaves that other processes hold too: the largest for each set of holders."""
     largest: dict[tuple[int, ...], int] = {}
-    for at, (holders, leaf) in enumerate(zip(layout.holders, leaves, strict=True)):
+    for index, (holders, leaf) in enumerate(zip(layout.holders, leaves, strict=True)):
         copied = len(holders) > 1 or (replicas > 1 and type(leaf) is not Shard)
-        if not copied or at in layout.frozen or not differentiable(data := data_of(leaf)) or dtensors.is_dtensor(data):
+        if (
+            not copied
+            or index in layout.frozen
+            or not differentiable(data := data_of(leaf))
+            or dtensors.is_dtensor(data)
+        ):
             continue
-        if data.numel() > data_of(leaves[largest.setdefault(holders, at)]).numel():
-            largest[holders] = at
-    picked = {at: leaves[at] for at in largest.values()}
+        if data.numel() > data_of(leaves[largest.setdefault(holders, index)]).numel():
+            largest[holders] = index
+    picked = {index: leaves[index] for index in largest.values()}
     return {
-        (at, x.extent.start if type(x) is Shard else 0): sample(data_of(x))
-        for at, x in picked.items()
+        (index, x.extent.start if type(x) is Shard else 0): sample(data_of(x))
+        for index, x in picked.items()
         if data_of(x).numel()
     }
 
 
-def check_copies(layout: Layout, samples: Iterable[Mapping[tuple[int, int], list[Any]]]) -> None:
+def check_copies(layout: TreeLayout, samples: Iterable[Mapping[tuple[int, int], list[Any]]]) -> None:
     first: dict[tuple[int, int], list[Any]] = {}
     for theirs in samples:
         for place, values in theirs.items():
@@ -106,7 +111,9 @@ def check_copies(layout: Layout, samples: Iterable[Mapping[tuple[int, int], list
                 )
 
 
-def check_held(layout: Layout, leaves: Sequence[Any], ranks: frozenset[int], *, sharded: bool, exactly: bool) -> None:
+def check_held(
+    layout: TreeLayout, leaves: Sequence[Any], ranks: frozenset[int], *, sharded: bool, exactly: bool
+) -> None:
     """The tree must have the leaves of `ranks`, as shards if `sharded`, and, if `exactly`, no others."""
     for path, holders, leaf in zip(layout.paths, layout.holders, leaves, strict=True):
         if not holders or not isinstance(leaf, _PLACED):

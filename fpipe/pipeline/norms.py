@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.interpreter.layout import Layout
-from fpipe.stages import dtensors, internals
-from fpipe.stages.trees import Shard, data_of
+from fpipe.core import dtensors, internals
+from fpipe.core.trees import Shard, data_of
+from fpipe.runtime.layout import TreeLayout
 from fpipe.worlds.world import World
 
 
-def own_norm(world: World, leaves: Sequence[Any], layout: Layout) -> Tensor:
+def own_norm(world: World, leaves: Sequence[Any], layout: TreeLayout) -> Tensor:
     """The norm of the elements that this process counts. Each element of the model is counted by one process."""
     me, counted = world.members[0], []
     for leaf, holders in zip(leaves, layout.holders, strict=True):
         if not isinstance(data := data_of(leaf), Tensor):
             continue
-        if dtensors.is_dtensor(data):  # all lanes take part in this
+        if dtensors.is_dtensor(data):  # a collective of the tensor-parallel processes
             data = dtensors.whole(torch.linalg.vector_norm(data.detach(), dtype=_norm_dtype(data)))
-        first = holders[:1] in ((), (me.rank,)) and not me.lane and (not me.replica or type(leaf) is Shard)
+        first = holders[:1] in ((), (me.rank,)) and not me.tp_rank and (not me.replica or type(leaf) is Shard)
         if first or world.processes == 1:
             counted.append(data)
     return norm_of(counted)

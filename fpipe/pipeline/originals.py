@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fpipe.core.trees import data_of
 from fpipe.errors import Error
-from fpipe.stages.trees import data_of
 
 
 def guard_optimizers(originals: Sequence[Any], copies: Sequence[Any], paths: Sequence[str]) -> None:

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe import storage
+from fpipe import checkpoint
+from fpipe.core.hooks import copy_hooks
+from fpipe.core.paths import Finder
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
 from fpipe.errors import Error
 from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest
@@ -17,15 +21,11 @@ from fpipe.pipeline.differentiable import Conditions, differentiable_loss
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.originals import guard_optimizers
-from fpipe.pipeline.runner import Call, Result, Runner
+from fpipe.pipeline.runner import MethodCall, Result, Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
-from fpipe.stages.hooks import copy_hooks
-from fpipe.stages.paths import Finder
-from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
 
 Path = str | os.PathLike[str]
@@ -99,12 +99,12 @@ class Pipeline:
                 do not need it; for the others, it saves running the forwards twice.
             loss_scale: A factor on the loss for the backward, by which `grads` are divided again.
         """
-        result = self._step(Call("value_and_grad", key, count, loss_scale), params, batch, state)
+        result = self._step(MethodCall("value_and_grad", key, count, loss_scale), params, batch, state)
         return result[:2] if state is None else result[:3]
 
     def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
         """The forwards alone: `value`, or `(value, state)` if `state` is given. Arguments as in `value_and_grad`."""
-        result = self._step(Call("apply", key), params, batch, state)
+        result = self._step(MethodCall("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
 
     def loss(
@@ -119,7 +119,7 @@ class Pipeline:
     ) -> Any:
         """A differentiable scalar, or `(loss, state)` if `state` is given. Arguments as in `value_and_grad`."""
         leaves, structure = flatten(params)
-        places = [at for at, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
+        places = [index for index, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
         rest, rest_structure = flatten((batch, state))
         results: list[Result] = []
 
@@ -127,25 +127,25 @@ class Pipeline:
             plain = iter(tensors)
             given = [with_data(x, next(plain)) if isinstance(data_of(x), Tensor) else x for x in leaves]
             data, kept = rest_structure.unflatten([next(plain) if isinstance(x, Tensor) else x for x in rest])
-            call = Call("loss" if train else "apply", key, count, loss_scale, tracked)
+            call = MethodCall("loss" if train else "apply", key, count, loss_scale, tracked)
             result = self._step(call, structure.unflatten(given), data, kept)
             results.append(result._replace(grads=None))
             loss = result.value[0] if type(result.value) is tuple else result.value
             grads = flatten(result.grads)[0]
             conditions = Conditions(result.flagged, (1.0, float(loss_scale)) if result.nonlinear else None)
-            return loss, [data_of(grads[at]) if train else None for at in places], conditions
+            return loss, [data_of(grads[index]) if train else None for index in places], conditions
 
         # Not "if a leaf requires grad": a rank whose leaves are all frozen must run the same program as the others.
         train = torch.is_grad_enabled()
-        tracked = any(data_of(leaves[at]).requires_grad for at in places)
+        tracked = any(data_of(leaves[index]).requires_grad for index in places)
         others = [leaf for leaf in rest if isinstance(leaf, Tensor)]
-        loss = differentiable_loss(step, [data_of(leaves[at]) for at in places], others)
+        loss = differentiable_loss(step, [data_of(leaves[index]) for index in places], others)
         new_state = results.pop().state
         return loss if state is None else (loss, new_state)
 
     def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
         """Run `value_and_grad` on these arguments, and return when each compute of each rank ran, in seconds."""
-        recorder = self._step(Call("record", key), params, batch, state).recorder
+        recorder = self._step(MethodCall("record", key), params, batch, state).recorder
         assert recorder is not None
         return recorder.timeline(self.world)
 
@@ -158,7 +158,7 @@ class Pipeline:
         with self.world.guard(), torch.inference_mode(False):
             leaves, structure = flatten(tree)
             paths = structure.paths()
-            if split := [at for at, leaf in enumerate(leaves) if isinstance(leaf, Elsewhere | Shard)]:
+            if split := [index for index, leaf in enumerate(leaves) if isinstance(leaf, Elsewhere | Shard)]:
                 raise Error(f"shard() takes a whole tree, and {paths[split[0]]!r} is not whole. Gather it.")
             holders = self._holders(tree)
             placed = [leaf for leaf, ranks in zip(leaves, holders, strict=True) if ranks and isinstance(leaf, Tensor)]
@@ -168,7 +168,7 @@ class Pipeline:
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
             guard_optimizers(leaves, own, paths)
             copy_hooks(leaves, own, paths, self.stages)
-            storage.mark_buffers(own, paths, self.stages)
+            checkpoint.mark_buffers(own, paths, self.stages)
             return structure.unflatten(own)
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
@@ -216,19 +216,19 @@ class Pipeline:
             rename: Maps a name in the files to a path.
             ignore: Patterns for names in the files that are left out on purpose.
         """
-        like = self.shard(storage.template(shapes, self.stages))
+        like = self.shard(checkpoint.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
-            return storage.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
+            return checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
 
     def save(self, path: Path, tree: Tree) -> None:
         """Write any `tree` to the folder `path`, each rank its own part. It replaces a checkpoint only once whole."""
         with self._together("save", {}, flatten(tree)[1].paths()):
-            storage.save(path, tree, self.world)
+            checkpoint.save(path, tree, self.world)
 
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves that `like`, this rank's tree, has, from the folder `path`. Any layout may have saved them."""
         with self._together("load", {}):
-            return storage.load(path, like, self.world, self.stages)
+            return checkpoint.load(path, like, self.world, self.stages)
 
     def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
         agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fpipe.interpreter.grid import Member
 from fpipe.programs.actions import Action
 from fpipe.programs.charts import Span
 from fpipe.programs.timeline import Timeline
+from fpipe.runtime.grid import Member
 from fpipe.worlds.world import World
 
 
-class Recorder:
+class ActionTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.restart()
@@ -29,7 +29,7 @@ class Recorder:
     def __call__(self, member: Member, action: Action) -> Iterator[None]:
         start = self._now()
         yield
-        if not member.replica and not member.lane:
+        if not member.replica and not member.tp_rank:
             self._marks[member.rank].append((action, start, self._now()))
 
     def timeline(self, world: World) -> Timeline:

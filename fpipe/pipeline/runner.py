@@ -9,35 +9,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fpipe.core import dtensors, keys
+from fpipe.core.dtypes import differentiable
+from fpipe.core.hooks import after_hooks, hooked_paths
+from fpipe.core.microbatches import cut
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
 from fpipe.errors import Error
-from fpipe.interpreter.layout import Layout
-from fpipe.interpreter.loop import Outcome, interpret
-from fpipe.interpreter.program import Assignment, Program
-from fpipe.interpreter.seeds import Start
-from fpipe.interpreter.step import Context, Inputs
-from fpipe.interpreter.weights import shard_of
 from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
 from fpipe.pipeline.layout import check_copies, check_held, check_named, check_tensors, resolve, sample_copies
-from fpipe.pipeline.recording import Recorder
+from fpipe.pipeline.recording import ActionTimer
 from fpipe.programs.lower import lower
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
+from fpipe.runtime.engines import Engines
+from fpipe.runtime.layout import TreeLayout
+from fpipe.runtime.loop import Outcome, interpret
+from fpipe.runtime.program import Assignment, Program
+from fpipe.runtime.seeds import Start
+from fpipe.runtime.step import Inputs, StepContext
+from fpipe.runtime.weights import shard_of
 from fpipe.schedules.steer import steer
-from fpipe.stages import dtensors, keys
-from fpipe.stages.engines import Engines
-from fpipe.stages.hooks import after_hooks, hooked_paths
-from fpipe.stages.microbatches import cut
-from fpipe.stages.split import differentiable
-from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
 from fpipe.worlds.world import World
 
 _MOST_PROGRAMS = 8  # kept for different trees
 
 
-class Call(NamedTuple):
+class MethodCall(NamedTuple):
     """A method of the pipeline, and its options."""
 
     name: str
@@ -70,7 +70,7 @@ class Result(NamedTuple):
     value: Tree
     grads: Tree
     state: Tree
-    recorder: Recorder | None
+    recorder: ActionTimer | None
     flagged: bool  # whether any process passed `flag`
     nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
@@ -108,14 +108,14 @@ class Runner:
             "options": f"cuts={[slot.start for slot in slots[1:]]}, sharded={self.sharded}",
         }
 
-    def parameters(self, params: Tree) -> tuple[list[Any], Structure, Layout]:
+    def parameters(self, params: Tree) -> tuple[list[Any], Structure, TreeLayout]:
         leaves, structure = flatten(params)
         check_tensors(leaves, structure)
         layout = self.layout("params", structure)
         check_named(layout, leaves, self._stages)
         return leaves, structure, layout
 
-    def __call__(self, call: Call, params: Tree, batch: Tree, state: Tree) -> Result:
+    def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
         world, train = self._world, call.name != "apply"
         with world.guard(), torch.inference_mode(False), torch.no_grad():
             leaves, structure, layout = self.parameters(params)
@@ -126,9 +126,9 @@ class Runner:
             inputs, start = Inputs(leaves, microbatches, kept), start_from(call.count, call.loss_scale)
             said = self._agree(call, start, inputs, batch, (layout, state_layout), device)
 
-            trained = frozenset(at for at, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
-            recorder = Recorder(device) if call.name == "record" else None
-            context = Context(None, trained if train else None, said[0].key, device, (), self._engines, recorder)
+            trained = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
+            recorder = ActionTimer(device) if call.name == "record" else None
+            context = StepContext(None, trained if train else None, said[0].key, device, (), self._engines, recorder)
             sizes = [size for theirs in said for size in theirs.sizes]
             attempt = partial(self._attempt, _Signature(structure, state_structure, trained), sizes, context, inputs)
             outcomes: Sequence[Outcome]
@@ -145,19 +145,21 @@ class Runner:
                 flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
                 flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=call.name == "loss")
                 grads = structure.unflatten(flat)
-            changed = {at: leaf for outcome in outcomes for at, leaf in outcome.state.items()}
+            changed = {index: leaf for outcome in outcomes for index, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
-            new = state_structure.unflatten([changed.get(at, Elsewhere() if ranks else x) for at, (x, ranks) in held])
+            new = state_structure.unflatten(
+                [changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held]
+            )
             flagged = any(theirs.flag for theirs in said)
-            return Result(outcomes[0].tally.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
+            return Result(outcomes[0].metrics.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
 
     def _agree(
         self,
-        call: Call,
+        call: MethodCall,
         start: Start,
         inputs: Inputs,
         batch: Tree,
-        layouts: tuple[Layout, Layout],
+        layouts: tuple[TreeLayout, TreeLayout],
         device: torch.device,
     ) -> list[_Opening]:
         """Raise unless all processes mean the same step, and return what each brings to it."""
@@ -180,7 +182,7 @@ class Runner:
         return said
 
     def _attempt(
-        self, signature: _Signature, sizes: Sequence[int], context: Context, inputs: Inputs, start: Start | None
+        self, signature: _Signature, sizes: Sequence[int], context: StepContext, inputs: Inputs, start: Start | None
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
         programs = self._programs_for(signature if start else signature._replace(trained=None), sizes)
@@ -188,8 +190,8 @@ class Runner:
             del outcomes
         return outcomes
 
-    def _run(self, programs: Sequence[Program], context: Context, inputs: Inputs) -> Sequence[Outcome]:
-        if isinstance(context.timer, Recorder):
+    def _run(self, programs: Sequence[Program], context: StepContext, inputs: Inputs) -> Sequence[Outcome]:
+        if isinstance(context.timer, ActionTimer):
             context.timer.restart()
         with keys.borrowed(context.device) as generators:
             context = context._replace(generators=generators)
@@ -231,7 +233,7 @@ class Runner:
         )
         return [Program(assignment, me, rows[me.rank]) for me in self._world.members]
 
-    def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, Layout]:
+    def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, TreeLayout]:
         if self._stateful and state is None:
             raise Error(
                 f"Stage {self._stateful[0]} has state. Pass state=..., and go on with the state that comes back."
@@ -256,15 +258,15 @@ class Runner:
         for me, outcome in zip(self._world.members, outcomes, strict=True):
             by_replica.setdefault(me.replica, {}).update(outcome.grads)
         grads: list[Any] = [leaf if type(leaf) is Elsewhere else None for leaf in leaves]
-        for at, grad in by_replica[self._world.replica].items():
-            leaf = leaves[at]
+        for index, grad in by_replica[self._world.replica].items():
+            leaf = leaves[index]
             if self.sharded and type(leaf) is not Shard:
-                grad = torch.cat([parts[at] for parts in by_replica.values()]).view(leaf.shape)
+                grad = torch.cat([parts[index] for parts in by_replica.values()]).view(leaf.shape)
             like = leaf if type(leaf) is Tensor else dtensors.local(data_of(leaf))
             dtype = grad.dtype if scaled and like.dtype is torch.float16 else like.dtype
             if grad.dtype is not dtype or grad.stride() != like.stride():
                 grad = torch.empty_like(like, dtype=dtype).copy_(grad)
-            grads[at] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
+            grads[index] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
         return grads
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from fpipe.core.microbatches import even_bounds
+from fpipe.core.stage import Stage
 from fpipe.errors import Error
 from fpipe.programs.actions import F
 from fpipe.programs.schedule import Schedule
-from fpipe.stages.microbatches import even_bounds
-from fpipe.stages.stage import Stage
 from fpipe.worlds.world import World
 
 

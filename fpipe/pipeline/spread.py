@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core import dtensors
+from fpipe.core.packets import Packet
+from fpipe.core.trees import Elsewhere, Extent, Shard, data_of, with_data
 from fpipe.errors import Error
-from fpipe.interpreter.collectives import share
-from fpipe.interpreter.effects import Close, Collective, Effects, Exchange, Group, Open, Recv, Send, Wait
-from fpipe.interpreter.weights import shard_of
-from fpipe.stages import dtensors
-from fpipe.stages.packets import Packet
-from fpipe.stages.trees import Elsewhere, Extent, Shard, data_of, with_data
+from fpipe.runtime.collectives import share
+from fpipe.runtime.effects import Close, Collective, Effects, Exchange, Group, Open, Recv, Send, Wait
+from fpipe.runtime.weights import shard_of
 from fpipe.worlds.world import World
 
 Piece = tuple[int, Extent | None]  # a leaf's place, and which part of it; None for all
@@ -31,36 +31,38 @@ def _keep_own(
 ) -> Effects[list[Any]]:
     (me,), grid = world.members, world.grid
     own, copies = list(leaves), []
-    for at, (leaf, ranks) in enumerate(zip(leaves, holders, strict=True)):
+    for index, (leaf, ranks) in enumerate(zip(leaves, holders, strict=True)):
         if ranks and me.rank not in ranks and leaf is not None:
-            own[at] = Elsewhere()
+            own[index] = Elsewhere()
         elif not ranks or not isinstance(leaf, Tensor):
-            own[at] = _copied(leaf, world.device)
+            own[index] = _copied(leaf, world.device)
         elif sharded and dtensors.is_dtensor(leaf):
             raise Error("sharded=True takes plain tensors, not DTensors. Use one of the two ways to spread a leaf.")
         else:
             part = shard_of(leaf.detach(), me.replica, grid.replicas) if sharded else leaf
-            own[at] = with_data(part, _copied(data_of(part), world.device).requires_grad_(leaf.requires_grad))
-            lanes = [me.lane] if dtensors.is_dtensor(leaf) else range(grid.lanes)
-            if len(group := grid.group(ranks, range(grid.replicas), lanes)) > 1 and not leaf.is_meta:
-                copies.append((group, at))
+            own[index] = with_data(part, _copied(data_of(part), world.device).requires_grad_(leaf.requires_grad))
+            tp_size = [me.tp_rank] if dtensors.is_dtensor(leaf) else range(grid.tp_size)
+            if len(group := grid.group(ranks, range(grid.replicas), tp_size)) > 1 and not leaf.is_meta:
+                copies.append((group, index))
     yield from _equalise(world, sorted(copies), leaves, own)
     return own
 
 
 def _equalise(world: World, copies: list[tuple[Group, int]], wholes: Sequence[Any], own: list[Any]) -> Effects[None]:
     """Fill `own` from the first of each group. One leaf at a time, so that a device holds one beyond its share."""
-    given = {at: dtensors.local(wholes[at].detach()) for _, at in copies}
+    given = {index: dtensors.local(wholes[index].detach()) for _, index in copies}
     size = max((tensor.numel() * tensor.itemsize for tensor in given.values()), default=0)
     scratch = torch.empty(size, dtype=torch.uint8, device=world.device)
     yield Open({}, frozenset(group for group, _ in copies), keep=False)
-    for group, at in copies:
-        whole = scratch[: given[at].numel() * given[at].itemsize].view(given[at].dtype).view(given[at].shape)
+    for group, index in copies:
+        whole = (
+            scratch[: given[index].numel() * given[index].itemsize].view(given[index].dtype).view(given[index].shape)
+        )
         if world.process == group[0]:
-            whole.copy_(given[at])
+            whole.copy_(given[index])
         yield Wait((yield Collective("broadcast", group, whole, "shard", root=group[0])), "shard")
-        part = shard_of(whole, world.replica, world.replicas).data if type(own[at]) is Shard else whole
-        dtensors.local(data_of(own[at]).detach()).copy_(part)
+        part = shard_of(whole, world.replica, world.replicas).data if type(own[index]) is Shard else whole
+        dtensors.local(data_of(own[index]).detach()).copy_(part)
     yield Close()
 
 
@@ -72,7 +74,7 @@ def _copied(leaf: Any, device: torch.device | None) -> Any:
 
 def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
     """Every leaf, whole: on every process's device, or on the host of the process `to` alone."""
-    held = {(at, leaf.extent if type(leaf) is Shard else None): data_of(leaf) for at, leaf in enumerate(leaves)}
+    held = {(index, leaf.extent if type(leaf) is Shard else None): data_of(leaf) for index, leaf in enumerate(leaves)}
     held = {piece: value for piece, value in held.items() if type(value) is not Elsewhere}
     if world.processes == 1:
         found = {piece: _plain(value, None if to is None else "cpu") for piece, value in held.items()}
@@ -86,11 +88,13 @@ def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | 
             return None
     _check_whole(list(found), paths)
     wholes = []
-    for at, extents in enumerate(_extents(list(found), len(paths))):
+    for index, extents in enumerate(_extents(list(found), len(paths))):
         if None in extents:
-            wholes.append(found[at, None])
+            wholes.append(found[index, None])
         else:
-            wholes.append(torch.cat([found.pop((at, extent)) for extent in sorted(extents)]).view(min(extents).shape))
+            wholes.append(
+                torch.cat([found.pop((index, extent)) for extent in sorted(extents)]).view(min(extents).shape)
+            )
     return wholes
 
 
@@ -107,7 +111,7 @@ def _deliver(held: Mapping[Piece, Any], me: int, to: int, paths: Sequence[str]) 
     yield Open({edge: count for edge, count in traffic.items() if me in edge}, host_only=True)
     for piece in tensors:
         sender, label = senders[piece], f"the gather of {paths[piece[0]]!r}"
-        value = dtensors.whole(held[piece].detach()) if piece in held else None  # All lanes take part in this.
+        value = dtensors.whole(held[piece].detach()) if piece in held else None  # a collective
         if me == sender == to:
             found[piece] = _plain(value, "cpu")
         elif me == sender:
@@ -125,8 +129,8 @@ def _plain(value: Any, device: str | None) -> Any:
 
 def _extents(pieces: Sequence[Piece], count: int) -> list[list[Any]]:
     extents: list[list[Any]] = [[] for _ in range(count)]
-    for at, extent in pieces:
-        extents[at].append(extent)
+    for index, extent in pieces:
+        extents[index].append(extent)
     return extents
 
 

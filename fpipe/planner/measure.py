@@ -13,41 +13,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.interpreter.effects import Close, Effects, Open, Recv, Send, Wait
-from fpipe.interpreter.grid import Grid, Member
-from fpipe.interpreter.layout import Layout
+from fpipe.core import dtensors, keys
+from fpipe.core.allocations import Allocations
+from fpipe.core.dtypes import differentiable
+from fpipe.core.packets import Packet, pack
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Shard, Tree, data_of, tree_map, with_data
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.programs.timeline import Timeline
-from fpipe.stages import dtensors, keys
-from fpipe.stages.allocations import Allocations
-from fpipe.stages.engines import Engines
-from fpipe.stages.packets import Packet, pack
-from fpipe.stages.segments import Backward, Bound, Segment, States, Turn
-from fpipe.stages.split import differentiable
-from fpipe.stages.stage import Stage
-from fpipe.stages.sums import Sums
-from fpipe.stages.trees import Shard, Tree, data_of, tree_map, with_data
+from fpipe.runtime.effects import Close, Effects, Open, Recv, Send, Wait
+from fpipe.runtime.engines import Engines
+from fpipe.runtime.grid import Grid, Member
+from fpipe.runtime.layout import TreeLayout
+from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Segment, States
+from fpipe.vjp.sums import GradAccumulator
 
 PROBE_BYTES = 4 << 20
 _REPEATS, _ROUND_TRIPS = 3, 7
 
 # Runs F, I and W into the sums, and returns what a gauge read before and after each.
-Run = Callable[[Sums, Callable[[], float]], list[float]]
+Run = Callable[[GradAccumulator, Callable[[], float]], list[float]]
 
 
 @dataclass(frozen=True)
-class Model:
+class MeasuredModel:
     """The stages, with the flat parameters and state that they pick from."""
 
     stages: Sequence[Stage]
-    layout: Layout
+    layout: TreeLayout
     leaves: Sequence[Any]
-    state_layout: Layout
+    state_layout: TreeLayout
     state: Sequence[Any]
     device: torch.device
 
-    def trains(self, at: int) -> bool:
-        return at not in self.layout.frozen and differentiable(self.leaves[at])
+    def trains(self, index: int) -> bool:
+        return index not in self.layout.frozen and differentiable(self.leaves[index])
 
     def times(self, batch: Tree, microbatches: int) -> list[list[float]]:
         """For each stage: the seconds of F, I and W, and the bytes of its output.
@@ -57,7 +57,7 @@ class Model:
         clock = partial(_clock, self.device)
 
         def measure(run: Run, trained: Sequence[Tensor], y: Packet) -> list[float]:
-            sums = Sums()
+            sums = GradAccumulator()
             first, *later = [run(sums, clock) for _ in range(1 + _REPEATS)]
             f, i, w = (median(marks[n + 1] - marks[n] for marks in later) for n in range(3))
             once = max(0, first[3] - first[1] - i - w)
@@ -69,7 +69,7 @@ class Model:
         """For each stage: the bytes that it holds after F and after I."""
 
         def measure(run: Run, trained: Sequence[Tensor], y: Packet) -> list[float]:
-            sums = Sums()
+            sums = GradAccumulator()
             for leaf in trained:
                 sums.total(leaf)
             with _new_bytes(self.device) as gauge:
@@ -80,20 +80,20 @@ class Model:
         return list((self if plain == list(self.stages) else replace(self, stages=plain))._walk(batch, measure))
 
     def _walk(self, batch: Tree, measure: Callable[..., list[float]]) -> Iterator[list[float]]:
-        turn = Turn(batch, Backward.SPLIT, keys.generators(self.device), (0, 0, 0))
+        context = MicrobatchContext(batch, Backward.SPLIT, keys.generators(self.device), (0, 0, 0))
         x = pack(None)
         for number, stage in enumerate(self.stages):
             reads, keeps = self.layout.selections[number], self.state_layout.selections[number]
-            leaves = {at: real(self.leaves[at], self.device) for at in reads.used}
-            trained = tuple(leaf.requires_grad_() for at, leaf in leaves.items() if self.trains(at))
-            states = {number: keeps.take({at: real(self.state[at], self.device) for at in keeps.used})}
+            leaves = {index: real(self.leaves[index], self.device) for index in reads.used}
+            trained = tuple(leaf.requires_grad_() for index, leaf in leaves.items() if self.trains(index))
+            states = {number: keeps.take({index: real(self.state[index], self.device) for index in keeps.used})}
             is_last = number == len(self.stages) - 1
             bound = Bound(number, stage, reads.take(leaves), trained, is_last, is_last=is_last)
             segment = self._engines.segment([bound])
             # Under jit a step's first microbatch runs eagerly, so another one is measured.
-            y = segment(x.copied(), turn._replace(stream=(0, 0, 1)), dict(states))[0]
-            run = partial(_run, segment, x, turn, states, y)
-            run(Sums(), float)  # to warm up
+            y = segment(x.copied(), context._replace(stream=(0, 0, 1)), dict(states))[0]
+            run = partial(_run, segment, x, context, states, y)
+            run(GradAccumulator(), float)  # to warm up
             yield measure(run, trained, x := y)
             del leaves, trained, states, bound, segment, run
             torch.clear_autocast_cache()
@@ -131,16 +131,22 @@ def real(leaf: Any, device: torch.device) -> Any:
 
 
 def _run(
-    segment: Segment, x: Packet, turn: Turn, states: States, y: Packet, sums: Sums, gauge: Callable[[], float]
+    segment: Segment,
+    x: Packet,
+    context: MicrobatchContext,
+    states: States,
+    y: Packet,
+    sums: GradAccumulator,
+    gauge: Callable[[], float],
 ) -> list[float]:
     """The input and the cotangents are made anew and then let go of, as in a step."""
     x = x.copied()
     marks = [gauge()]
-    input_pass = segment(x, turn, dict(states))[1]
+    input_pass = segment(x, context, dict(states))[1]
     assert input_pass is not None
     del x
     marks.append(gauge())
-    weight_pass = input_pass([torch.zeros_like(y.tensors[at]) for at in y.wanted], sums)[1]
+    weight_pass = input_pass([torch.zeros_like(y.tensors[index]) for index in y.wanted], sums)[1]
     del input_pass
     marks.append(gauge())
     weight_pass(sums)
@@ -169,16 +175,16 @@ def link(grid: Grid, me: Member, device: torch.device) -> Effects[list[float]]:
     """The one-way seconds of a tiny message and of `PROBE_BYTES`, to the slower neighbour."""
     # Even ranks play with the next one first, and odd ranks with the one before, so all pairs play in two rounds.
     ranks = [me.rank - 1, me.rank + 1] if me.rank % 2 else [me.rank + 1, me.rank - 1]
-    peers = {rank: grid.process(rank, me.replica, me.lane) for rank in ranks if 0 <= rank < grid.ranks}
+    peers = {rank: grid.process(rank, me.replica, me.tp_rank) for rank in ranks if 0 <= rank < grid.ranks}
     packets = [pack(torch.zeros(size, dtype=torch.uint8, device=device)) for size in (1, PROBE_BYTES)]
     yield Open({edge: 2 * _ROUND_TRIPS for p in peers.values() for edge in ((me.process, p), (p, me.process))})
     slowest, label = [0.0, 0.0], "the measurement of the link"
-    for (rank, peer), (at, packet) in product(peers.items(), enumerate(packets)):
+    for (rank, peer), (index, packet) in product(peers.items(), enumerate(packets)):
         marks = [_clock(device)]
         for _ in range(_ROUND_TRIPS):
             for effect in (Send(peer, packet, label), Recv(peer, label))[:: 1 if rank > me.rank else -1]:
                 yield Wait((yield effect), label)
             marks.append(_clock(device))
-        slowest[at] = max(slowest[at], median(b - a for a, b in pairwise(marks)) / 2)
+        slowest[index] = max(slowest[index], median(b - a for a, b in pairwise(marks)) / 2)
     yield Close()
     return slowest

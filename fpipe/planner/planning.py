@@ -10,24 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core import dtensors, keys
+from fpipe.core.microbatches import cut
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Elsewhere, Shard, Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.pipeline.runner import size_of, with_jit
-from fpipe.planner.measure import PROBE_BYTES, Model, link, rehearse
+from fpipe.planner.measure import PROBE_BYTES, MeasuredModel, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
 from fpipe.programs.actions import F
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
 from fpipe.schedules import one_f_one_b, search
-from fpipe.schedules.cuts import Layout, Profile, arrange
+from fpipe.schedules.cuts import Partition, Profile, arrange
 from fpipe.schedules.steer import steer
-from fpipe.stages import dtensors, keys
-from fpipe.stages.microbatches import cut
-from fpipe.stages.stage import Stage
-from fpipe.stages.trees import Elsewhere, Shard, Tree, flatten
 from fpipe.worlds.world import World
 
 
@@ -68,7 +68,7 @@ def plan(
         after_f, after_i = _pooled(world, model.memory(max(parts, key=size_of)), max)
         profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
         if limit is None:
-            plain = Layout((0, *even.cuts, len(stages)), even.schedule.placement)
+            plain = Partition((0, *even.cuts, len(stages)), even.schedule.placement)
             limit = max(simulate(even.schedule, profile.costs(plain)).peak_memory)
         layout = arrange(profile, world.size, microbatches, limit)
         totals = [sum(sizes[microbatch::microbatches]) for microbatch in range(microbatches)]
@@ -104,7 +104,7 @@ def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int
     return [forward, input_grad, [max(0, time - i) for time, i in zip(backward, input_grad, strict=True)], *held]
 
 
-def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> Model:
+def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> MeasuredModel:
     """Each stage stands for a rank here, so that a leaf's holders are the stages that read it."""
     stages, world = pipe.stages, pipe.world
     if state is None and (stateful := [n for n, stage in enumerate(stages) if stage.state is not None]):
@@ -117,10 +117,10 @@ def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit
         if isinstance(leaf, Elsewhere | Shard):
             raise Error(f"plan() takes whole trees, and {path!r} is not whole. Gather it, or pass meta tensors.")
     device = world.target or next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_meta), world.device)
-    return Model(with_jit(stages, jit), layout, leaves, state_layout, kept, device)
+    return MeasuredModel(with_jit(stages, jit), layout, leaves, state_layout, kept, device)
 
 
-def _profile(world: World, model: Model, layers: Costs, output_bytes: Sequence[float]) -> Profile:
+def _profile(world: World, model: MeasuredModel, layers: Costs, output_bytes: Sequence[float]) -> Profile:
     measured = world.run([link(world.grid, member, model.device) for member in world.members])
     (tiny,), (large,) = _pooled(world, [list(map(max, zip(*measured, strict=True)))], median)
 
@@ -128,9 +128,9 @@ def _profile(world: World, model: Model, layers: Costs, output_bytes: Sequence[f
         return tiny + max(0, large - tiny) * size / PROBE_BYTES
 
     tied: dict[tuple[int, ...], int] = {}
-    for at, readers in enumerate(model.layout.holders):
-        if len(readers) > 1 and model.trains(at):
-            tied[readers] = tied.get(readers, 0) + dtensors.local(model.leaves[at]).nbytes
+    for index, readers in enumerate(model.layout.holders):
+        if len(readers) > 1 and model.trains(index):
+            tied[readers] = tied.get(readers, 0) + dtensors.local(model.leaves[index]).nbytes
     ties = [(readers, 2 * transfer(size)) for readers, size in tied.items()]
     # gloo copies with the cores that compute, where NCCL works beside them.
     return Profile(layers, list(map(transfer, output_bytes)), model.device.type == "cpu", ties)

@@ -9,11 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
+from fpipe.core.stage import Stage
 from fpipe.errors import Error
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, simulate
-from fpipe.stages.stage import Stage
 from fpipe.worlds.world import World
 
 _VERSION = 1
@@ -31,7 +31,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         bounds = 0, *self.cuts, self.stages
-        if not all(type(at) is int for at in bounds) or not all(a < b for a, b in pairwise(bounds)):
+        if not all(type(index) is int for index in bounds) or not all(a < b for a, b in pairwise(bounds)):
             raise Error(f"The cuts {self.cuts} do not divide {self.stages} stages.")
         if not len(bounds) - 1 == self.schedule.stages == self.costs.stages:
             raise Error("The cuts, the schedule and the costs differ in their number of slots.")

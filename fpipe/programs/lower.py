@@ -1,4 +1,4 @@
-"""Lowering: from a schedule to the rows that the interpreter runs, with every effect explicit.
+"""Lowering: from a schedule to the rows that the runtime runs, with every effect explicit.
 
 Each action gets a key in one global order, by simulated time, and both ends of a transfer get the same key. A row is
 that order's projection on a rank. So the earliest unfinished event can always run, even if all of them block.

@@ -16,7 +16,7 @@ from fpipe.schedules.search import solve
 Bounds = tuple[int, ...]  # Where each slot begins, and where the last one ends.
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
     """Slot `n` has the layers from `bounds[n]` to `bounds[n + 1]`, and runs on rank `placement[n]`."""
 
     bounds: Bounds
@@ -42,11 +42,11 @@ class Profile:
         columns = c.forward, c.input_grad, c.weight_grad, c.held_after_forward, c.held_after_input_grad
         return [[0, *accumulate(column)] for column in columns]
 
-    def columns(self, layout: Layout) -> list[list[float]]:
+    def columns(self, layout: Partition) -> list[list[float]]:
         """The lists of `Costs` for the slots, before transfers."""
         return [[total[stop] - total[start] for start, stop in pairwise(layout.bounds)] for total in self._totals]
 
-    def costs(self, layout: Layout, columns: list[list[float]] | None = None) -> Costs:
+    def costs(self, layout: Partition, columns: list[list[float]] | None = None) -> Costs:
         forward, input_grad, weight_grad, after_forward, after_input_grad = map(list, columns or self.columns(layout))
         latency = 0.0
         for slot, (rank, following) in enumerate(pairwise(layout.placement)):
@@ -58,7 +58,7 @@ class Profile:
                     column[slot + 1] += time
         return Costs(forward, input_grad, weight_grad, after_forward, after_input_grad, latency)
 
-    def after(self, layout: Layout) -> float:
+    def after(self, layout: Partition) -> float:
         """The time after the last compute that goes to tied leaves."""
         homes = [
             rank for rank, span in zip(layout.placement, pairwise(layout.bounds), strict=True) for _ in range(*span)
@@ -72,17 +72,17 @@ class _Estimate(NamedTuple):
     memory: float  # The least limit that fits, or the limit itself if that is more.
     bound: float
     unevenness: float
-    layout: Layout
+    layout: Partition
     fullest: int
 
 
-def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float = inf) -> Layout:
+def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float = inf) -> Partition:
     """The cut and placement with the shortest step found: a slot per rank, or two in a V or a loop."""
 
-    def problem(layout: Layout) -> Problem:
+    def problem(layout: Partition) -> Problem:
         return Problem(profile.costs(layout), layout.placement, [1] * microbatches, [memory_limit] * ranks)
 
-    def estimate(layout: Layout) -> _Estimate:
+    def estimate(layout: Partition) -> _Estimate:
         posed = problem(layout)
         fits = max(posed.footprints) <= memory_limit * ROUNDING
         weights = posed.loads if fits else posed.footprints
@@ -97,11 +97,11 @@ def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float
 
     down = tuple(range(ranks))
     placements = [down] if ranks == 1 or profile.layers.stages < 2 * ranks else [down, down + down[::-1], down + down]
-    starts = [estimate(Layout(bounds, p)) for p in placements for bounds in _first_cuts(profile.layers, len(p))]
+    starts = [estimate(Partition(bounds, p)) for p in placements for bounds in _first_cuts(profile.layers, len(p))]
     starts += map(descend, starts[:])
     if (least := min(starts).memory) > memory_limit:  # Descent can end in a local minimum, so search all cuts.
         found = [(tightest(profile.layers.held_after_forward, p, least), p) for p in placements]
-        starts += [descend(estimate(Layout(bounds, p))) for bounds, p in found if bounds]
+        starts += [descend(estimate(Partition(bounds, p))) for bounds, p in found if bounds]
     if (least := min(starts).memory) > memory_limit:
         raise ScheduleError(f"No cut fits a memory limit of {memory_limit}. The least found that fits is {least}.")
 
@@ -129,14 +129,14 @@ def _first_cuts(layers: Costs, slots: int) -> Iterator[Bounds]:
     bounds = [0]
     for left in range(slots - 1, 0, -1):
         target = times[bounds[-1]] + (times[-1] - times[bounds[-1]]) / (left + 1)
-        bounds.append(min((abs(times[at] - target), at) for at in range(bounds[-1] + 1, count - left + 1))[1])
+        bounds.append(min((abs(times[index] - target), index) for index in range(bounds[-1] + 1, count - left + 1))[1])
     yield (*bounds, count)
 
 
-def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[Layout]:
+def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[Partition]:
     """The layouts in which a slot of the fullest rank gives a layer to any slot or, if `nearby`, any to a neighbour."""
     bounds, placement = origin.layout
     for giver, taker in permutations(range(len(placement)), 2):
         wanted = placement[giver] == origin.fullest or (nearby and abs(giver - taker) == 1)
         if wanted and bounds[giver + 1] - bounds[giver] > 1:
-            yield Layout(tuple(at + (taker < n) - (giver < n) for n, at in enumerate(bounds)), placement)
+            yield Partition(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement)

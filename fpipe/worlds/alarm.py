@@ -29,7 +29,7 @@ class Report(NamedTuple):
     statuses: Mapping[int, str]  # what each process was doing when it heard
 
 
-class Watched(Protocol):
+class Monitored(Protocol):
     """The process that an alarm belongs to. The alarm's thread calls these."""
 
     def progress(self) -> int:
@@ -46,7 +46,7 @@ class Watched(Protocol):
 
 
 class Alarm:
-    def __init__(self, neighbours: Sequence[socket.socket], settings: Settings, watched: Watched) -> None:
+    def __init__(self, neighbours: Sequence[socket.socket], settings: Settings, watched: Monitored) -> None:
         """`neighbours` are connected to the previous process and to the next."""
         self.report: Report | None = None
         self._neighbours, self._settings, self._watched = neighbours, settings, watched

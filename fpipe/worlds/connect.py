@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fpipe.core import internals, keys
 from fpipe.errors import Error
-from fpipe.interpreter.grid import Grid
-from fpipe.stages import internals, keys
+from fpipe.runtime.grid import Grid
 from fpipe.worlds.distributed import DistributedWorld
 from fpipe.worlds.groups import Settings, environment
 from fpipe.worlds.local import LocalWorld
@@ -72,8 +72,8 @@ def connect(
                 raise Error(f"Several ranks have the same GPU, and NCCL needs one for each. {_WAYS_OUT}")
             if other := next((p for p, layout in enumerate(layouts) if layout != layouts[0]), None):
                 raise Error(f"Process 0 connects as {layouts[0]}, and process {other} as {layouts[other]}.")
-            if where.type == "cuda" and grid.lanes > 1:
-                _prepare_lanes(mesh, where)
+            if where.type == "cuda" and grid.tp_size > 1:
+                _prepare_tensor_parallelism(mesh, where)
             yield world
         except BaseException as error:
             world.leave(None if isinstance(error, SystemExit) and not error.code else error)
@@ -125,7 +125,7 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _prepare_lanes(mesh: Any, device: torch.device) -> None:
+def _prepare_tensor_parallelism(mesh: Any, device: torch.device) -> None:
     """Do now what torch would do at a stage's first use of the mesh, where other stages cannot take part."""
     with keys.borrowed(device):
         internals.start_dtensor_generator(mesh)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fpipe.errors import Error
-from fpipe.interpreter.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Failed, Open, T
+from fpipe.runtime.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Failed, Open, T
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Report
 from fpipe.worlds.groups import Settings

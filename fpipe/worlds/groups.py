@@ -16,10 +16,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fpipe.interpreter.effects import Group
-from fpipe.interpreter.grid import Grid
-from fpipe.stages import internals
-from fpipe.stages.keys import derive
+from fpipe.core import internals
+from fpipe.core.keys import derive
+from fpipe.runtime.effects import Group
+from fpipe.runtime.grid import Grid
 from fpipe.worlds.waiter import Waiter
 
 _BLOCKS_OF_AN_EDGE = 4  # A receive holds its thread blocks while it waits, and computes cannot use them.

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpipe.interpreter.effects import Close, Collective, Effect, Open, Recv, Send, TransferError, Wait
-from fpipe.stages import internals
-from fpipe.stages.packets import Packet
+from fpipe.core import internals
+from fpipe.core.packets import Packet
+from fpipe.runtime.effects import Close, Collective, Effect, Open, Recv, Send, TransferError, Wait
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Alarm
 from fpipe.worlds.channel import Inlet, Outlet, Posted
@@ -58,8 +58,8 @@ class Links:
             waiter.call(partial(torch.cuda.set_device, settings.device))
         self._groups = groups = Groups(store, settings, waiter)
         self._host = host = Key("host", tuple(range(self._count)))
-        self._outlet = cache(lambda peer, lane: Outlet(groups[host], peer, lane))
-        self._inlet = cache(lambda peer, lane: Inlet(groups[host], peer, lane, waiter))
+        self._outlet = cache(lambda peer, tp_rank: Outlet(groups[host], peer, tp_rank))
+        self._inlet = cache(lambda peer, tp_rank: Inlet(groups[host], peer, tp_rank, waiter))
         self.alarm = Alarm(join_ring(store, settings), settings, self)
 
     # What the alarm asks.

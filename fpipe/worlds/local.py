@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core import internals
+from fpipe.core.packets import Packet
 from fpipe.errors import Error
-from fpipe.interpreter.effects import Collective, Effects, Exchange, Group, Recv, Send, T, Wait
-from fpipe.interpreter.grid import Grid
-from fpipe.stages import internals
-from fpipe.stages.packets import Packet
+from fpipe.runtime.effects import Collective, Effects, Exchange, Group, Recv, Send, T, Wait
+from fpipe.runtime.grid import Grid
 from fpipe.worlds import wire
 from fpipe.worlds.world import World
 
@@ -50,7 +50,7 @@ class LocalWorld(World):
         super().__init__(grid, [grid.member(process) for process in grid.processes], device)
 
     def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
-        return _Run(self.grid, programs).finish()
+        return _Simulation(self.grid, programs).finish()
 
     def _exchange(self, value: Any, label: str) -> list[Any]:
         return [value]
@@ -68,7 +68,7 @@ class _Ticket:
     delivery: tuple[Tensor, Tensor] | None = None  # a collective's buffer, and what the wait puts there
 
 
-class _Run:
+class _Simulation:
     def __init__(self, grid: Grid, programs: Sequence[Effects[Any]]) -> None:
         self._grid, self._programs = grid, programs
         self._answers: dict[int, Any] = dict.fromkeys(range(len(programs)))  # for the ranks that can go on

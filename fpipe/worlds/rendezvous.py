@@ -103,7 +103,7 @@ def _missing(store: dist.Store, keys: list[str], deadline: float) -> list[int]:
     with suppress(dist.DistStoreError):
         store.wait(keys, timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
         return []
-    return [at for at, key in enumerate(keys) if not store.check([key])]
+    return [index for index, key in enumerate(keys) if not store.check([key])]
 
 
 def _own_address(host: str) -> str:

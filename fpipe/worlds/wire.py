@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.interpreter.effects import TransferError
-from fpipe.stages import dtensors, strides
-from fpipe.stages.packets import Packet
+from fpipe.core import dtensors, strides
+from fpipe.core.packets import Packet
+from fpipe.runtime.effects import TransferError
 
 PREFIX = struct.Struct("<2q")
 _ALIGNMENT = 64  # as torch's own allocations, so that kernels round alike on a received tensor
@@ -112,12 +112,14 @@ def encode(packet: Packet | None, device: torch.device) -> tuple[Tensor, list[Te
     if packet is None:
         return frame(pickle.dumps(([], 0, None))), []
     entries, spreads, on_host, on_device, body = [], {}, [], [], 0
-    for at, tensor in enumerate(packet.tensors):
+    for index, tensor in enumerate(packet.tensors):
         if type(tensor) is not Tensor:
             if dtensors.is_dtensor(tensor):
-                spreads[at] = dtensors.spread_of(tensor)
+                spreads[index] = dtensors.spread_of(tensor)
             if type(tensor := dtensors.settled(dtensors.local(tensor))) is not Tensor:
-                raise TransferError(f"The {type(tensor).__name__} at {packet.path(at)!r} cannot travel between ranks.")
+                raise TransferError(
+                    f"The {type(tensor).__name__} at {packet.path(index)!r} cannot travel between ranks."
+                )
         dense = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
         entry = _Entry(
             body if tensor.is_cpu else None, str(tensor.dtype)[6:], tuple(tensor.shape), dense, tensor.stride()
@@ -127,7 +129,9 @@ def encode(packet: Packet | None, device: torch.device) -> tuple[Tensor, list[Te
             on_host.append((entry, tensor))
             body += _aligned(tensor.nbytes or 1)
         elif tensor.device != device:
-            raise TransferError(f"The tensor at {packet.path(at)!r} is on {tensor.device}, and the world on {device}.")
+            raise TransferError(
+                f"The tensor at {packet.path(index)!r} is on {tensor.device}, and the world on {device}."
+            )
         elif tensor.numel():
             on_device.append(tensor if _is_dense(entry, tensor) else _allocate(entry, device).copy_(tensor))
     rest = pickle.dumps((packet[1:], {})) if packet.form is None and not spreads else dumps((packet[1:], spreads))
@@ -162,10 +166,10 @@ def decode(arrival: Arrival, device: torch.device, mesh: Any = None) -> Packet |
         tensor if entry.stride == entry.dense_stride else strides.copy(tensor, entry.stride)
         for entry, tensor in zip(arrival.entries, arrival.dense, strict=True)
     ]
-    for at, spread in spreads.items():
+    for index, spread in spreads.items():
         if mesh is None:
             raise TransferError("A DTensor can travel between ranks only in a world from fp.connect(mesh=...).")
-        tensors[at] = dtensors.join(tensors[at], spread, mesh)
+        tensors[index] = dtensors.join(tensors[index], spread, mesh)
     if form is not None and device.type != "cpu":  # A stage that passes on `h.device` means the next stage's.
         leaves = (device if type(x) is torch.device and x.type == device.type else x for x in form.leaves)
         form = form._replace(leaves=tuple(leaves))

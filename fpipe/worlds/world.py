@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from fpipe.core import internals
 from fpipe.errors import Error
-from fpipe.interpreter.effects import Effects, T
-from fpipe.interpreter.grid import Grid, Member
-from fpipe.stages import internals
+from fpipe.runtime.effects import Effects, T
+from fpipe.runtime.grid import Grid, Member
 
 _NESTED = (
     "A call is under way in this world, and another cannot begin inside it, as from a signal handler, a stage or a "

@@ -9,8 +9,8 @@ from gpus import gpus, needs_standin
 from models import model, tokens
 
 import fpipe as fp
-from fpipe.interpreter.effects import Close, Open, Recv, Send, Wait
-from fpipe.stages.packets import Packet
+from fpipe.core.packets import Packet
+from fpipe.runtime.effects import Close, Open, Recv, Send, Wait
 
 MIB = 1 << 20
 

@@ -9,8 +9,8 @@ from gpus import needs_hardware
 from optree import tree_map
 
 import fpipe as fp
-from fpipe import storage
-from fpipe.stages.traced import modes
+from fpipe import checkpoint
+from fpipe.jit import modes
 
 
 @pytest.mark.parametrize(("cls", "options"), test_optim.ELEMENTWISE)
@@ -39,4 +39,4 @@ def test_a_checkpoint_comes_back_to_the_device(tmp_path):
     fp.save(tmp_path, tree)
     test_storage.assert_same(fp.load(tmp_path, tree), tree)
     with fp.local(1, device="cuda") as world:
-        test_storage.assert_same(storage.load(tmp_path, test_storage.on_meta(tree), world), tree)
+        test_storage.assert_same(checkpoint.load(tmp_path, test_storage.on_meta(tree), world), tree)

@@ -1,0 +1,1 @@
+"""Checks that stages are pure, and finds out what their backwards do."""

@@ -1,0 +1,130 @@
+"""Runs neighbouring stages in the way that their audit has found to be right."""
+
+from collections.abc import MutableMapping, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+
+from fpipe.audit.audit import Audit
+from fpipe.audit.breaches import StageCall
+from fpipe.audit.norms import Norms
+from fpipe.audit.spies import Spy
+from fpipe.core import internals, jitted, strides
+from fpipe.core.containers import fresh
+from fpipe.core.packets import Packet
+from fpipe.core.pending import arrived, has_arrived, may_be_pending
+from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Recorder, Segment, States, chained, recorder
+from fpipe.vjp.sums import GradAccumulator
+from fpipe.vjp.tape import Cotangents, InputPass, Tape, WeightPass
+
+_Forward = tuple[Packet, InputPass | None]
+
+
+class Audits(NamedTuple):
+    evaluation: Audit
+    training: Audit
+
+
+class Audited:
+    """A segment, for one step, of stages that share a `jit` setting. `traced` is None if that is off."""
+
+    def __init__(
+        self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None, norms: MutableMapping[int, Norms]
+    ) -> None:
+        """What is put into `norms` is checked when the step ends."""
+        self._bounds, self._audits, self._traced = bounds, audits, traced
+        self._record = recorder(bounds)
+        self._is_first_step = not audits.training.passed
+        self._norms = norms
+        norms.pop(bounds[0].number, None)  # of a step that failed
+        audits.training.begin()
+
+    def __call__(self, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
+        audit = self._audits.evaluation if context.backward is Backward.NONE else self._audits.training
+        norms = None
+        if audit.may_write_unseen and (first := self._bounds[0].number) not in self._norms:
+            norms = self._norms[first] = Norms(self._bounds)
+        start = internals.nodes_made()
+        y, pull = self._forward(audit, StageCall(self._bounds, self._record, x, context, states))
+        if norms:
+            norms.compare()  # Gathered shards are gone when the step ends.
+        if pull and audit.has_custom_code and internals.nodes_made() != start:  # A trace runs none of that code.
+            pull = partial(_trailed, audit, pull)
+        if pull and (audit.conduct.overwrites_outputs or audit.unprobed):
+            return y.copied(), partial(_on_copies, pull)
+        return y, pull
+
+    def _forward(self, audit: Audit, call: StageCall) -> _Forward:
+        _, _, x, context, states = call
+        if self._traced and (audit.unprobed or not audit.passed):
+            _audit_aside(audit, call)
+        if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
+            return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)
+        if self._traced and not audit.conduct.overwrites_operands:
+            return self._replay(self._traced, audit, call)
+        spare = None if audit.is_steady else call.copied()
+        y, tape = audit.run(call)
+        if spare and audit.conduct.draws:
+            states.update(spare.states)
+            return self._forward(audit, spare._replace(states=states))
+        return _with_pull(audit, self._bounds[0].number, context, y, tape)
+
+    def _replay(self, traced: Segment, audit: Audit, call: StageCall) -> _Forward:
+        """A trace makes no autograd nodes. A new number of them means that the stage's Python has changed."""
+        before, start = dict(call.states), internals.nodes_made()
+        context = call.context
+        if may_be_pending(context.generators):
+            context = context._replace(
+                batch=fresh(context.batch, lambda leaf: arrived(leaf) if has_arrived(leaf) else leaf)
+            )
+        result = traced(call.x, context, call.states)
+        if (nodes := internals.nodes_made() - start) in audit.sizes_under_jit:
+            return result
+        audit.sizes_under_jit.add(nodes)
+        if self._is_first_step or not nodes:
+            return result
+        conduct = audit.conduct
+        _audit_aside(audit, call._replace(states=before))
+        if audit.conduct == conduct:
+            return result
+        call.states.update(before)
+        return self._forward(audit, call)
+
+    @cached_property
+    def _each(self) -> list[tuple[int, Recorder]]:
+        return [(bound.number, recorder([bound])) for bound in self._bounds]
+
+
+def _audit_aside(audit: Audit, call: StageCall) -> None:
+    """Audit a call whose result comes from a trace."""
+    with jitted.marked(), torch.compiler.set_stance("force_eager"):
+        audit.watch(call.copied())
+
+
+def _alone(
+    audit: Audit, number: int, record: Recorder, x: Packet, context: MicrobatchContext, states: States
+) -> _Forward:
+    return _with_pull(audit, number, context, *record(x, context, states, None))
+
+
+def _with_pull(audit: Audit, number: int, context: MicrobatchContext, y: Packet, tape: Tape | None) -> _Forward:
+    """Custom code in a backward may draw random numbers, so the generators are seeded for it."""
+    if tape is None or not audit.has_custom_code:
+        return y, tape and tape.pull
+    defer = not (audit.conduct.overwrites_operands or audit.conduct.draws or audit.unprobed)
+
+    def pull(dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
+        context.seed(number, "backward")
+        return tape.pull(dy, sums, defer=defer)
+
+    return y, pull
+
+
+def _trailed(audit: Audit, pull: InputPass, dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
+    with Spy(audit.trail):
+        return pull(dy, sums)
+
+
+def _on_copies(pull: InputPass, dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
+    return pull([None if cotangent is None else strides.copy(cotangent) for cotangent in dy], sums)

@@ -1,0 +1,229 @@
+"""Watches one call of some stages: what it writes, what it draws from, and what it differentiates."""
+
+import weakref
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from fpipe.audit import derivatives
+from fpipe.audit.spies import operands_of
+from fpipe.core import dtensors, internals, keys
+from fpipe.core.fingerprints import any_differs, fingerprint, plain
+from fpipe.core.microbatches import check_use
+from fpipe.core.paths import Finder
+from fpipe.core.pending import Pending, has_arrived
+from fpipe.core.trees import Tree, flatten
+from fpipe.errors import Error
+from fpipe.vjp.segments import Bound, MicrobatchContext
+
+_SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
+_HUGE = 1 << 26  # elements that are not worth reading
+_COLLECTIVES = "torch.distributed", "torch._ops._c10d", "torch._ops.c10d"
+
+
+class _Values:
+    """What a tensor held at some time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._address = tensor.detach(), tensor.data_ptr()
+        self._original = tensor
+        self._copy = tensor.detach().clone() if tensor.numel() <= _SMALL and tensor.is_contiguous() else None
+        self._fingerprint = self._read()
+
+    def _read(self) -> Tensor:
+        return fingerprint(self._tensor if self._tensor.numel() <= _HUGE else None)
+
+    def changed(self) -> bool:
+        if self._original.data_ptr() != self._address:
+            return True
+        # Some libraries free a tensor's memory once they have used it.
+        return bool(self._tensor.untyped_storage().nbytes()) and any_differs([self._read()], [self._fingerprint], 0)
+
+    def restore(self) -> None:
+        if self._copy is not None:
+            self._tensor.data.copy_(self._copy)
+
+
+@dataclass
+class Memory:
+    """A storage that the call did not make, as far as could be seen."""
+
+    name: str | None  # None unless it is the batch's or a parameter's
+    shape: tuple[int, ...]
+    values: list[_Values] = field(default_factory=list)
+    # By id, each tensor on it with its first version. `.data` counts its own versions.
+    views: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+
+    def add(self, tensor: Tensor) -> None:
+        self.views.setdefault(id(tensor), (tensor, internals.version(tensor)))
+
+    def changed(self) -> bool:
+        """Values are compared too, since some kernels, such as BatchNorm's, raise no version."""
+        return any(internals.version(view) != version for view, version in self.views.values()) or any(
+            values.changed() for values in self.values
+        )
+
+    def restore(self) -> None:
+        for values in self.values:
+            values.restore()
+
+
+class Observer:
+    """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
+
+    def __init__(self, bounds: Sequence[Bound], context: MicrobatchContext) -> None:
+        self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
+        self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
+        self.dtypes: set[torch.dtype] = set()
+        self.communicates = False
+        self.in_forward = True
+        self.hooks_saved_tensors = False  # as a checkpoint does
+        self._turn = context
+        self._python_drew = False
+        self._seeded: Any = None  # the states of Python's generators when the stage began
+        self._arrays: list[tuple[str, Any, int]] = []  # NumPy's, with their names and checksums
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._memory: dict[UntypedStorage, Memory] = {}
+        self._inputs: set[Hashable] = set()
+        named = list(_named_leaves(context.batch, ""))
+        self._batch, self._paths = {id(leaf): leaf for _, leaf in named}, {id(leaf): path for path, leaf in named}
+        self._pending: dict[int, str] = {}
+        self._shared: set[int] = set()
+        with internals.outside_transforms():
+            for bound in bounds:
+                for path, leaf in parameters(bound):
+                    self._given(leaf, f"the parameter {path!r}")
+            for leaf in self._batch.values():
+                self._given(leaf, self._name_in_batch(leaf))
+
+    def enter(self, bound: Bound, activation: Tree) -> None:
+        """Note that a stage begins. It may change its activation."""
+        tensors = [leaf for leaf in flatten(activation)[0] if isinstance(leaf, Tensor)]
+        with internals.outside_transforms():
+            self._python_drew = self.python_drew()
+            self._turn.seed(bound.number)
+            self._seeded = keys.python_state()
+            self._inputs = derivatives.edges_of(tensors)
+            self._shared = set(map(id, [*self._batch.values(), *bound.tied]))
+            for tensor in tensors:
+                self._result(tensor)
+
+    def python_drew(self) -> bool:
+        """Whether a stage has drawn from `random` or `np.random`."""
+        return self._python_drew or self._seeded not in (None, keys.python_state())
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether the call was seen to make this tensor, or was given it."""
+        storage = _storage(tensor)
+        return (
+            storage is not None
+            and id(tensor) not in self.strangers
+            and (storage in self._made or storage in self._memory)
+        )
+
+    def written(self) -> Mapping[UntypedStorage, Memory]:
+        """What the call changed and may have captured. A change to a parameter or the batch is an error."""
+        with internals.outside_transforms():
+            changed = {storage: memory for storage, memory in self._memory.items() if memory.changed()}
+            given = [memory for memory in changed.values() if memory.name]
+            for memory in given:
+                memory.restore()
+        names = [str(memory.name) for memory in given]
+        if names := names + [name for name, array, checksum in self._arrays if _checksum(array) != checksum]:
+            raise changed_in_place(names[0])
+        return changed
+
+    def before(self, func: Any, args: Any, kwargs: Any) -> None:
+        operands = list(operands_of(values := [*args, *kwargs.values()]))
+        self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
+        self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
+        if self.in_forward and func in derivatives.DIFFERENTIATE:
+            derivatives.check(func, args, kwargs, self._inputs, self._shared)
+        check_use(func, [x for x in operands if isinstance(x, Tensor)], values, self._name_in_batch)
+        for operand in operands:
+            self._operand(operand)
+
+    def after(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for operand in filter(has_arrived, operands_of([*args, *kwargs.values()])):
+            if name := self._pending.pop(id(operand), None):
+                self._given(operand.moved, name)
+        for tensor in operands_of([result]):
+            if isinstance(tensor, Tensor):
+                self._result(tensor)
+
+    def _name_in_batch(self, leaf: Tensor) -> str:
+        path = self._paths.get(id(leaf))
+        return f"the batch at {path!r}" if path else "the batch"
+
+    def _given(self, tensor: Any, name: str) -> None:
+        if isinstance(tensor, np.ndarray):
+            self._arrays.append((name, tensor, _checksum(tensor)))
+        elif type(tensor) is Pending:
+            self._pending[id(tensor)] = name
+        elif (storage := _storage(tensor)) is not None:
+            self._watch(tensor, storage, name)
+
+    def _operand(self, operand: Any) -> None:
+        if isinstance(operand, torch.Generator):
+            self.generators[id(operand)] = operand
+            return
+        self.communicates |= dtensors.is_dtensor(operand)
+        if (storage := _storage(operand)) is None or storage in self._made:
+            return
+        memory = self._memory.get(storage)
+        if memory is None or id(operand) not in memory.views:
+            self.strangers[id(operand)] = operand
+            (memory or self._watch(operand, storage, None)).add(operand)
+
+    def _result(self, tensor: Tensor) -> None:
+        self.dtypes.add(tensor.dtype)
+        if (storage := _storage(tensor)) in self._memory:
+            self._memory[storage].add(tensor)
+        elif storage is not None:
+            self._made.add(storage)
+
+    def _watch(self, tensor: Tensor, storage: UntypedStorage, name: str | None) -> Memory:
+        memory = self._memory.setdefault(storage, Memory(name, tuple(tensor.shape)))
+        if id(tensor) not in memory.views and (dense := plain(tensor)) is not None:
+            with internals.outside_transforms():
+                memory.values.append(_Values(dense))
+        memory.add(tensor)
+        return memory
+
+
+def changed_in_place(what: str) -> Error:
+    return Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    if type(tensor) is Pending or (dense := plain(tensor)) is None or not dense.numel():
+        return None
+    try:
+        storage = dense.untyped_storage()
+        return storage if storage.data_ptr() else None
+    except (NotImplementedError, RuntimeError):  # the wrappers of `torch.func` have none
+        return None
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.tobytes()) if array.size <= _HUGE else 0
+
+
+def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
+    leaves, structure = flatten(tree)
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        if isinstance(leaf, Tensor | np.ndarray):
+            yield ".".join(filter(None, (prefix, path))), leaf
+
+
+def parameters(bound: Bound) -> Iterator[tuple[str, Any]]:
+    """The stage's tensors, with their paths in the whole tree."""
+    prefixes, structure = flatten(bound.stage.params)
+    own = Finder(bound.params)
+    for place, prefix in zip(structure.paths(), prefixes, strict=True):
+        yield from _named_leaves(own.find(place), prefix or "")

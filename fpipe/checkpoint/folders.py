@@ -1,0 +1,67 @@
+"""The life of a checkpoint's data folders: made by a save, kept while they are read, and removed once replaced."""
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from fpipe.checkpoint import files, manifest
+from fpipe.checkpoint.manifest import Manifest
+
+
+def claim(folder: Path, stack: ExitStack) -> str:
+    """Lock the folder against other saves, make a data folder in it, and sweep up when `stack` closes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+    if (folder / manifest.NAME).exists():
+        manifest.read(folder)  # a file that this version cannot read is not its to replace
+    _sweep(folder)
+    stack.callback(_sweep, folder)
+    (folder / (name := f"fpipe-{secrets.token_hex(8)}")).mkdir()
+    return name
+
+
+def commit(folder: Path, result: Manifest) -> None:
+    """Make `result` the checkpoint, durably and with one rename."""
+    draft = folder / result.data / manifest.NAME
+    draft.write_text(result.to_json())
+    for path in (draft, draft.parent, folder):
+        files.sync(path)
+    draft.replace(folder / manifest.NAME)
+    files.sync(folder)
+
+
+def keep(data: Path, stack: ExitStack) -> None:
+    """Keep saves from removing a data folder until `stack` closes. If it is gone already, reading it will say so."""
+    with suppress(OSError):
+        stack.enter_context(_locked(data, fcntl.LOCK_SH | fcntl.LOCK_NB))
+
+
+def _sweep(folder: Path) -> None:
+    """Remove the data folders that the manifest does not name and that no load is reading, and nothing else."""
+    file = folder / manifest.NAME
+    current = json.loads(file.read_bytes())["data"] if file.exists() else None
+    for child in folder.iterdir():
+        if manifest.DATA_FOLDER.fullmatch(child.name) and child.name != current:
+            with suppress(OSError), _locked(child, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(child, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path, operation: int) -> Iterator[None]:
+    """Hold a `flock`. With LOCK_NB, one that is taken raises BlockingIOError."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, operation)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,185 @@
+"""Matches the tree that a load asks for with the one that was saved, before any data is read."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.checkpoint.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
+from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse, unique_paths
+from fpipe.checkpoint.names import Names, readers_of
+from fpipe.checkpoint.outlines import containers, outline_of, paths_of
+from fpipe.core.origin import is_buffer
+from fpipe.core.stage import Stage, suffixes
+from fpipe.core.trees import Elsewhere, Structure, Tree, data_of, fields_of, flatten, tree_map
+from fpipe.errors import Error, nearest
+
+
+class Match(NamedTuple):
+    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved.
+
+    `tied` has the saved leaves that a wanted leaf stands for, each with that leaf's path. They must have its values.
+    `kept` has the saved buffers that are not wanted, each with the module's own, which must have their values.
+    """
+
+    structure: Structure
+    wanted: dict[str, Any]
+    found: dict[str, Any]
+    tied: dict[str, str]
+    kept: dict[str, Tensor]
+
+
+def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
+    """Raise unless every leaf of `like` can be loaded. Without `like`, all that was saved is wanted."""
+    stored = dict(containers(whole := paths_of(saved.outline)))
+    if like is None:
+        paths, structure = flatten(whole)
+        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves, {}, {})
+    leaves, structure = flatten(like)
+    paths = unique_paths(structure)
+    asked = dict(containers(paths_of(outline_of(structure, paths))))
+    if not all(asked.values()):
+        leaves, structure = flatten(_filled(like, stored, saved))
+        paths = unique_paths(structure)
+    wanted = dict(zip(paths, leaves, strict=True))
+    found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
+    names = Names.of(stages) if stages else _marked_names(leaves, structure)
+    unsaved = _unsaved_buffers(wanted, saved, names)
+    found = {path: leaf for path, leaf in found.items() if path not in unsaved}
+
+    missing = [path for path in wanted if path not in found and path not in unsaved]
+    faults = [f"{path!r} is missing." for path in missing]
+    if missing:
+        faults[0] += nearest(missing[0], saved.leaves)
+    for path, leaf in wanted.items():
+        if path in found and not isinstance(leaf, Elsewhere):
+            here, there = Entry(shape_of(leaf), held(leaf).dtype) if has_data(leaf) else leaf, found[path]
+            if Entry in (type(here), type(there)) and not (type(here) is type(there) and here[:2] == there[:2]):
+                faults.append(f"{path!r} is {there} there, and {here} here.")
+    for path, items in asked.items():
+        if isinstance(items, list) and 0 < len(items) < len(stored.get(path, ())):
+            faults.append(
+                f"{path!r} has {len(stored[path])} entries there, and {len(items)} here. Pass an empty list to get "
+                "them all, or a dict by index to pick some."
+            )
+    refuse(faults, "The checkpoint does not fit this tree.")
+    unused = {path: leaf for path, leaf in saved.leaves.items() if path not in wanted and _has_values(leaf)}
+    twins = {other: names.first(other) for other in unused} | _twins(wanted, unused, stages)
+    tied = {other: path for other, path in twins.items() if has_data(wanted.get(path)) and path in saved.leaves}
+    return Match(structure, wanted, found, tied, _kept_buffers(wanted, unused, names))
+
+
+def _has_values(saved: Any) -> bool:
+    return isinstance(saved, Entry) and any(piece.file for piece in saved.pieces)
+
+
+def _marked_names(leaves: Sequence[Any], structure: Structure) -> Names:
+    """What the tree itself tells of a module, whose names are the keys of one flat dictionary."""
+    if not any(is_buffer(data_of(leaf)) for leaf in leaves):
+        return Names.of(())
+    keys = ["".join(map(str, keys[-1:])) for keys in structure.keys()]  # noqa: SIM118
+    constant = {key for key, leaf in zip(keys, leaves, strict=True) if is_buffer(data_of(leaf))}
+    return Names.of(())._replace(every=set(keys), constant=constant)
+
+
+def _unsaved_buffers(wanted: dict[str, Any], saved: Manifest, names: Names) -> set[str]:
+    """The paths of a module's constant buffers that were not saved. Such a buffer keeps the module's values.
+
+    When format 1 was written, they were not leaves. A run that resumed from it may have saved None for them. An
+    optimizer has None or blank slots for them.
+    """
+
+    def is_unsaved(path: str, leaf: Any) -> bool:
+        if path not in saved.leaves:
+            return saved.version == 1
+        there = saved.leaves[path]
+        return there is None if has_data(leaf) else leaf is None and isinstance(there, Entry) and not _has_values(there)
+
+    return {path for path, leaf in wanted.items() if names.name(path) in names.constant and is_unsaved(path, leaf)}
+
+
+def _kept_buffers(wanted: dict[str, Any], unused: dict[str, Entry], names: Names) -> dict[str, Tensor]:
+    """Those that were saved beside a module's parameters, all of which are wanted."""
+    counts = Counter(names.prefix(path) for path in wanted if names.name(path) in names.parameters)
+    roots = {prefix for prefix, count in counts.items() if count == len(names.parameters)}
+    buffers = {path: name for path in unused if (name := names.name(path)) in names.constant}
+    return {path: names.saved[name] for path, name in buffers.items() if names.prefix(path) in roots}
+
+
+def _twins(wanted: dict[str, Any], unused: dict[str, Entry], stages: Sequence[Stage]) -> dict[str, str]:
+    """A saved matrix that no stage names may be the untied twin of one that several hand-written stages name."""
+    readers = readers_of(stages)
+    twins: dict[str, str] = {}
+
+    @cache
+    def unnamed(root: str) -> list[str]:
+        return [other for other in unused if other.startswith(root) and not readers(other.removeprefix(root))]
+
+    for path, leaf in wanted.items() if unused else ():
+        name = next((name for name in suffixes(path) if readers(name) > 1), None)
+        if name is not None and has_data(leaf) and len(shape := shape_of(leaf)) > 1:
+            # One with the same name belongs to a second tree, such as an optimizer's slot.
+            others = [other for other in unnamed(path.removesuffix(name)) if not other.endswith(f".{name}")]
+            twins |= {other: path for other in others if unused[other].shape == shape}
+    return twins
+
+
+def _template(saved: Manifest, path: str) -> Any:
+    """The leaf of `like` that loads this one as it was saved."""
+    leaf = saved.leaves[path]
+    return torch.empty((), dtype=leaf.dtype, device="meta").expand(leaf.shape) if isinstance(leaf, Entry) else leaf
+
+
+def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
+    """`like`, with what was saved in each of its empty containers, such as the state of a fresh torch optimizer."""
+
+    def fill(path: str, node: Any) -> Any:
+        if path not in occupied or not _is_empty(node):
+            return node
+        contents = tree_map(partial(_template, saved), stored.get(path, ()))
+        if isinstance(node, dict) and isinstance(contents, dict):
+            (full := copy.copy(node)).update(contents)
+            return full
+        if type(node) in (list, tuple) and contents and not isinstance(contents, dict):
+            return type(node)(contents)
+        raise Error(
+            f"{path!r} is an empty {type(node).__name__} here, which cannot take what was saved there. Give it the "
+            "form that was saved, or leave it out of `like`."
+        )
+
+    splits = [path.split(".") for path in saved.leaves]
+    occupied = {".".join(keys[:count]) for keys in splits for count in range(len(keys) + 1)}
+    nodes, structure = flatten(like, _is_empty)
+    return structure.unflatten([fill(path, node) for path, node in zip(structure.paths(), nodes, strict=True)])
+
+
+def _is_empty(node: Any) -> bool:
+    return fields_of(node) == {} or not flatten(node, lambda child: child is not node)[0]
+
+
+def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], saved: Manifest) -> dict[str, Any]:
+    """What lets a state of `fp.optim` that has no master weights stand for one that has.
+
+    Its 16-bit slots are read as float32. Its masters are zeros, which the next update replaces with the parameters.
+    """
+    states = [path for path, x in stored.items() if isinstance(x, dict) and x.keys() >= {"step", "counts", "slots"}]
+    masters, slots = (tuple(f"{path}.{key}" if path else key for path in states) for key in ("masters.", "slots."))
+    stand_ins: dict[str, Any] = {}
+    for path, leaf in wanted.items():
+        if not f"{path}.".startswith(masters + slots):
+            continue
+        found, float32 = saved.leaves.get(path), has_data(leaf) and held(leaf).dtype == torch.float32
+        narrow = isinstance(found, Entry) and found.dtype in SIXTEEN_BITS
+        if found is None and f"{path}.".startswith(masters):
+            stand_ins[path] = _zeros(shape_of(leaf)) if float32 else None
+        elif narrow and float32 and f"{path}.".startswith(slots):
+            stand_ins[path] = saved.leaves[path]._replace(dtype=torch.float32)
+    return stand_ins
+
+
+def _zeros(shape: tuple[int, ...]) -> Entry:
+    return Entry(shape, torch.float32, (Piece(whole_box(shape), None),))

@@ -1,0 +1,128 @@
+"""Saving: every process writes into a new data folder, and one rename of the manifest makes that the checkpoint."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.checkpoint import files, folders, manifest
+from fpipe.checkpoint.blocks import Box, blocks, has_data, held, is_blank, shape_of
+from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
+from fpipe.checkpoint.outlines import outline_of
+from fpipe.checkpoint.together import together
+from fpipe.core.samples import alike, sample
+from fpipe.core.trees import Elsewhere, Tree, flatten
+from fpipe.errors import Error
+
+FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
+
+
+def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
+    """Make `tree` the checkpoint in the folder `path`. Until that is complete, the previous one stays whole."""
+    folder, process = Path(path), world.process if world else 0
+    leaves, structure = flatten(tree)
+    own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
+    compare = bool(world and world.processes > 1)
+    on_all = partial(together, world, f"Cannot save to {folder}")
+
+    with ExitStack() as stack:
+        offers = on_all("the leaves of a save", lambda: {path: _describe(path, x, compare) for path, x in own.items()})
+        entries, writers = _merge(offers)
+        data = folder / on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))[0]
+        mine = [
+            (Piece(box, None).name(path), writers[path, box][1], part)
+            for path, leaf in own.items()
+            if has_data(leaf)
+            for box, part in blocks(path, leaf, held(leaf))
+            if writers.get((path, box), (None,))[0] == process
+        ]
+        written = on_all("the data of a save", lambda: _write(data, mine))
+
+        def commit() -> None:
+            checksums = {name: value for theirs in written for name, value in theirs.items()}
+            described = {path: _with_checksums(path, entry, checksums) for path, entry in entries.items()}
+            folders.commit(folder, Manifest(data.name, described, outline_of(structure, list(own))))
+
+        on_all("the manifest of a save", lambda: None if process else commit())
+
+
+def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]:
+    """What the leaf is, and for each box held here a sample, which is None for blank ones."""
+    if not has_data(leaf):
+        value = leaf.item() if isinstance(leaf, np.generic) else leaf
+        if not isinstance(value, Elsewhere | int | float | str | None):
+            raise Error(f"{path!r} is a {type(leaf).__name__}. A leaf must be a tensor, a number, a string or None.")
+        return value, {}
+    data = held(leaf)
+    if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
+        raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
+    marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
+    return Entry(shape_of(leaf), data.dtype), marks
+
+
+def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str, Box], tuple[int, str]]]:
+    """The global leaves, and each box's process and file. Of several holders, the least loaded one writes."""
+    entries, writers, faults, loads = {}, {}, [], [0] * len(offers)
+    for path in dict.fromkeys(path for offer in offers for path in offer):
+        if absent := [index for index, offer in enumerate(offers) if path not in offer]:
+            faults.append(f"{path!r} is not in the tree of process {absent[0]}.")
+            continue
+        found = {index: offer[path] for index, offer in enumerate(offers) if not isinstance(offer[path][0], Elsewhere)}
+        if len(kinds := {str(kind): kind for kind, _ in found.values()}) != 1:
+            why = f"differs between processes: {' and '.join(kinds)}" if kinds else "is on no process"
+            faults.append(f"{path!r} {why}.")
+            continue
+        (entries[path],) = (entry,) = kinds.values()
+        if not isinstance(entry, Entry):
+            continue
+        holders: dict[Box, dict[int, Any]] = {}
+        for index, (_, marks) in found.items():
+            for box, mark in marks.items():
+                holders.setdefault(box, {})[index] = mark
+        if sum(box.size for box in holders) != math.prod(entry.shape):
+            faults.append(f"The parts of {path!r} do not make up the whole leaf.")
+        for box, marks in holders.items():
+            index = min(marks, key=loads.__getitem__)
+            if not all(alike(marks[index], mark) for mark in marks.values()):
+                faults.append(f"The copies of {path!r} differ between processes {list(marks)}.")
+            if marks[index] is not None:
+                writers[path, box] = index, f"{index}-{loads[index] // FILE_BYTES}.safetensors"
+                loads[index] += box.size * entry.dtype.itemsize
+        pieces = tuple(Piece(box, writers.get((path, box), (0, None))[1]) for box in holders)
+        entries[path] = entry._replace(pieces=pieces)
+    refuse(faults, "Cannot save this tree. Each process must pass its part of one tree to `pipe.save`.")
+    return entries, writers
+
+
+def _with_checksums(path: str, entry: Any, checksums: dict[str, str]) -> Any:
+    if not isinstance(entry, Entry):
+        return entry
+    pieces = tuple(Piece(piece.box, piece.file, checksums.get(piece.name(path))) for piece in entry.pieces)
+    return Entry(entry.shape, entry.dtype, pieces)
+
+
+def _write(data: Path, parts: list[tuple[str, str, Tensor]]) -> dict[str, str]:
+    """Write each (name, file, tensor) durably, and return the checksums by name."""
+    if not data.is_dir():
+        raise Error("this process cannot see what process 0 wrote. All need one path on a shared file system.")
+    grouped: dict[Path, dict[str, Tensor]] = {}
+    for name, file, part in parts:
+        grouped.setdefault(data / file, {})[name] = part
+    checksums: dict[str, str] = {}
+
+    def written() -> Iterator[Path]:
+        for file, tensors in grouped.items():
+            checksums.update(files.write(file, tensors))
+            yield file
+
+    with ThreadPoolExecutor(4) as pool:  # the disk takes one file while the next is written
+        list(pool.map(files.sync, written()))
+    return checksums

@@ -1,0 +1,1 @@
+"""What every layer shares: pytrees, stages, batches, reducers and random keys."""

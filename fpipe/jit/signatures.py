@@ -1,0 +1,85 @@
+"""Everything that a trace depends on, in a form that can be compared."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.core import internals
+from fpipe.core.packets import PLAIN
+from fpipe.core.pending import Pending
+from fpipe.core.trees import Tree, fields_of, flatten
+from fpipe.errors import Error
+
+WAY_OUT = "Give that stage jit=False, as in fp.Stage(fn, params, jit=False); the others stay traced."
+
+
+def describe(tree: Tree) -> tuple[Hashable, list[Tensor]]:
+    """A tree's signature, and its distinct tensors."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    return _describe(tree, found), [tensor for _, tensor in found.values()]
+
+
+def layout(x: Tensor) -> tuple[Any, ...]:
+    """The fields of a `Layout`."""
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
+        raise Error(f"jit takes plain dense tensors, and a stage was given a {type(x).__name__}. {WAY_OUT}")
+    return x.shape, x.stride(), x.dtype, x.device, x.is_conj()
+
+
+def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
+    if type(x) is Pending:  # no stage has read it, so it is no input
+        return Pending, x.shape, x.dtype
+    if isinstance(x, Tensor):
+        return found.setdefault(id(x), (len(found), x))[0], x.requires_grad, layout(x)
+    if x is None:
+        return None
+    if type(x) is dict:  # in order, since a stage may iterate
+        return dict, *x, *[_describe(item, found) for item in x.values()]
+    if isinstance(x, list | tuple):
+        return type(x), *[_describe(item, found) for item in x]
+    if isinstance(x, np.ndarray | np.generic):
+        return type(x), x.dtype, x.shape, x.tobytes()
+    if isinstance(x, PLAIN):  # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0
+        return type(x), repr(x)
+    if (fields := fields_of(x)) is not None:
+        return type(x), _describe(fields, found)
+    leaves, structure = flatten(x)
+    if structure.spec.is_leaf():
+        raise Error(f"A stage was given a {type(x).__name__}, and jit cannot tell when that changes. {WAY_OUT}")
+    return structure, _describe(leaves, found)
+
+
+class Settings(NamedTuple):
+    """The switches that decide which operations a function runs."""
+
+    grad: bool
+    saving_is_hooked: bool
+    autocast_cpu: torch.dtype | None
+    autocast_cuda: torch.dtype | None
+    attention_kernels: tuple[bool, ...]
+    default_dtype: torch.dtype
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Within this block, gradients and autocast are as they were."""
+        with torch.set_grad_enabled(self.grad), ExitStack() as stack:
+            for device, dtype in ("cpu", self.autocast_cpu), ("cuda", self.autocast_cuda):
+                if dtype or torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
+
+def settings() -> Settings:
+    cuda = torch.backends.cuda
+    return Settings(
+        torch.is_grad_enabled(),
+        internals.saved_tensors_are_hooked(),
+        torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+        torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None,
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
+        torch.get_default_dtype(),
+    )

@@ -1,0 +1,114 @@
+"""One process's step: what it is given, and what it holds between instructions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpipe.audit.observer import changed_in_place
+from fpipe.core import internals
+from fpipe.core.reducers import MetricAccumulator
+from fpipe.core.trees import Tree, flatten
+from fpipe.programs.actions import Action
+from fpipe.programs.kinds import Value
+from fpipe.runtime.engines import Engines
+from fpipe.runtime.grid import Member
+from fpipe.runtime.program import Instruction, Program
+from fpipe.runtime.recovery import Recovery
+from fpipe.runtime.seeds import Seeds, Start
+from fpipe.runtime.weights import Resident, Sharded
+from fpipe.vjp.segments import Bound
+
+
+class StepContext(NamedTuple):
+    """What is the same for all processes in one step."""
+
+    start: Start | None  # None if there is no backward
+    trained: frozenset[int] | None  # places; None in evaluation, but not when the forwards run only to count
+    key: int
+    device: torch.device
+    generators: tuple[torch.Generator, ...]
+    engines: Engines
+    timer: Callable[[Member, Action], AbstractContextManager[Any]] | None
+
+
+class Inputs(NamedTuple):
+    params: Sequence[Any]  # the leaves
+    microbatches: Sequence[Tree]
+    state: Sequence[Any]  # the leaves
+
+
+class Step:
+    def __init__(self, program: Program, context: StepContext, inputs: Inputs) -> None:
+        self.program, self.context, self.inputs = program, context, inputs
+        assignment = program.assignment
+        self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate())
+        weights = Sharded if assignment.sharded else Resident
+        self.weights = weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
+        self.seeds = Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+        only_counts = context.start is None and context.trained is not None
+        segment = context.engines.forward_only if only_counts else context.engines.segment
+        self.segments = {
+            slot: segment([self._bind(slot, number) for number in numbers]) for slot, numbers in program.slots.items()
+        }
+        stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]
+        self.states = {number: assignment.state.selections[number].take(inputs.state) for number in stateful}
+        self.metrics: MetricAccumulator | None = None  # what the last stage has returned so far
+        self.grads: dict[int, Tensor] = {}  # by place, once they are reduced
+        self.tickets: dict[Value, Any] = {}  # Unlike the other values, they outlive a failure.
+        self._values: dict[Value, Any] = self.recovery.store()
+        self._versions = self._read_only_tensors()
+
+    def read(self, instruction: Instruction, name: str) -> Any:
+        """A value that the instruction reads. Nothing keeps it after its last reader."""
+        value = instruction.reads[name]
+        return self._values.pop(value) if value in instruction.frees else self._values[value]
+
+    def write(self, instruction: Instruction, name: str, content: Any) -> None:
+        """Keep a value if a later instruction reads it."""
+        if name in instruction.writes and not self.recovery.failed:
+            self._values[instruction.writes[name]] = content
+
+    def new_state(self) -> dict[int, Any]:
+        """The leaves of the state that this rank's stages have returned, by place."""
+        selections = self.program.assignment.state.selections
+        return {
+            index: leaf
+            for number, state in self.states.items()
+            for index, leaf in zip(selections[number].places, flatten(state)[0], strict=True)
+            if index is not None
+        }
+
+    def check_unchanged(self) -> None:
+        """Other ranks would not have seen a change that a stage made to a parameter or the batch."""
+        for in_batch, index, tensor, version in self._versions:
+            if internals.version(tensor) == version:
+                continue
+            if in_batch:
+                path = flatten(self.inputs.microbatches)[1].paths()[index].partition(".")[2]
+                what = f"the batch at {path!r}" if path else "the batch"
+            else:
+                what = f"the parameter {self.program.assignment.params.paths[index]!r}"
+            raise changed_in_place(what)
+
+    def _read_only_tensors(self) -> list[tuple[bool, int, Tensor, int]]:
+        """Each with whether it is the batch's, its place and its version."""
+        leaves = [
+            (False, index, self.weights.leaves[slot][index])
+            for slot, indices in self.program.uses.items()
+            for index in indices
+        ]
+        leaves += [(True, index, leaf) for index, leaf in enumerate(flatten(self.inputs.microbatches)[0])]
+        return [(in_batch, index, x, internals.version(x)) for in_batch, index, x in leaves if isinstance(x, Tensor)]
+
+    def _bind(self, slot: int, number: int) -> Bound:
+        assignment = self.program.assignment
+        leaves: Mapping[int, Any] = self.weights.leaves[slot]
+        selection = assignment.params.selections[number]
+        trained = tuple([leaves[index] for index in selection.used if index in (self.context.trained or ())])
+        tied = tuple([leaves[index] for index in selection.used if assignment.params.readers[index][0] < number])
+        is_last = number == len(assignment.stages) - 1
+        gives_loss = is_last and self.context.trained is not None
+        return Bound(number, assignment.stages[number], selection.take(leaves), trained, gives_loss, tied, is_last)

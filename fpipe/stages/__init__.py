@@ -1,1 +1,0 @@
-"""Stages: pytrees, reducers, microbatches, random keys and the split vjp."""

@@ -1,0 +1,53 @@
+"""Rematerialisation: a segment that holds only its input, and runs its forward again for the backward."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fpipe.core import internals
+from fpipe.core.fingerprints import differs, fingerprint, tolerance
+from fpipe.core.packets import Packet
+from fpipe.errors import Error
+from fpipe.vjp import tape
+from fpipe.vjp.segments import Backward, MicrobatchContext, Segment, States
+from fpipe.vjp.sums import GradAccumulator
+from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
+
+
+def rematerialised(
+    inner: Segment, judge: Callable[[Tensor], None], x: Packet, context: MicrobatchContext, states: States
+) -> tuple[Packet, InputPass | None]:
+    """`judge` is told whether the second result differs from the first, as a tensor that may be on a device."""
+    if context.backward is Backward.NONE:
+        return inner(x, context, states)
+    before = dict(states)
+    # The first run records a graph only to drop it. That way both runs choose the same kernels.
+    y, _ = inner(x.copied(), context, states)
+    seen, relative = _fingerprints(y), tolerance(tensor.dtype for tensor in y.tensors)
+
+    def input_pass(dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
+        if all(cotangent is None for cotangent in dy):
+            return (None,) * len(x.wanted), tape.nothing_left
+        again, pull = inner(x, context, before)
+        assert pull is not None
+        if len(found := _fingerprints(again)) != len(seen):
+            judge(torch.tensor(True, device="cpu"))
+        for first, second in zip(seen, found, strict=True):
+            judge(differs(first, second, relative))
+        del again
+        return pull(dy, sums)
+
+    return y, input_pass
+
+
+def not_repeatable(number: int, name: str) -> Error:
+    return Error(
+        f"Stage {number} ({name}) has remat=True, and gave another result when it ran again. It must "
+        "be a pure function, and draw random numbers from the default generators only."
+    )
+
+
+def _fingerprints(y: Packet) -> list[Tensor]:
+    with internals.without_dispatch_modes():
+        return [fingerprint(y.tensors[index]) for index in y.wanted]
