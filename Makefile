@@ -5,7 +5,7 @@ CUDA_TORCH ?= torch==2.14.1
 BIN = .venv/bin
 STANDIN = tests/cuda/standin
 
-.PHONY: demo test test-cuda gpu-check bench bench-standin
+.PHONY: demo test test-quick test-cuda gpu-check bench bench-standin
 
 demo: .venv/.examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py
@@ -16,6 +16,9 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -m 'not multiprocess and not slow'
 
 test-cuda: .venv-cuda/libcuda.so.1
 	$(STANDIN)/run pytest tests/cuda

@@ -87,6 +87,7 @@ def test_a_mistake_gets_a_message_and_no_traceback(line, message):
     assert message in fpipe(line, status=1)
 
 
+@pytest.mark.multiprocess
 def test_the_command_line_does_not_import_torch():
     code = "import sys; from fpipe.cli import main; main(['compare'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.multiprocess
 def test_the_gpt_learns_alike_on_two_ranks_and_on_one_from_a_wheel(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "fpipe", source / "fpipe", ignore=shutil.ignore_patterns("__pycache__"))

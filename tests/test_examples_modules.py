@@ -43,6 +43,7 @@ def plain_loop(texts, steps):
     return losses, model
 
 
+@pytest.mark.multiprocess
 def test_fine_tuning_follows_a_plain_loop_and_resumes_on_any_number_of_processes(tmp_path):
     paragraphs = (" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n"))
     texts = [text for text in paragraphs if 30 < len(text) < 90 and re.fullmatch(r"[A-Z][a-z ,]+[.:]", text)]
@@ -67,6 +68,7 @@ def test_fine_tuning_follows_a_plain_loop_and_resumes_on_any_number_of_processes
     torch.testing.assert_close(tuned(tokens).logits, model(tokens).logits, atol=0.01, rtol=1e-3)
 
 
+@pytest.mark.multiprocess
 def test_a_resnet_learns_and_is_tested_with_its_statistics():
     accuracy = re.search(r"test accuracy (\S+)", run(2, "train_vision.py"))[1]
     assert float(accuracy) > 0.9

@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -102,18 +103,24 @@ def _job_store(adopted: bool, timeout: float) -> tuple[dist.Store, int]:
     if adopted:
         return dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
     try:
-        job = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")]
-        return _rendezvous(timeout, os.getpid(), *job)
+        place = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")]
+        return _rendezvous(_Job((os.getpid(), *place), timeout))
     except (dist.DistStoreError, dist.DistNetworkError) as error:
         if "time" not in str(error).lower():
             raise
         raise absent(None, timeout) from error
 
 
+@dataclass(frozen=True)
+class _Job:
+    identity: tuple[object, ...]
+    timeout: float = field(compare=False)
+
+
 @lru_cache(1)
-def _rendezvous(timeout: float, *job: object) -> tuple[dist.Store, int]:
+def _rendezvous(job: _Job) -> tuple[dist.Store, int]:
     """The first process may host the store. It keeps that, since another may be in its next `connect` already."""
-    store, process, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    store, process, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=job.timeout)))
     return store, process
 
 

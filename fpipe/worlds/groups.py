@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -53,9 +53,7 @@ class Key(NamedTuple):
 
 class Groups:
     def __init__(self, store: dist.Store, settings: Settings, waiter: Waiter) -> None:
-        # A connection of its own: an opening that never ends would hold up all other users of a shared one.
-        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
-        self._settings, self._waiter = settings, waiter
+        self._store, self._settings, self._waiter = store, settings, waiter
         self._open: dict[Key, Any] = {}
         self._openings: Counter[Key] = Counter()
         self._order = partial(place_in_order, settings.grid)
@@ -105,18 +103,25 @@ class Groups:
         dropping.start()
         dropping.join(1)
 
+    @cached_property
+    def _nccl_store(self) -> dist.Store:
+        """A connection of its own: an opening that never ends would hold up NCCL's other users of a shared one."""
+        return self._store.clone()  # type: ignore[attr-defined, no-any-return]
+
     def _create(self, key: Key) -> None:
         settings = self._settings
         self._openings[key] += 1
         name = f"fpipe-{key.kind}-{derive(*key.members):x}-{self._openings[key]}"
-        store = dist.PrefixStore(name, self._store)
+        on_gloo = key.kind == "host" or settings.device.type == "cpu"
+        store = dist.PrefixStore(name, self._store if on_gloo else self._nccl_store)
         place = store, key.members.index(settings.process), len(key.members)
         # The alarm keeps the timeout. torch's own is a last resort, longer than all stages can take in turn.
         patience = timedelta(seconds=min(1e8, 60 + 4 * settings.grid.ranks * settings.timeout))
-        if key.kind == "host" or settings.device.type == "cpu":
+        if on_gloo:
             with environment(settings.environment), _threads_that_do_not_preempt():
                 self._open[key] = dist.ProcessGroupGloo(*place, patience)
         else:
+            store.set_timeout(patience)
             torch.cuda.empty_cache()  # NCCL allocates past torch's cache.
             self._open[key] = _nccl_group(place, _nccl_options(key, name, patience), settings.device)
             self._warm_up(key)

@@ -155,6 +155,7 @@ def attempt(world, name, jit=False):
 
 
 @pytest.mark.parametrize("name", refused())
+@pytest.mark.multiprocess
 def test_an_impure_stage_is_refused_on_every_layout(name):
     message = refused()[name][1]
     for ranks, jit in ((1, False), (3, False), (2, True)):
@@ -325,6 +326,7 @@ def with_an_empty_microbatch(world):
     close(step(world, stages, fp.schedules.zb_h1(world.size, 3), params, batch), autograd(stages, params, batch))
 
 
+@pytest.mark.multiprocess
 def test_a_mean_over_nothing_leaves_the_gradients_finite():
     job(2).run(with_an_empty_microbatch)
     with fp.local(3, replicas=2) as world:

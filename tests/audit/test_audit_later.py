@@ -68,6 +68,7 @@ def ramp(world, name, jit, weights):
 
 
 @pytest.mark.parametrize("name", NONLINEAR)
+@pytest.mark.multiprocess
 def test_a_backward_that_stops_being_linear(name):
     steps = [[weight] * 3 for weight in (0.0, 0.0, 0.5, 0.7)]
     job(2).run(ramp, name, False, steps)
@@ -116,6 +117,7 @@ def joined(loss):
     return fp.Sum(sum(term.total / term.count for term in loss.terms))
 
 
+@pytest.mark.multiprocess
 def test_the_forwards_that_only_count_may_register_hooks_and_differentiate():
     job(2).run(with_two_means, False, False)
     with fp.local(2, replicas=2) as world:
@@ -137,6 +139,7 @@ def uniform(library):
 
 
 @pytest.mark.parametrize("library", ["random", "numpy"])
+@pytest.mark.multiprocess
 def test_the_key_sets_draws_that_add_nothing_to_the_graph(library):
     job(2).run(draws_later, partial(uniform, library))
     with fp.local(2) as world:
@@ -173,6 +176,7 @@ def test_a_stage_may_read_data_while_other_ranks_gather_shards(name):
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.multiprocess
 def test_a_write_that_raises_no_version(name):
     job(2).run(write_later, name)
     with fp.local(2, replicas=2) as world:

@@ -471,6 +471,7 @@ for count in range(1, 200):
 """
 
 
+@pytest.mark.multiprocess
 def test_a_full_disk_or_a_kill_at_any_system_call_leaves_a_whole_checkpoint(tmp_path):
     command = [sys.executable, "-c", FAULTS, str(tmp_path)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"})

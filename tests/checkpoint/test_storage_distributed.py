@@ -57,6 +57,7 @@ def plain_loop(steps):
     return params
 
 
+@pytest.mark.multiprocess
 def test_a_run_moves_through_every_layout_and_follows_a_plain_loop(tmp_path):
     layouts = [(2, "zbv", True), (1, "one_f_one_b", False), (4, "gpipe", True), (2, "dualpipe_v", False)]
     for at, (replicas, schedule, sharded) in enumerate(layouts):
@@ -68,6 +69,7 @@ def test_a_run_moves_through_every_layout_and_follows_a_plain_loop(tmp_path):
     models.close(params, plain_loop(10))
 
 
+@pytest.mark.multiprocess
 def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     straight = launch.job(4).run(train, "zbv", True, 4, replicas=2)
     launch.job(4).run(train, "zbv", True, 2, None, tmp_path, replicas=2)
@@ -90,6 +92,7 @@ def mixed_precision():
     return optree.tree_map(lambda x: x.float(), WHOLE) | {"wte": WHOLE["wte"].bfloat16()}
 
 
+@pytest.mark.multiprocess
 def test_master_weights_move_through_every_layout(tmp_path):
     launch.job(4).run(update_in_bfloat16, True, 2, tmp_path, False, replicas=2)
     launch.job(4).run(update_in_bfloat16, False, 2, tmp_path, True)
@@ -113,6 +116,7 @@ def resume_without_masters(world):
     return pipe.gather(opt.update(pipe.shard(optree.tree_map(torch.ones_like, whole)), run["opt"], run["params"]))
 
 
+@pytest.mark.multiprocess
 def test_a_state_without_master_weights_resumes_on_shards():
     for params, state in launch.job(4).run(resume_without_masters, replicas=2):
         assert torch.equal(state["masters"]["w"], torch.arange(15.0).view(3, 5) - 3)
@@ -132,6 +136,7 @@ def load_often(world, folder):
     return [{leaf.max().item() for leaf in leaves} for leaves in loaded]
 
 
+@pytest.mark.multiprocess
 def test_ranks_load_one_whole_checkpoint_while_another_job_saves(tmp_path):
     def save_until_done():
         step = 0
@@ -165,6 +170,7 @@ def fill_one_disk(world, folder):
     return found
 
 
+@pytest.mark.multiprocess
 def test_one_full_disk_fails_the_save_on_all_and_the_job_can_go_on(tmp_path):
     assert launch.job(4).run(fill_one_disk, tmp_path) == ["old"] * 4
     assert fp.load(tmp_path)[1] == "new"
@@ -218,5 +224,6 @@ def tensor_parallel(world, folder):
         fp.optim.from_torch(torch.optim.Adafactor, 0.1).init(params)
 
 
+@pytest.mark.multiprocess
 def test_dtensors_are_initialised_updated_saved_and_placed_anew(tmp_path):
     launch.job(4).run(tensor_parallel, tmp_path)

@@ -23,6 +23,7 @@ def load_tied(world, folder):
     return pipe.gather(pipe.load(folder / "tied", like))["params"]
 
 
+@pytest.mark.multiprocess
 def test_a_tied_module_takes_equal_copies_and_refuses_different_ones(tmp_path):
     saved = shifted(1).state_dict()
     saved["1.weight"] = saved["0.weight"].clone()
@@ -48,6 +49,7 @@ def resume_twice(world, folder):
     return pipe.apply(run["params"], batch), run["opt"]["step"]
 
 
+@pytest.mark.multiprocess
 def test_a_run_that_resumed_without_saved_buffers_resumes_again(tmp_path):
     with fp.local(2) as world:
         results = [resume_twice(world, tmp_path)]
@@ -89,6 +91,7 @@ def zero_gradients(world, sharded):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.multiprocess
 def test_neither_an_initialiser_nor_weight_decay_changes_a_buffer(sharded):
     launch.job(4).run(zero_gradients, sharded, replicas=2)
 

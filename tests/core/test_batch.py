@@ -96,6 +96,7 @@ def stack_examples(world):
             summed(world, batch, use)
 
 
+@pytest.mark.multiprocess
 def test_examples_that_were_taken_for_fields_are_refused_where_they_are_stacked():
     job(2).run(stack_examples)
     with fp.local(2) as world:
@@ -136,6 +137,7 @@ def test_a_leaf_that_is_as_long_as_the_batch_by_chance_is_refused():
     assert run(lambda x, weight: x * weight[:, None]) == (X[:3] * Y[:3, None]).sum()
 
 
+@pytest.mark.multiprocess
 def test_a_shared_part_stays_whole():
     job(2).run(weighted, False)
     with fp.local(2) as world:

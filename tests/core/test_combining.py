@@ -52,6 +52,7 @@ def test_counts_and_extremes_do_not_depend_on_the_number_of_replicas(replicas):
         check_rules(world)
 
 
+@pytest.mark.multiprocess
 def test_processes_combine_alike_and_all_raise_without_a_rule():
     job(4).run(check_rules, replicas=2)
     for raised in job(4).attempt(end_state, tracking, START, RULES | {"counts.total": None}, replicas=2):

@@ -266,6 +266,7 @@ def check_random_stage(seed):
         raise
 
 
+@pytest.mark.slow
 def test_random_stages_give_what_autograd_gives(recompute_all):
     for seed in range(100):
         check_random_stage(seed)
@@ -599,6 +600,7 @@ def in_flight(mode, device):
     return results
 
 
+@pytest.mark.multiprocess
 def test_inductor_gives_the_eager_results():
     torch.testing.assert_close(in_flight("inductor", "cpu"), in_flight(False, "cpu"), rtol=1e-4, atol=1e-4)
 

@@ -238,6 +238,7 @@ def anneal(world):
     return True
 
 
+@pytest.mark.multiprocess
 def test_values_are_current_in_real_processes():
     assert job(2).run(anneal) == [True, True]
 

@@ -94,6 +94,7 @@ def test_no_function_is_left_out():
 
 @pytest.mark.filterwarnings("ignore:(Implicit dimension|.*is deprecated|Default grid_sample|reduction. 'mean')")
 @pytest.mark.parametrize("name", sorted(CASES.keys() & vars(F).keys()))
+@pytest.mark.slow
 def test_a_traced_function_gives_what_autograd_gives(name):
     def stage(p, arguments, _):
         return getattr(F, name)(*arguments)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error:jit runs stage")
 
 
 @pytest.mark.parametrize("name", models.SCHEDULES)
+@pytest.mark.slow
 def test_every_schedule_gives_the_whole_batchs_gradients(name):
     (stages, params), batch = models.model(), models.tokens()
     with fp.local(2) as world:
@@ -24,6 +25,7 @@ def test_every_schedule_gives_the_whole_batchs_gradients(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_every_hard_case_is_right_or_cannot_be_traced(name):
     stages, params, batch, frozen, microbatches, tolerance = CASES[name]()
     with fp.local(2) as world:
@@ -79,5 +81,6 @@ def sharded_steps(world):
         models.close((value, pipe.gather(grads)), models.autograd(stages, params, batch))
 
 
+@pytest.mark.multiprocess
 def test_sharded_parameters_work_on_real_processes():
     job(2).run(sharded_steps, replicas=2)

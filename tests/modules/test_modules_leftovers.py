@@ -254,6 +254,7 @@ def check_side_value(world, writer, reader):
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.multiprocess
 def test_a_python_value_for_a_later_submodule_reaches_it_in_another_process(reader):
     job(2).run(check_side_value, leaves_rows, reader)
     for raised in job(2).attempt(check_side_value, rarely_leaves_rows, reader):
@@ -279,6 +280,7 @@ def test_a_deep_model_is_right():
 
 
 @pytest.mark.parametrize("hooks", [False, True])
+@pytest.mark.slow
 def test_the_replays_of_a_deep_model_grow_linearly(monkeypatch, hooks):
     replay, replays = Run._replay, []
     monkeypatch.setattr(Run, "_replay", lambda *args: replays.append(None) or replay(*args))

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from launch import job
 from models import close
@@ -44,5 +45,6 @@ def check(world):
     close(fp.sequential(train.stages, train.params, x), (loss, expected))
 
 
+@pytest.mark.multiprocess
 def test_training_planning_and_another_method():
     job(4).run(check, replicas=2)

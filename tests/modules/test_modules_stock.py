@@ -99,6 +99,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_gradients_equal_the_unsplit_modules(name):
     build, batches, cuts = MODELS[name]
     assert len(check(build(), loss_fn, batches(), cuts).stages) >= 4
@@ -116,6 +117,7 @@ RANDOM = {
 
 
 @pytest.mark.parametrize("name", RANDOM)
+@pytest.mark.slow
 def test_dropout_and_dropped_layers_are_the_unsplit_modules(name):
     build, cuts = RANDOM[name]
     check_random(build(), loss_fn, texts() * 4, cuts)
@@ -133,6 +135,7 @@ def test_a_model_that_draws_from_numpy_does_not_depend_on_the_number_of_ranks():
 
 @pytest.mark.filterwarnings("error:jit runs stage")
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral"])
+@pytest.mark.slow
 def test_stages_can_be_traced(name):
     build, batches, cuts = MODELS[name]
     unmasked = {name: batches()[0][name] for name in ("input_ids", "labels")}

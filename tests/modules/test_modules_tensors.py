@@ -55,6 +55,7 @@ def check_buffers_are_shared_and_saved(world, folder, sharded):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.multiprocess
 def test_replicas_share_saved_buffers_and_checkpoints_keep_them(tmp_path, sharded):
     job(4).run(check_buffers_are_shared_and_saved, tmp_path, sharded, replicas=2)
 
@@ -65,6 +66,7 @@ def shard_parameters_alone(world, kind):
 
 
 @pytest.mark.parametrize("kind", ["saved", "unsaved", "attribute"])
+@pytest.mark.multiprocess
 def test_a_tensor_outside_the_tree_must_be_equal_where_it_is_read(kind):
     for raised in job(2).attempt(shard_parameters_alone, kind, replicas=2):
         assert issubclass(raised.kind, fp.Error)
@@ -309,6 +311,7 @@ def check_hooks_follow_shard(world):
     torch.testing.assert_close([leaf.grad for leaf in own.values()], [oracle[name].grad for name in own])
 
 
+@pytest.mark.multiprocess
 def test_the_leaves_that_shard_returns_keep_their_hooks():
     with fp.local(2) as world:
         check_hooks_follow_shard(world)

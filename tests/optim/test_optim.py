@@ -304,6 +304,7 @@ def test_a_mismatch_is_named_and_nothing_is_overwritten():
     torch.testing.assert_close((params, state), before, rtol=0, atol=0)
 
 
+@pytest.mark.multiprocess
 def test_updates_do_not_import_the_compiler():
     code = """if True:
         import sys, torch

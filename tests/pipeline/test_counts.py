@@ -58,6 +58,7 @@ def in_float16(world, target, empty_rows, loss_scale):
 
 
 @pytest.mark.parametrize(("target", "empty_rows", "loss_scale"), [(50.0, 0, 1), (50.0, 2, 1), (0, 0, 4096)])
+@pytest.mark.multiprocess
 def test_float16_behaves_as_in_a_plain_loop(target, empty_rows, loss_scale):
     everywhere(in_float16, target, empty_rows, loss_scale)
 
@@ -97,6 +98,7 @@ def sum_of_means(world, name, jit):
 
 
 @pytest.mark.parametrize(("name", "jit"), [("one_f_one_b", False), ("zb_h1", True)])
+@pytest.mark.multiprocess
 def test_a_sum_of_means_with_different_counts(name, jit):
     everywhere(sum_of_means, name, jit)
 
@@ -143,6 +145,7 @@ def nonlinear_backward(world, fn):
 
 
 @pytest.mark.parametrize("fn", [attaching, clipping])
+@pytest.mark.multiprocess
 def test_a_backward_that_is_not_linear(fn):
     everywhere(nonlinear_backward, fn)
 

@@ -17,11 +17,13 @@ def check(world, name, schedules=SCHEDULES):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_in_one_process(name):
     with fp.local(4) as world:
         check(world, name)
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.multiprocess
 def test_in_real_processes(name):
     job(2).run(check, name)

@@ -34,6 +34,7 @@ def check_composition(world):
     close(pipe.gather(own), optree.tree_map(lambda p, g: p - g / 2, params, expected))
 
 
+@pytest.mark.multiprocess
 def test_grad_vjp_and_backward():
     with fp.local(2) as world:
         check_composition(world)
@@ -50,6 +51,7 @@ def train_the_last_rank_only(world):
     close(pipe.gather(optree.tree_map(lambda x: x.grad, own)), autograd(stages, params, tokens(), frozen)[1])
 
 
+@pytest.mark.multiprocess
 def test_a_rank_with_nothing_to_train_keeps_step():
     job(2).run(train_the_last_rank_only)
 
@@ -82,6 +84,7 @@ def check_checkpointed_stages(world):
     close(pipe.gather(torch.func.grad(loss_then_hooks)(pipe.shard(params))), autograd(stages, params, batch)[1])
 
 
+@pytest.mark.multiprocess
 def test_stages_may_use_checkpoints_under_torch_func():
     with fp.local(2) as world:
         check_checkpointed_stages(world)

@@ -106,6 +106,7 @@ def test_in_one_process(message):
 
 
 @pytest.mark.parametrize("message", MISTAKES)
+@pytest.mark.multiprocess
 def test_on_every_real_process(message):
     for result in job(2).attempt(attempt_by_name, message):
         assert isinstance(result, Raised) and issubclass(result.kind, fp.Error)
@@ -160,11 +161,13 @@ DISAGREEMENTS = {
 
 
 @pytest.mark.parametrize("what", DISAGREEMENTS)
+@pytest.mark.multiprocess
 def test_ranks_that_disagree_all_say_what_differs(what):
     for result in job(4).attempt(disagree, what):
         assert issubclass(result.kind, fp.Error) and DISAGREEMENTS[what] in result.text
 
 
+@pytest.mark.multiprocess
 def test_a_rank_that_leaves_early_is_named():
     results = job(4).attempt(disagree, "exit")
     assert results.pop(1) is None
@@ -176,6 +179,7 @@ def forget_to_shard(world):
     fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).value_and_grad(params, tokens())
 
 
+@pytest.mark.multiprocess
 def test_the_whole_tree_is_refused_where_a_part_is_meant():
     assert all(
         "shard()" in result.text and "belongs on rank" in result.text for result in job(2).attempt(forget_to_shard)
@@ -192,6 +196,7 @@ def let_copies_differ(world):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.multiprocess
 def test_copies_that_differ_are_noticed(replicas):
     assert all(
         "copies of the parameter 'wte' differ" in r.text for r in job(2).attempt(let_copies_differ, replicas=replicas)
@@ -204,6 +209,7 @@ def save_another_tree_on_each_rank(world, folder):
     )
 
 
+@pytest.mark.multiprocess
 def test_trees_that_differ_are_told_apart_by_a_path(tmp_path):
     assert all(
         "Only some ranks have 'state.1'" in r.text for r in job(2).attempt(save_another_tree_on_each_rank, tmp_path)
@@ -216,5 +222,6 @@ def use_after_the_end():
     pipe.shard(model()[1])
 
 
+@pytest.mark.multiprocess
 def test_a_world_that_has_ended_says_so():
     assert all("This world has ended" in r.text for r in job(2).attempt(use_after_the_end, connect=False))

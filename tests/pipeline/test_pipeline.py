@@ -28,22 +28,26 @@ def check_random_programs(world, seeds):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_every_schedule_equals_autograd_in_one_process(ranks):
     with fp.local(ranks) as world:
         check_every_schedule(world)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.multiprocess
 def test_every_schedule_equals_autograd_in_real_processes(ranks):
     job(ranks).run(check_every_schedule)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_random_programs_equal_autograd_in_one_process(ranks):
     with fp.local(ranks) as world:
         assert check_random_programs(world, range(120)) > 10
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.multiprocess
 def test_random_programs_equal_autograd_in_real_processes(ranks):
     assert job(ranks).run(check_random_programs, range(120, 220))[0] > 10

@@ -50,12 +50,14 @@ def check_equal_to_joined_batch(world, sharded, names):
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(("ranks", "replicas"), [(1, 2), (2, 3), (4, 2)])
+@pytest.mark.slow
 def test_replicas_in_one_process(ranks, replicas, sharded):
     with fp.local(ranks, replicas=replicas) as world:
         check_equal_to_joined_batch(world, sharded, SCHEDULES)
 
 
 @pytest.mark.parametrize("replicas", [2, 4])
+@pytest.mark.multiprocess
 def test_replicas_in_real_processes_and_shards_are_a_share(replicas):
     plain, sharded = (job(4).run(check_equal_to_joined_batch, flag, THREE, replicas=replicas) for flag in (False, True))
     assert sum(sharded) * replicas == sum(plain)
@@ -97,6 +99,7 @@ def check_state_and_metrics(world):
     close(pipe.gather(new), optree.tree_map(lambda a, b: (a + b) / 2 if a.is_floating_point() else a, *each))
 
 
+@pytest.mark.multiprocess
 def test_state_is_averaged_and_metrics_are_joined_in_replica_order():
     job(4).run(check_state_and_metrics, replicas=2)
     with fp.local(2, replicas=2) as world:
@@ -119,6 +122,7 @@ def train(world, sharded, folder, steps):
     return pipe.gather(run["params"])
 
 
+@pytest.mark.multiprocess
 def test_a_run_moves_between_layouts_through_its_checkpoint(tmp_path):
     layouts = [(2, True), (4, True), (1, False), (2, False)]
     for steps, (replicas, sharded) in enumerate(layouts, 1):
@@ -187,6 +191,7 @@ def check_tensor_parallel(world, mesh, folder):
         pipe.value_and_grad(own, batch | {"fail": True})
 
 
+@pytest.mark.multiprocess
 def test_tensor_parallel_stages_and_a_failure_in_one_lane(tmp_path):
     job(4).run(on_mesh, "cpu", (2, 2), ("pp", "tp"), check_tensor_parallel, tmp_path / "run", connect=False)
 
@@ -196,6 +201,7 @@ def check_mesh_of_replicas(world, mesh):
     return world.replica, world.rank
 
 
+@pytest.mark.multiprocess
 def test_a_users_mesh_lays_out_ranks_and_replicas():
     results = job(4).run(on_mesh, "cpu", (2, 2), ("dp", "pp"), check_mesh_of_replicas, connect=False)
     assert results == [(0, 0), (0, 1), (1, 0), (1, 1)]
@@ -205,6 +211,7 @@ def step_on(world, ranks):
     step(world, model()[0], fp.schedules.gpipe(ranks, 2), model()[1], tokens())
 
 
+@pytest.mark.multiprocess
 def test_a_world_that_does_not_fit_is_an_error_on_every_rank():
     assert all("4 processes do not divide into 3 replicas" in r.text for r in job(4).attempt(step_on, 1, replicas=3))
     assert all(

@@ -200,12 +200,14 @@ def bfloat16_error_does_not_grow_with_the_count(world, name):
 
 
 @pytest.mark.parametrize("check", PROMISES)
+@pytest.mark.slow
 def test_in_one_process(check):
     with fp.local(3) as world:
         under_every_schedule(world, check)
 
 
 @pytest.mark.parametrize("check", PROMISES)
+@pytest.mark.multiprocess
 def test_in_real_processes(check):
     job(2).run(under_every_schedule, check)
 
@@ -316,6 +318,7 @@ def shard_and_gather(world):
     return len(optree.tree_leaves(own)), pipe.record(own["model"], tokens())
 
 
+@pytest.mark.multiprocess
 def test_each_rank_holds_its_own_leaves_and_all_see_a_recorded_step():
     (first, timeline), (second, same) = job(2).run(shard_and_gather)
     assert first == second == 2 * (1 + 3 * 3) + 1 and timeline == same

@@ -227,6 +227,7 @@ def plan_and_step(world, folder):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.multiprocess
 def test_all_processes_get_one_plan(replicas, tmp_path):
     plans = job(2 * replicas).run(plan_and_step, tmp_path, replicas=replicas)
     assert set(plans) == {Plan.load(tmp_path / "plan.json")}
@@ -241,6 +242,7 @@ def rehearse_on_meta_leaves(world):
     return rehearse(pipe, optree.tree_map(lambda leaf: leaf.to("meta"), params), tokens(), None, world.device)[1]
 
 
+@pytest.mark.multiprocess
 def test_stand_ins_for_tied_and_replicated_leaves_are_equal_on_all_processes():
     assert all(len(timeline.rows[1]) == 4 for timeline in job(4).run(rehearse_on_meta_leaves, replicas=2))
 
@@ -251,6 +253,7 @@ def plan_a_slow_model(world):
     return fp.plan(slowed, params, tokens(), world, microbatches=4).plan
 
 
+@pytest.mark.multiprocess
 def test_the_costs_after_a_rehearsal_cover_every_stage_of_each_slot():
     plan = job(2).run(plan_a_slow_model)[0]
     sizes = [b - a for a, b in pairwise((0, *plan.cuts, 4))]
@@ -265,6 +268,7 @@ def plan_badly(world, fault):
     fp.plan(stages, params, tokens(), world, microbatches=2 + world.rank * (fault == "differs"))
 
 
+@pytest.mark.multiprocess
 def test_a_fault_on_one_rank_ends_the_call_on_all():
     assert all("disagree on the options" in result.text for result in job(2).attempt(plan_badly, "differs"))
     other, own = job(2).attempt(plan_badly, "raises")

@@ -119,6 +119,7 @@ def each_microbatchs_gradient(world, name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), [("one_f_one_b", {}), ("zbv", {"sharded": True, "jit": True})])
+@pytest.mark.multiprocess
 def test_a_handler_sees_each_microbatchs_gradient_and_yields_effects(name, options):
     with fp.local(2, replicas=2) as world:
         assert each_microbatchs_gradient(world, name, options) == 2 * 4 * 18
@@ -177,6 +178,7 @@ def run_a_bad_handler(world, message):
 
 
 @pytest.mark.parametrize("message", BAD_HANDLERS)
+@pytest.mark.multiprocess
 def test_a_bad_handler_is_named_on_every_rank(message):
     with fp.local(2) as world:
         run_a_bad_handler(world, message)

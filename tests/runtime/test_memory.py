@@ -43,6 +43,7 @@ def peaks(world, name, method):
 @pytest.mark.parametrize(
     ("name", "method"), [("one_f_one_b", "value_and_grad"), ("zbv", "value_and_grad"), ("zbv", "apply")]
 )
+@pytest.mark.multiprocess
 def test_ten_times_the_microbatches_have_the_same_peak(name, method):
     with fp.local(2) as world:
         results = [peaks(world, name, method)]
@@ -60,6 +61,7 @@ def leftovers(world, name):
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.multiprocess
 def test_nothing_outlives_a_step(name):
     with fp.local(2, replicas=2) as world:
         assert leftovers(world, name) == 0
@@ -82,5 +84,6 @@ def objects_after_steps(world):
     return counts[1] - counts[0]
 
 
+@pytest.mark.multiprocess
 def test_steps_with_changing_shapes_leave_no_objects_behind():
     assert max(job(2).run(objects_after_steps)) < 50

@@ -37,6 +37,7 @@ def test_senseless_counts_are_refused_at_once(name):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.slow
 def test_the_published_bubble_rates_are_reproduced(case):
     for method, build in {"1F1B": schedules.one_f_one_b, "ZB-H1": schedules.zb_h1, "ZB-H2": schedules.zb_h2}.items():
         timeline = simulate(build(case.ranks, case.microbatches), case.costs)

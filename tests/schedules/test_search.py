@@ -30,6 +30,7 @@ def forwards(schedule, stage):
 
 @pytest.mark.parametrize("case", [paper_cases.CASES[n] for n in (0, 3, 6, 9)], ids=lambda case: case.name)
 @pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.slow
 def test_search_matches_the_papers_searched_orders(case, times):
     limit = times * case.ranks * case.costs.held_after_forward[0]
     effort = 1 if (case.ranks, times) == (32, 2) else 0.15
@@ -39,6 +40,7 @@ def test_search_matches_the_papers_searched_orders(case, times):
     assert round(timeline.span_bubble, 4) <= case.bubble[f"ZB-{times}p"]
 
 
+@pytest.mark.slow
 def test_uneven_profiles_beat_the_best_peer_and_come_near_the_bound():
     excess = []
     for case in uneven_cases.CASES:
@@ -83,6 +85,7 @@ def test_search_is_never_worse_than_a_built_in_schedule_in_the_same_memory(name)
         assert fp.simulate(ours, costs).makespan <= theirs.makespan * (1 + 1e-8)
 
 
+@pytest.mark.multiprocess
 def test_search_gives_the_same_order_in_another_process_without_torch():
     call = "fp.schedules.search(fp.Costs.uniform(6, 3, 4, 2, 5, 3, 1), [0, 1, 2, 2, 1, 0], 7, 25, effort=0.3).to_csv()"
     code = f"import sys, fpipe as fp; print({call}, end=''); assert 'torch' not in sys.modules"

@@ -19,6 +19,9 @@ import pytest
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "fpipe.pipeline", "fpipe.worlds.connect", "pytest"])
 
+# torch looks up the name of each address that it connects to. One lost query takes longer than a short timeout.
+NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
+
 
 class Raised(NamedTuple):
     kind: type
@@ -66,6 +69,7 @@ class Job:
         for rank in range(count):
             ours, theirs = CONTEXT.Pipe()
             names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
+            names |= NO_NAME_SERVER
             settings = {name: str(value) for name, value in (names | environment(rank)).items()}
             process = CONTEXT.Process(target=serve, args=(theirs, settings), daemon=True)
             process.start()

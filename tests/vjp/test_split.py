@@ -42,6 +42,7 @@ def flops(fn, *args):
 
 
 @pytest.mark.parametrize("start", range(0, 1500, 500))
+@pytest.mark.slow
 def test_random_stages_equal_autograd(start):
     for seed in range(start, start + 500):
         fn, params, x, recipe = random_stage(seed)

@@ -44,6 +44,7 @@ def call_from_a_signal_handler(world, folder):
     check_a_step(pipe, own)
 
 
+@pytest.mark.multiprocess
 def test_a_call_inside_another_is_refused(tmp_path):
     locally_and_in_processes(call_from_a_signal_handler, tmp_path / "never")
     assert not (tmp_path / "never").exists()
@@ -66,6 +67,7 @@ def under_transforms(world):
     check_a_step(pipe, own)
 
 
+@pytest.mark.multiprocess
 def test_a_call_under_a_transform_is_refused():
     locally_and_in_processes(under_transforms)
 
@@ -75,6 +77,7 @@ def exchange_alone(world):
     return world.exchange(1.5) if world.rank else pipe.gather(own)
 
 
+@pytest.mark.multiprocess
 def test_an_exchange_is_a_call_like_any_other():
     for result in job(2).attempt(exchange_alone):
         assert "disagree on the call: rank 0 has gather, and rank 1 has world.exchange" in result.text
@@ -93,6 +96,7 @@ def connect_without(absent):
 
 
 @pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.multiprocess
 def test_connect_ends_at_the_timeout_and_names_who_is_missing(absent):
     messages = job(4).run(connect_without, absent, connect=False)
     assert messages.pop(absent) is None
@@ -105,6 +109,7 @@ def connect_alone():
             pass
 
 
+@pytest.mark.multiprocess
 def test_connect_ends_at_the_timeout_without_a_launchers_store():
     assert "fp.connect() within the timeout of 1 s" in job(2).attempt(connect_alone, connect=False)[0].text
 
@@ -119,6 +124,7 @@ def die_with_a_child(world):
     pipe.value_and_grad(own, tokens())
 
 
+@pytest.mark.multiprocess
 def test_a_forked_child_does_not_hide_its_parents_death():
     pair = Job(2)
     assert "rank 1 ended or was killed" in pair.attempt(die_with_a_child, timeout=10, skip=[1])[0].text
@@ -139,6 +145,7 @@ def slow_in_turn(world):
     return float(pipe.apply(pipe.shard([torch.tensor(2.0 + n) for n in range(3)]), torch.ones(1)))
 
 
+@pytest.mark.multiprocess
 def test_the_timeout_counts_only_time_without_progress():
     assert job(4).run(slow_in_turn, timeout=2.5) == [24] * 4
 
@@ -159,6 +166,7 @@ def shard_twice(world, sharded):
         torch.optim.SGD(optree.tree_leaves(whole), 0.1).step()
 
 
+@pytest.mark.multiprocess
 def test_shard_returns_memory_of_its_own_and_an_optimizer_on_the_originals_is_stopped():
     locally_and_in_processes(shard_twice, False)
     job(2).run(shard_twice, True, replicas=2)
@@ -176,6 +184,7 @@ def clip_by_the_ranks_own_norm(world):
         optimizer.step()
 
 
+@pytest.mark.multiprocess
 def test_copies_that_drift_are_noticed_within_a_few_steps():
     assert all("copies of the parameter 'wte' differ" in r.text for r in job(2).attempt(clip_by_the_ranks_own_norm))
 
@@ -193,6 +202,7 @@ def gather_to_one(world, to):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.multiprocess
 def test_gather_to_one_process(replicas):
     assert job(4).run(gather_to_one, 2, replicas=replicas) == [False, False, True, False]
     with fp.local(2, replicas=replicas) as world:
@@ -209,6 +219,7 @@ def connect_again_and_again():
             gc.collect()
 
 
+@pytest.mark.multiprocess
 def test_a_process_can_connect_several_times():
     job(2).run(connect_again_and_again, connect=False)
 
@@ -222,5 +233,6 @@ def exchange_within_init(world):
     check_a_step(pipe, own)
 
 
+@pytest.mark.multiprocess
 def test_an_exchange_within_a_call_is_refused_and_shard_ignores_inference_mode():
     locally_and_in_processes(exchange_within_init)

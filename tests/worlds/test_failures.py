@@ -63,6 +63,7 @@ def raise_and_go_on(world, name, backward):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.multiprocess
 def test_an_exception_keeps_its_type_the_others_name_its_rank_and_training_can_go_on(name, backward):
     results = job(4).run(raise_and_go_on, name, backward)
     program = schedule(name, 4, 4)
@@ -77,6 +78,7 @@ def test_an_exception_keeps_its_type_the_others_name_its_rank_and_training_can_g
         assert "timeout" not in text
 
 
+@pytest.mark.multiprocess
 def test_an_exception_reaches_the_other_replicas():
     results = job(4).run(raise_and_go_on, "zbv", False, replicas=2)
     assert sum(kind is ValueError for kind, _ in results) == 1
@@ -88,6 +90,7 @@ def signalled(world, number):
     return fail_a_step(pipe, own), number == signal.SIGKILL and fail_a_step(pipe, own)
 
 
+@pytest.mark.multiprocess
 def test_a_killed_rank_is_named_at_once_and_stays_gone():
     results = Job(4).attempt(signalled, signal.SIGKILL)
     assert results.pop(1) is None
@@ -96,6 +99,7 @@ def test_a_killed_rank_is_named_at_once_and_stays_gone():
         assert issubclass(again[0], fp.Error) and "rank 1 ended or was killed" in again[1]
 
 
+@pytest.mark.multiprocess
 def test_a_frozen_process_ends_the_call_at_the_timeout():
     frozen = Job(3)
     results = frozen.attempt(signalled, signal.SIGSTOP, timeout=2, skip=[1])
@@ -106,6 +110,7 @@ def test_a_frozen_process_ends_the_call_at_the_timeout():
         )
 
 
+@pytest.mark.multiprocess
 def test_an_interrupt_ends_the_call_on_all():
     results = [failure for failure, _ in job(4).run(signalled, signal.SIGINT)]
     assert results.pop(1)[0] is KeyboardInterrupt
@@ -117,6 +122,7 @@ def stall(world):
     return fail_a_step(pipe, own)
 
 
+@pytest.mark.multiprocess
 def test_a_stalled_rank_is_named_with_its_action():
     results = job(4).run(stall, timeout=2)
     assert all(issubclass(kind, fp.Error) and "timeout of 2 s" in text for kind, text in results)
@@ -130,6 +136,7 @@ def raise_between_steps(world):
     pipe.value_and_grad(own, tokens())
 
 
+@pytest.mark.multiprocess
 def test_an_exception_between_steps_reaches_the_others():
     results = job(2).attempt(raise_between_steps)
     assert results[1].kind is OSError and "rank 1: OSError: no such data" in results[0].text
@@ -148,6 +155,7 @@ def fail_during_large_transfers(world):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.multiprocess
 def test_a_transfer_that_is_cut_off_half_way_does_not_wait_for_the_timeout(replicas):
     job(2 * replicas).run(fail_during_large_transfers, replicas=replicas, timeout=3600)  # the job reports a hang
 
@@ -167,6 +175,7 @@ def skip_short_batches(world):
     return log
 
 
+@pytest.mark.multiprocess
 def test_ranks_that_skip_a_bad_batch_stay_in_step():
     assert job(4).run(skip_short_batches) == [".x.x."] * 4
 
@@ -185,11 +194,13 @@ def fail_beside_a_collective(world, first_step):
     pipe.value_and_grad(own, torch.full((2,), torch.nan if world.replica else 1.0))
 
 
+@pytest.mark.multiprocess
 def test_a_replica_that_fails_does_not_leave_its_partner_in_a_stages_collective():
     waiting, culprit = job(2).attempt(fail_beside_a_collective, False, replicas=2, timeout=3600)
     assert culprit.kind is ValueError and issubclass(waiting.kind, fp.Error) and "ValueError: boom" in waiting.text
 
 
+@pytest.mark.multiprocess
 def test_an_exception_is_not_lost_if_its_rank_cannot_finish_the_step():
     waiting, culprit = job(2).attempt(fail_beside_a_collective, True, replicas=2, timeout=1.5)
     assert culprit.kind is ValueError and "after it raised ValueError: boom" in waiting.text
@@ -201,5 +212,6 @@ def raise_beside_the_users_collective(world):
     torch.distributed.barrier()
 
 
+@pytest.mark.multiprocess
 def test_an_exception_ends_the_others_wait_in_the_default_group():
     assert "boom" in job(2).attempt(raise_beside_the_users_collective)[1].text

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import pytest
 import resumable
-from launch import heed_interrupts
+from launch import NO_NAME_SERVER, heed_interrupts
 
 import fpipe as fp
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
-def start(*command, **environment):
+def start(*command):
     return subprocess.Popen(
         list(map(str, command)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | NO_NAME_SERVER,
         start_new_session=True,
         preexec_fn=heed_interrupts,
     )
@@ -46,6 +46,7 @@ def uninterrupted(tmp_path):
         return resumable.train(world, tmp_path / "oracle", 6)
 
 
+@pytest.mark.multiprocess
 def test_a_job_whose_rank_was_killed_resumes_by_itself(tmp_path, uninterrupted):
     options = "--standalone", "--nproc-per-node=2", "--max-restarts=1"
     job = start(*TORCHRUN, *options, resumable.__file__, tmp_path / "run", 6, "die")
@@ -53,6 +54,7 @@ def test_a_job_whose_rank_was_killed_resumes_by_itself(tmp_path, uninterrupted):
     assert job.returncode == 0 and output.count(f"resumed=True {uninterrupted}") == 2, output
 
 
+@pytest.mark.multiprocess
 def test_ctrl_c_leaves_no_process_behind(tmp_path):
     job = start(*TORCHRUN, "--standalone", "--nproc-per-node=2", resumable.__file__, tmp_path / "run", 10**6, "pause")
     ranks = until_paused(job), until_paused(job)
@@ -90,6 +92,7 @@ def hosts():
             ip("netns", "delete", name)
 
 
+@pytest.mark.multiprocess
 def test_two_hosts_train_fail_when_their_link_is_cut_and_resume(hosts, tmp_path, uninterrupted):
     def nodes(port):
         options = "--nnodes=2", "--nproc-per-node=1", "--master-addr=10.99.0.1", f"--master-port={port}"
@@ -97,7 +100,6 @@ def test_two_hosts_train_fail_when_their_link_is_cut_and_resume(hosts, tmp_path,
         return [
             start(
                 *("ip", "netns", "exec", host, *TORCHRUN, *options, f"--node-rank={number}", *script),
-                RES_OPTIONS="attempts:0",  # these hosts have no name server
             )
             for number, host in enumerate(hosts)
         ]

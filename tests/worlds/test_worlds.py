@@ -98,6 +98,7 @@ def stream(world):
     return sum(world.run([program([torch.randn(int(n)) for n in 4 ** (9 * torch.rand(5))])])[0] for _ in range(30))
 
 
+@pytest.mark.multiprocess
 def test_messages_of_any_size_arrive_whole():
     assert job(2).run(stream) == [150, 150]
 
