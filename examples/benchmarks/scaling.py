@@ -24,25 +24,44 @@ def microbatches(world, name):
     return f"{name}, 80 microbatches over 8: time {times[80] / times[8]:.2f}, peak memory {peaks[80] / peaks[8]:.2f}"
 
 
-def checks(world, size):
-    """A step, beside one without agreement, checksums, seeding and the watch for changes in place."""
-    step = our_step("zbv", *problem(*size, world.device), world, size[-1])
+def checks(world, size, jit):
+    """A step, beside one without agreement, the audit, the check of traces, fresh containers and seeding."""
+    step = our_step("zbv", *problem(*size, world.device), world, size[-1], jit=jit)
+    step()
+    exchange = type(world)._exchange
+
+    def results_only(self, value, label, **options):
+        return exchange(self, value, label, **options) if label == "the end of the step" else [value]
+
+    def unaudited(self, x, context, states):
+        if self._traced:
+            return self._traced(x, context, states)
+        y, tape = self._record(x, context, states, None)
+        return y, tape.pull
+
     off = {
-        "fpipe.pipeline.runner.agree": lambda world, call, facts, own, paths: [own],
-        "fpipe.pipeline.runner.describe_batch": lambda batch: "",
-        "fpipe.pipeline.runner.sample_copies": lambda *_: {},
-        "fpipe.pipeline.step._watch": lambda *_: lambda: None,
-        "fpipe.vjp.segments.Turn.seed": lambda *_: None,
+        "worlds.distributed.DistributedWorld._exchange": results_only,
+        "pipeline.runner.describe_batch": lambda *_, **__: "",
+        "pipeline.runner.sample_copies": lambda *_: {},
+        "runtime.step.Step._read_only_tensors": lambda _: [],
+        "audit.audited.Audited.__call__": unaudited,
+        "jit.variants.Variant._is_check": lambda *_: False,
+        "vjp.segments.fresh": lambda tree: tree,
+        "vjp.segments.changed_path": lambda *_: None,
+        "vjp.segments.MicrobatchContext.seed": lambda *_: None,
     }
 
     def switched(patches):
         with ExitStack() as stack:
             for name, replacement in off.items():  # both sides pay for the patching
-                stack.enter_context(mock.patch(name, replacement if patches else resolve_name(name)))
+                stack.enter_context(
+                    mock.patch(f"fpipe.{name}", replacement if patches else resolve_name(f"fpipe.{name}"))
+                )
             step()
 
     times = race({"checked": lambda: switched(False), "bare": lambda: switched(True)}, 20)
-    return f"width {size[0]}: a step takes {times['checked'] / times['bare']:.3f} times as long as one without checks"
+    ratio = times["checked"] / times["bare"]
+    return f"width {size[0]}, jit={jit}: a step takes {ratio:.3f} times as long as one without checks"
 
 
 def steps(world):
@@ -64,6 +83,6 @@ if __name__ == "__main__":
     with fp.connect(device=device_for(2)) as world:
         # The steps come first: the profiler that counts allocations would hide their peak.
         lines = [steps(world), microbatches(world, "one_f_one_b"), microbatches(world, "zbv")]
-        lines += [checks(world, size) for size in ((256, 8, 128, 4), (768, 4, 128, 4))]
+        lines += [checks(world, size, jit) for size in ((256, 8, 128, 4), (32, 4, 16, 16)) for jit in (False, True)]
         if world.process == 0:
             print("\n".join(lines))

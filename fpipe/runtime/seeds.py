@@ -33,7 +33,7 @@ class Seeds:
         self._seen = 0
         # For each microbatch and each total that wants a cotangent: its dtype, device and terms.
         self._totals: dict[int, list[tuple[torch.dtype, torch.device, list[int]]]] = {}
-        self._values: list[Tensor] = []  # of all totals
+        self._nans: list[Tensor] = []  # for each total so far, whether it is NaN
         self._empty: set[tuple[int, int]] = set()  # the microbatches and terms to skip
         self._factors: list[float | None] = []  # for each term; None for the estimate
 
@@ -50,14 +50,14 @@ class Seeds:
             (total.dtype, total.device, [n for n, term in enumerate(terms) if term.total is total]) for total in totals
         ]
         self._seen += 1
-        self._values += totals
+        self._nans += [total.isnan() for total in totals]
         for index, term in enumerate(terms if self._start.skips_empty else ()):
             if type(term) is Mean and term.count == 0 and term.total.isnan():
                 self._empty.add((microbatch, index))
 
     def saw_nan(self) -> Tensor | bool:
         """Whether any microbatch's total was NaN."""
-        return bool(self._values) and torch.stack([x.to(self.estimate.device) for x in self._values]).isnan().any()
+        return bool(self._nans) and torch.stack([nan.to(self.estimate.device) for nan in self._nans]).any()
 
     def prepare(self, metrics: MetricAccumulator | None, recovery: Recovery) -> Effects[None]:
         """Before the first backward, estimate the count from the forwards so far, alike on all replicas."""

@@ -87,3 +87,11 @@ def objects_after_steps(world):
 @pytest.mark.multiprocess
 def test_steps_with_changing_shapes_leave_no_objects_behind():
     assert max(job(2).run(objects_after_steps)) < 50
+
+
+def test_a_total_does_not_keep_the_memory_that_it_is_a_view_of():
+    stages = [fp.Stage(lambda w, _, x: fp.Mean((w * x).expand(100_000).cumsum(0)[-1], 1), "")]
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(1, 20), world)
+        peak, _ = allocations(lambda: pipe.value_and_grad(torch.ones(()), torch.ones(20)))
+    assert peak < 10 * 400_000
