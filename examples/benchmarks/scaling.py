@@ -3,6 +3,7 @@
 import gc
 import resource
 from contextlib import ExitStack
+from functools import partial
 from pkgutil import resolve_name
 from unittest import mock
 
@@ -59,8 +60,9 @@ def checks(world, size, jit):
                 )
             step()
 
-    times = race({"checked": lambda: switched(False), "bare": lambda: switched(True)}, 20)
-    ratio = times["checked"] / times["bare"]
+    # A step's place in a round moves its time by about as much as the checks do, so each side takes both places.
+    times = race({place: partial(switched, bare) for place, bare in enumerate((False, True, True, False))}, 25)
+    ratio = (times[0] + times[3]) / (times[1] + times[2])
     return f"width {size[0]}, jit={jit}: a step takes {ratio:.3f} times as long as one without checks"
 
 

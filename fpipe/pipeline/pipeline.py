@@ -185,6 +185,7 @@ class Pipeline:
             leaves, structure = flatten(tree)
             self._agree("gather", {"destination": str(to)}, paths := structure.paths())
             wholes = spread.gather(self.world, leaves, paths, to)
+            self.world.exchange(None, "the end of gather")  # All have found the memory to join the parts.
             return None if wholes is None else structure.unflatten(wholes)
 
     def global_norm(self, grads: Tree) -> Tensor:

@@ -179,6 +179,7 @@ class Runner:
         )
         said: list[_Opening] = agree(self._world, call.name, self.facts | facts, own, layout.paths)
         check_copies(layout, [theirs.copies for theirs in said])
+        self._world.commit()
         return said
 
     def _attempt(

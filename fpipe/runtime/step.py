@@ -46,8 +46,12 @@ class Step:
         assignment = program.assignment
         self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate())
         weights = Sharded if assignment.sharded else Resident
-        self.weights = weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
-        self.seeds = Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+        self.weights = self.recovery.allocate(
+            lambda: weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
+        )
+        self.seeds = self.recovery.allocate(
+            lambda: Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+        )
         only_counts = context.start is None and context.trained is not None
         segment = context.engines.forward_only if only_counts else context.engines.segment
         self.segments = {

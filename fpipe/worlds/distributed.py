@@ -43,7 +43,7 @@ class DistributedWorld(World):
         self._name = settings.grid.name(settings.process)
         self._calls = 0
         self._owing = False  # Other processes count on a transfer that this one has not finished.
-        self._has_run = False  # This call has run a program.
+        self._unconfirmed = False  # Transfers have ended here, and no exchange has shown that they did everywhere.
         self._verdict: str | None = None  # why this call has failed, once an exchange has told all processes
         self._failure: list[Exception] = []  # what the running program will raise once its transfers end
         self._left = False
@@ -55,10 +55,10 @@ class DistributedWorld(World):
             raise Error("This world has ended. Use its pipelines within `with fp.connect() as world:`.")
         if (report := self._links.alarm.report) is not None:
             raise self._error(report)
-        self._calls, self._verdict, self._has_run = self._calls + 1, None, False
+        self._calls, self._verdict = self._calls + 1, None
         try:
             yield
-            if self._has_run:  # Its result counts only if every process has one.
+            if self._unconfirmed:
                 self._exchange(None, "the end of the call")
         except BaseException as error:
             self._spread(error)
@@ -67,7 +67,7 @@ class DistributedWorld(World):
             self._links.end_call()
 
     def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
-        (program,), self._has_run = programs, True
+        (program,) = programs
         try:
             effect = next(program)
             while True:
@@ -96,6 +96,9 @@ class DistributedWorld(World):
             raise RankError(self._verdict)
         return [pickle.loads(message.value) for message in messages]
 
+    def commit(self) -> None:
+        self._owing = True
+
     def leave(self, error: BaseException | None) -> None:
         """Close the connections: on a normal exit after all ranks have come, so that no last message is lost."""
         alarm = self._links.alarm
@@ -123,7 +126,7 @@ class DistributedWorld(World):
             return None
         if type(effect) is Exchange:
             return self._exchange(effect.value, effect.label)
-        if type(effect) is Open:  # A process that has failed since the last exchange says so here.
+        if type(effect) is Open and not self._owing:  # A process that has failed since the last exchange says so here.
             self._exchange(None, "the start of its transfers", then_owing=True)
         try:
             answer = links.perform(effect)
@@ -132,11 +135,11 @@ class DistributedWorld(World):
         except RuntimeError as error:
             raise self._lost(error) from error
         if type(effect) is Close:
-            self._owing = False
+            self._owing, self._unconfirmed = False, True
         return answer
 
     def _swap(self, message: _Message) -> list[_Message]:
-        self._owing = True
+        self._owing, self._unconfirmed = True, False
         try:
             said = self._links.exchange(tuple(message), message.label)
         except RuntimeError as error:

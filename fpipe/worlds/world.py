@@ -64,6 +64,12 @@ class World(ABC):
         with self.guard() if label is None else nullcontext(), self._communication():
             return self._exchange(value, label or "world.exchange")
 
+    def commit(self) -> None:  # noqa: B027
+        """Promise, straight after an exchange, to run a program next. That spares it an exchange of its own.
+
+        All processes must call this. An exception before that program's `Close` is then final.
+        """
+
     @contextmanager
     def _communication(self) -> Iterator[None]:
         """Part of the call that is under way, or else a call of its own."""
