@@ -26,8 +26,8 @@ class Posted(NamedTuple):
 
 
 class _End:
-    def __init__(self, group: Any, peer: int, tp_rank: int) -> None:
-        self._group, self._peer, self._tag = group, peer, tp_rank * _TAGS
+    def __init__(self, group: Any, peer: int, purpose: int) -> None:
+        self._group, self._peer, self._tag = group, peer, purpose * _TAGS
         self._capacity, self._largest, self._count = _SMALLEST, 0, 0
 
     def resize(self) -> None:
@@ -53,8 +53,8 @@ class Outlet(_End):
 
 
 class Inlet(_End):
-    def __init__(self, group: Any, peer: int, tp_rank: int, waiter: Waiter) -> None:
-        super().__init__(group, peer, tp_rank)
+    def __init__(self, group: Any, peer: int, purpose: int, waiter: Waiter) -> None:
+        super().__init__(group, peer, purpose)
         self._waiter = waiter
         self._ahead: deque[Posted] = deque()
         self._promised = 0

@@ -58,8 +58,8 @@ class Links:
             waiter.call(partial(torch.cuda.set_device, settings.device))
         self._groups = groups = Groups(store, settings, waiter)
         self._host = host = Key("host", tuple(range(self._count)))
-        self._outlet = cache(lambda peer, tp_rank: Outlet(groups[host], peer, tp_rank))
-        self._inlet = cache(lambda peer, tp_rank: Inlet(groups[host], peer, tp_rank, waiter))
+        self._outlet = cache(lambda peer, purpose: Outlet(groups[host], peer, purpose))
+        self._inlet = cache(lambda peer, purpose: Inlet(groups[host], peer, purpose, waiter))
         self.alarm = Alarm(join_ring(store, settings), settings, self)
 
     # What the alarm asks.
