@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TEST_SECONDS, BENCHMARK_SECONDS = 380, 60
 LAST_LINES = 40
+ON_STANDIN = "libcuda.so.1" in os.environ.get("LD_PRELOAD", "")  # Its kernels are the CPU's, so it gets small sizes.
 
 
 def run(words, seconds):
@@ -39,7 +40,7 @@ def run(words, seconds):
 def machine():
     cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     listed = ", ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards))
-    if "libcuda.so.1" in os.environ.get("LD_PRELOAD", ""):
+    if ON_STANDIN:
         listed = "none. This is the stand-in, and no figure here is a GPU's"
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}, NCCL {nccl}, Python {platform.python_version()}"
@@ -50,12 +51,13 @@ def commands():
     """Each section's title, command and seconds. The tests of failures take longest, so they come last."""
     files = [f"tests/cuda/test_cuda_{name}.py" for name in ("steps", "costs", "kernels", "failures")]
     yield "Tests", ["-m", "pytest", "-q", "--tb=line", *files], TEST_SECONDS
-    yield "The split backward", [HERE / "split.py", "--quick", "--seconds=2", "256,128", "1024,2048"], BENCHMARK_SECONDS
+    sizes = ["64,32"] if ON_STANDIN else ["256,128", "1024,2048"]
+    yield "The split backward", [HERE / "split.py", "--quick", "--seconds=2", *sizes], BENCHMARK_SECONDS
     if torch.cuda.device_count() > 1:  # Two ranks on one GPU would time the driver's switching between them.
-        sizes = ["256,8,128,8", "1024,8,1024,8"]
+        sizes = ["64,4,16,4"] if ON_STANDIN else ["256,8,128,8", "1024,8,1024,8"]
         schedules = ["--peer", "one_f_one_b", "zbv", "--ours", "one_f_one_b", "zb_h1", "zbv"]
         yield "A step on two GPUs", [HERE / "step.py", *sizes, "--seconds=3", *schedules], BENCHMARK_SECONDS
-        yield "Memory on two GPUs", [HERE / "memory.py"], BENCHMARK_SECONDS
+        yield "Memory on two GPUs", [HERE / "memory.py", sizes[0]], BENCHMARK_SECONDS
 
 
 if __name__ == "__main__":

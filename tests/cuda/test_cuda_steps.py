@@ -253,6 +253,7 @@ def test_a_device_in_an_activation_becomes_the_receivers():
 
 
 @needs_standin
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="with one GPU, processes pose as separate hosts")
 def test_each_process_may_see_only_its_own_gpu():
     for visible, fault in (([0, 1], None), ([0, 0], "Several ranks have the same GPU")):
         job = GpuJob(2, CUDA_VISIBLE_DEVICES=visible)
