@@ -15,21 +15,17 @@ from fpipe.runtime.effects import RECOVERABLE, Effect, Effects, Exchange, T
 
 
 class Recovery:
-    def __init__(self, is_possible: Callable[[], bool]) -> None:
+    def __init__(self, is_possible: Callable[[], bool], values: dict[Any, Any]) -> None:
+        """A failure empties `values`, so that the rest of the row finds memory."""
         self.failed = False
         self._is_possible = is_possible
         self._errors: list[Exception] = []
-        self._stores: list[dict[Any, Any]] = []
+        self._values = values
 
     @property
     def error(self) -> Exception | None:
         """This rank's own exception."""
         return self._errors[0] if self._errors else None
-
-    def store(self) -> dict[Any, Any]:
-        """A dictionary that a failure empties, so that the rest of the row finds memory."""
-        self._stores.append({})
-        return self._stores[-1]
 
     def fail(self, error: Exception | None) -> None:
         """Give up the step, because of an exception here, or of one on another rank."""
@@ -43,8 +39,7 @@ class Recovery:
             if not self.failed:
                 self._errors.append(error)
         self.failed = True
-        for store in self._stores:
-            store.clear()
+        self._values.clear()
 
     def allocate(self, make: Callable[[], T]) -> T:
         """Memory that a collective needs. If there is none, give up the step and try again."""

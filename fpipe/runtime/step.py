@@ -44,7 +44,8 @@ class Step:
     def __init__(self, program: Program, context: StepContext, inputs: Inputs) -> None:
         self.program, self.context, self.inputs = program, context, inputs
         assignment = program.assignment
-        self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate())
+        self._values: dict[Value, Any] = {}
+        self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate(), self._values)
         weights = Sharded if assignment.sharded else Resident
         self.weights = self.recovery.allocate(
             lambda: weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
@@ -62,7 +63,6 @@ class Step:
         self.metrics: MetricAccumulator | None = None  # what the last stage has returned so far
         self.grads: dict[int, Tensor] = {}  # by place, once they are reduced
         self.tickets: dict[Value, Any] = {}  # Unlike the other values, they outlive a failure.
-        self._values: dict[Value, Any] = self.recovery.store()
         self._versions = self._read_only_tensors()
 
     def read(self, instruction: Instruction, name: str) -> Any:
