@@ -15,6 +15,8 @@ from fpipe.core.packets import PLAIN
 from fpipe.core.pending import on_demand
 from fpipe.core.trees import Structure, Tree, flatten, is_strings
 from fpipe.errors import Error
+from fpipe.programs.forests import Parents, checked_parents
+from fpipe.programs.simulate import amounts
 
 Flat = tuple[list[Any], Structure]
 
@@ -28,12 +30,27 @@ _FEW = 3  # how many fields of one kind a batch commonly has, as in [anchor, pos
 
 @dataclass(frozen=True, init=False)
 class Microbatches:
-    """A batch that is cut already. Its parts may have any shapes."""
+    """A batch that is cut already, into any number of parts of any shapes.
+
+    Args:
+        parts: The microbatches.
+        parents: For each one, the number of an earlier microbatch or None. A stage with `carry=True` gets what it
+            returned for the parent. A chain is a long sequence in pieces, and a tree shares prefixes.
+        work: For each one, how long it takes, in any unit. It changes only the order of the step.
+    """
 
     parts: tuple[Tree, ...]
+    parents: Parents
+    work: tuple[float, ...] | None
 
-    def __init__(self, parts: Iterable[Tree]) -> None:
+    def __init__(
+        self, parts: Iterable[Tree], parents: Iterable[int | None] | None = None, *, work: Iterable[float] | None = None
+    ) -> None:
         object.__setattr__(self, "parts", tuple(parts))
+        object.__setattr__(self, "parents", checked_parents(parents, len(self.parts)))
+        object.__setattr__(self, "work", None if work is None else amounts("work", work))
+        if self.work is not None and len(self.work) != len(self.parts):
+            raise Error(f"There are {len(self.parts)} microbatches, but `work` has {len(self.work)} entries.")
 
 
 @dataclass(frozen=True, eq=False)
