@@ -11,6 +11,7 @@ from torch import Tensor
 from fpipe.core import internals, keys
 from fpipe.core.dtypes import wide
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
+from fpipe.core.functions import LinearFunction
 from fpipe.core.packets import Packet
 from fpipe.errors import Error
 from fpipe.vjp.products import GraphSurvey
@@ -51,7 +52,7 @@ def custom_code(tape: Tape, survey: GraphSurvey) -> set[Hashable]:
 
 def _is_custom(node: Any) -> bool:
     function = internals.function_of(node)
-    return function is not None and not function.__module__.startswith(_TRUSTED)
+    return not (function is None or issubclass(function, LinearFunction) or function.__module__.startswith(_TRUSTED))
 
 
 class _Trial(NamedTuple):

@@ -13,11 +13,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpipe.core import internals, jitted, keys
+from fpipe.core.functions import LinearFunction
 from fpipe.core.trees import Tree, flatten
 from fpipe.jit.signatures import settings
 from fpipe.jit.transcripts import Transcript
@@ -181,7 +181,7 @@ def _nodes(tree: Tree) -> set[Any]:
 def _has_custom_function(roots: set[Any], entries: set[Any]) -> bool:
     seen = {None, *entries}
     while roots := roots - seen:
-        if any(isinstance(node, BackwardCFunction) for node in roots):
+        if any(not issubclass(internals.function_of(node) or LinearFunction, LinearFunction) for node in roots):
             return True
         seen |= roots
         roots = {child for node in roots for child, _ in node.next_functions}
