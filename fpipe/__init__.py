@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from fpipe import schedules as schedules
     from fpipe.checkpoint import load as load
     from fpipe.checkpoint import save as save
+    from fpipe.core.cutting import Shared as Shared
     from fpipe.core.microbatches import Microbatches as Microbatches
-    from fpipe.core.microbatches import Shared as Shared
     from fpipe.core.reducers import Concat as Concat
     from fpipe.core.reducers import Mean as Mean
     from fpipe.core.reducers import Sum as Sum
@@ -60,7 +60,7 @@ _HOMES = {
     "Plan": "planner",
     "Schedule": "programs.schedule",
     "Shard": "core.trees",
-    "Shared": "core.microbatches",
+    "Shared": "core.cutting",
     "Stage": "core.stage",
     "Sum": "core.reducers",
     "Timeline": "programs.timeline",

@@ -13,8 +13,8 @@ from torch import Tensor, UntypedStorage
 from fpipe.audit import derivatives
 from fpipe.audit.spies import operands_of
 from fpipe.core import dtensors, internals, keys
+from fpipe.core.cutting import check_use
 from fpipe.core.fingerprints import any_differs, fingerprint, plain
-from fpipe.core.microbatches import check_use
 from fpipe.core.paths import Finder
 from fpipe.core.pending import Pending, has_arrived
 from fpipe.core.trees import Tree, flatten

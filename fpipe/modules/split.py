@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpipe.core.microbatches import Microbatches, unshared
+from fpipe.core.cutting import unshared
+from fpipe.core.microbatches import Microbatches
 from fpipe.core.origin import OptionalPath, Origin, mark_buffer
 from fpipe.core.samples import sample
 from fpipe.core.stage import Combine, Stage

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fpipe.core.microbatches import even_bounds
+from fpipe.core.cutting import even_bounds
 from fpipe.core.stage import Stage
 from fpipe.errors import Error
 from fpipe.programs.actions import F
