@@ -1,12 +1,15 @@
 """What the stages of a module know about its tensors, beyond the paths of their leaves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 Hook = Callable[[Tensor], Tensor | None]
+# Neighbouring stages as one function: `fn(begin, params, x, batch, states) -> (y, states)`. `params` is a list and
+# `states` a dict, of the stages' own trees. It calls `begin(i)` as the i-th stage begins.
+Joined = Callable[[Callable[[int], None], Sequence[Any], Any, Any, dict[int, Any]], tuple[Any, dict[int, Any]]]
 _BUFFER = "_fpipe_buffer"
 
 
@@ -34,3 +37,5 @@ class Origin:
     hooks: Mapping[str, tuple[Hook, ...]] = field(default_factory=dict)  # on the parameters' gradients
     parameter_name: Callable[[Tensor], str | None] = lambda _: None  # if the tensor is one of the module's own
     samples: Mapping[str, list[Any]] = field(default_factory=dict)  # of this stage's buffers and tensor attributes
+    # Given the functions of neighbouring stages: one that runs the module's Python once for all, if there is one.
+    join: Callable[[Sequence[Callable[..., Any]]], Joined | None] = lambda _: None

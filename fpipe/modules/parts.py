@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.core.containers import fresh
-from fpipe.core.stage import Stage
+from fpipe.core.origin import Joined
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
@@ -55,32 +55,6 @@ class Part:
     def __call__(self, params: Tree, x: Tree, batch: Tree, state: Tree = None) -> Any:
         y, new_state, _ = self.run(params, x, batch, state or {})
         return y if state is None else (y, new_state)
-
-    def join(self, stages: Sequence[Stage]) -> Callable[..., Any] | None:
-        """`fn(params of each, x, batch, begin)` for `stages`, of which this is the first, with one replay for all.
-
-        It calls `begin(i)` as `stages[i]` begins. None if they are not consecutive, stateless stages of this model.
-        """
-        first = self.stages[0]
-        for index, stage in enumerate(stages, first):
-            fn = stage.fn
-            if (
-                not isinstance(fn, Part)
-                or fn.model is not self.model
-                or fn.stages[0] != index
-                or stage.state is not None
-            ):
-                return None
-        part = replace(self, stages=range(first, first + len(stages)))
-        spare: list[Copy] = []  # a copy that a call left unchanged serves the step's next microbatch
-
-        def joined(params: Sequence[Tree], x: Tree, batch: Tree, begin: Callable[[int], None]) -> Any:
-            begin(0)
-            merged = {name: leaf for each in params for name, leaf in each.items()}
-            return part.run(merged, x, batch, {}, lambda stage, _: begin(stage - first), spare)[0]
-
-        weakref.finalize(joined, lambda: spare.pop().close() if spare else None)
-        return joined
 
     def run(
         self,
@@ -127,6 +101,30 @@ class Part:
                 copy.close()
             else:
                 spare.append(copy)
+
+
+def join(fns: Sequence[Callable[..., Any]]) -> Joined | None:
+    """One function for these stages, with one replay for all. None unless they are consecutive stages of one model."""
+    first = fns[0]
+    if not isinstance(first, Part):
+        return None
+    start = first.stages[0]
+    for index, fn in enumerate(fns, start):
+        if not isinstance(fn, Part) or fn.model is not first.model or fn.stages[0] != index:
+            return None
+    part = replace(first, stages=range(start, start + len(fns)))
+    spare: list[Copy] = []  # a copy that a call left unchanged serves the step's next microbatch
+
+    def joined(begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: Tree) -> Any:
+        begin(0)
+        merged, state = (
+            {name: leaf for each in trees for name, leaf in each.items()} for trees in (params, states.values())
+        )
+        y, state, _ = part.run(merged, x, batch, state, lambda stage, _: begin(stage - start), spare)
+        return y, {number: {name: state[name] for name in own} for number, own in states.items()}
+
+    weakref.finalize(joined, lambda: spare.pop().close() if spare else None)
+    return joined
 
 
 class _Fixed:

@@ -21,7 +21,7 @@ from fpipe.modules.example import Example, Whole, python_seed
 from fpipe.modules.fitting import fit
 from fpipe.modules.layout import ModuleLayout, resolve
 from fpipe.modules.parameters import hooks_of, sharing_memory
-from fpipe.modules.parts import LossFn, Model, Part
+from fpipe.modules.parts import LossFn, Model, Part, join
 from fpipe.modules.tape import Route
 
 
@@ -85,6 +85,7 @@ def from_module(
         frozenset(buffers.keys() - saved),
         hooks,
         example.parameter_name,
+        join=join,
     )
     params = {name: param.detach() for name, param in module.named_parameters()}
     params |= {name: mark_buffer(x.detach()) for name, x in buffers.items() if name in saved and name not in state}

@@ -76,7 +76,7 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
         if bound.stage.state is None:
             y = bound.stage.fn(params, x, own_batch)
         else:
-            y, states[bound.number] = _with_state(bound.stage, params, x, own_batch, states[bound.number])
+            y, states[bound.number] = _with_state(bound.stage.fn, params, x, own_batch, states[bound.number])
         if not bound.is_last and (path := changed_path(own_batch, batch)) is not None:
             raise Error(
                 f"A stage changed the batch{path and f' at {path!r}'} in place, which stages on other ranks would not "
@@ -88,10 +88,17 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
         raise
 
 
-def _with_state(stage: Stage, params: Tree, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:
+def _invoke_joined(fn: Callable[..., Tree], stages: Sequence[Bound], x: Tree, batch: Tree, states: States) -> Tree:
+    own = {bound.number: states[bound.number] for bound in stages if bound.stage.state is not None}
+    y, own = _with_state(fn, [bound.params for bound in stages], x, batch, own)
+    states.update(own)
+    return only_loss_differentiable(y) if stages[-1].gives_loss else y
+
+
+def _with_state(fn: Callable[..., Tree], params: Tree, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:
     before, structure = flatten(state)
     copy = structure.unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in before])
-    result = stage.fn(params, x, batch, copy)
+    result = fn(params, x, batch, copy)
     if type(result) is not tuple or len(result) != 2:
         raise Error("A stage with state must return (activation, state).")
     after, found = flatten(result[1])
@@ -104,9 +111,8 @@ def _with_state(stage: Stage, params: Tree, x: Tree, batch: Tree, state: Tree) -
 def recorder(stages: Sequence[Bound]) -> Recorder:
     """Runs the stages' Python under autograd."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
-    # The stages of one module offer to share a run of its Python.
-    join = getattr(stages[0].stage.fn, "join", None)
-    joined = join and join([bound.stage for bound in stages])
+    origin = stages[0].stage.origin
+    joined = origin.join([bound.stage.fn for bound in stages]) if origin else None
 
     def record(
         x: Packet, context: MicrobatchContext, states: States, enter: Enter | None
@@ -118,8 +124,8 @@ def recorder(stages: Sequence[Bound]) -> Recorder:
 
         def run(activation: Tree) -> Tree:
             if joined:
-                activation = joined([b.params for b in stages], activation, context.batch, partial(begin, activation))
-                return only_loss_differentiable(activation) if stages[-1].gives_loss else activation
+                fn = partial(joined, partial(begin, activation))
+                return _invoke_joined(fn, stages, activation, context.batch, states)
             for index, bound in enumerate(stages):
                 begin(activation, index)
                 activation = invoke(bound, activation, context.batch, states)
