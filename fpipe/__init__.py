@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from fpipe.checkpoint import load as load
     from fpipe.checkpoint import save as save
     from fpipe.core.cutting import Shared as Shared
+    from fpipe.core.leaves import Elsewhere as Elsewhere
+    from fpipe.core.leaves import Shard as Shard
     from fpipe.core.microbatches import Microbatches as Microbatches
     from fpipe.core.reducers import Concat as Concat
     from fpipe.core.reducers import Mean as Mean
     from fpipe.core.reducers import Sum as Sum
     from fpipe.core.stage import Stage as Stage
-    from fpipe.core.trees import Elsewhere as Elsewhere
-    from fpipe.core.trees import Shard as Shard
     from fpipe.errors import Error as Error
     from fpipe.modules import from_module as from_module
     from fpipe.modules import meta_parameters as meta_parameters
@@ -52,14 +52,14 @@ _HOMES = {
     "ActionKind": "programs.kinds",
     "Concat": "core.reducers",
     "Costs": "programs.simulate",
-    "Elsewhere": "core.trees",
+    "Elsewhere": "core.leaves",
     "Error": "errors",
     "Mean": "core.reducers",
     "Microbatches": "core.microbatches",
     "Pipeline": "pipeline",
     "Plan": "planner",
     "Schedule": "programs.schedule",
-    "Shard": "core.trees",
+    "Shard": "core.leaves",
     "Shared": "core.cutting",
     "Stage": "core.stage",
     "Sum": "core.reducers",

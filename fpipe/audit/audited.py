@@ -11,9 +11,9 @@ from fpipe.audit.breaches import StageCall
 from fpipe.audit.norms import Norms
 from fpipe.audit.spies import Spy
 from fpipe.core import internals, jitted, strides
-from fpipe.core.containers import fresh
 from fpipe.core.packets import Packet
 from fpipe.core.pending import arrived, has_arrived, may_be_pending
+from fpipe.core.trees import fresh
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Recorder, Segment, States, chained, recorder
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, Tape, WeightPass

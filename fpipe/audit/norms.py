@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fpipe.audit.observer import changed_in_place, parameters
 from fpipe.core import internals
-from fpipe.core.dtypes import wide
 from fpipe.core.fingerprints import any_true, plain
+from fpipe.core.leaves import wide
 from fpipe.vjp.segments import Bound
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals, keys
-from fpipe.core.dtypes import wide
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
 from fpipe.core.functions import LinearFunction
+from fpipe.core.leaves import wide
 from fpipe.core.packets import Packet
 from fpipe.errors import Error
 from fpipe.vjp.products import GraphSurvey

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.origin import is_buffer, mark_buffer
-from fpipe.core.trees import Shard, data_of, with_data
+from fpipe.core.leaves import Shard
 from fpipe.errors import Error
-
-SIXTEEN_BITS = torch.float16, torch.bfloat16  # the dtypes that an optimizer keeps master weights for
 
 
 class Box(NamedTuple):
@@ -39,50 +36,13 @@ def whole_box(shape: Sequence[int]) -> Box:
     return Box((0,) * len(shape), tuple(shape))
 
 
-def has_data(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | Shard)
-
-
-def shape_of(leaf: Any) -> tuple[int, ...]:
-    """The shape of the whole leaf."""
-    return tuple(leaf.extent.shape if isinstance(leaf, Shard) else leaf.shape)
-
-
-def held(leaf: Any) -> Tensor:
-    """The plain tensor that this process holds of a leaf."""
-    return dtensors.local(data_of(leaf))
-
-
-def holding(leaf: Any, data: Tensor) -> Any:
-    """The inverse of `held`."""
-    return dtensors.from_local(data, leaf) if isinstance(leaf, Tensor) else with_data(leaf, data)
-
-
-def replacing(leaf: Any, data: Tensor) -> Any:
-    """As `holding`, and with the leaf's `requires_grad`, and its mark if it is a buffer."""
-    data_of(new := holding(leaf, data)).requires_grad_(data_of(leaf).requires_grad)
-    if is_buffer(data_of(leaf)):
-        mark_buffer(data_of(new))
-    return new
-
-
-def blank(data: Tensor, device: torch.device | None = None) -> Tensor:
-    """Zeros like `data` that take the memory of one element, as an optimizer's unused slots do."""
-    return data.new_zeros((), device=device).expand(data.shape)
-
-
-def is_blank(data: Tensor) -> bool:
-    single = data.numel() > 1 and data.untyped_storage().nbytes() == data.element_size()
-    return single and (data.is_meta or not data[(0,) * data.ndim].item())
-
-
 def home(data: Tensor, device: torch.device | None) -> torch.device:
     """Where the values for `data` belong."""
     return torch.device(device or "cpu") if data.is_meta else data.device
 
 
 def blocks(path: str, leaf: Any, data: Tensor) -> list[tuple[Box, Tensor]]:
-    """The boxes of `leaf` that this process holds, each with its view of `data`, which is shaped like `held(leaf)`."""
+    """The boxes of `leaf` that this process holds, each with its view of `data`, a tensor like its local one."""
     if not data.numel():
         return []
     if isinstance(leaf, Shard):

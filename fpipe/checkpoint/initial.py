@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files
-from fpipe.checkpoint.blocks import blocks, has_data, held, home, replacing, shape_of, whole_box
+from fpipe.checkpoint.blocks import blocks, home, whole_box
 from fpipe.checkpoint.manifest import unique_paths
 from fpipe.checkpoint.names import Names
 from fpipe.checkpoint.pretrained import find, index
 from fpipe.core import keys
+from fpipe.core.leaves import has_data, local_of, replacing, shape_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
@@ -77,7 +78,7 @@ def initialise(
     stored = find(available, wanted, paths, stages, has_initialiser=bool(fns))
 
     def create(path: str, leaf: Any) -> Any:
-        old, box = held(leaf), whole_box(shape_of(leaf))
+        old, box = local_of(leaf), whole_box(shape_of(leaf))
         if names.name(path) in names.saved and path not in stored and not old.is_meta:
             return leaf  # the module has initialised it
         data = torch.empty_like(old, device=home(old, device))

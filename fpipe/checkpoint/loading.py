@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
-from fpipe.checkpoint.blocks import Box, blank, blocks, has_data, held, home, is_blank, replacing
+from fpipe.checkpoint.blocks import Box, blocks, home
 from fpipe.checkpoint.manifest import Manifest, Piece
 from fpipe.checkpoint.matching import Match, match
 from fpipe.checkpoint.together import exchange, together
+from fpipe.core.leaves import Elsewhere, blank, has_data, is_blank, local_of, replacing
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Tree
+from fpipe.core.trees import Tree
 from fpipe.errors import Error
 
 ATTEMPTS = 100
@@ -78,12 +79,12 @@ def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | 
 
     def restore(path: str, leaf: Any) -> Any:
         if path not in found:  # a buffer that was not saved; without values here, its stage has them
-            return None if has_data(leaf) and held(leaf).is_meta else leaf
+            return None if has_data(leaf) and local_of(leaf).is_meta else leaf
         if not has_data(leaf):
             return leaf if isinstance(leaf, Elsewhere) else found[path]
-        entry, old = found[path], held(leaf)
+        entry, old = found[path], local_of(leaf)
         if is_blank(old) and entry.pieces and not any(piece.file for piece in entry.pieces):
-            return replacing(leaf, blank(old, home(old, device)))
+            return replacing(leaf, blank(old.shape, old.dtype, home(old, device)))
         data = torch.empty_like(old, device=home(old, device))
         targets: dict[Piece, list[tuple[Box, Tensor]]] = {}
         for box, part in blocks(path, leaf, data):
@@ -120,5 +121,5 @@ def _read(folder: Path, matched: Match, saved: Manifest, device: torch.device | 
 
 
 def _same_bytes(a: Any, b: Any) -> bool:
-    first, second = (held(leaf).detach().flatten().contiguous().view(torch.uint8) for leaf in (a, b))
+    first, second = (local_of(leaf).detach().flatten().contiguous().view(torch.uint8) for leaf in (a, b))
     return torch.equal(first, second)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.checkpoint.blocks import SIXTEEN_BITS, has_data, held, shape_of, whole_box
+from fpipe.checkpoint.blocks import whole_box
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse, unique_paths
 from fpipe.checkpoint.names import Names, readers_of
 from fpipe.checkpoint.outlines import containers, outline_of, paths_of
+from fpipe.core.leaves import SIXTEEN_BITS, Elsewhere, data_of, has_data, local_of, shape_of
 from fpipe.core.origin import is_buffer
 from fpipe.core.stage import Stage, suffixes
-from fpipe.core.trees import Elsewhere, Structure, Tree, data_of, fields_of, flatten, tree_map
+from fpipe.core.trees import Structure, Tree, fields_of, flatten, tree_map
 from fpipe.errors import Error, nearest
 
 
@@ -57,7 +58,7 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
         faults[0] += nearest(missing[0], saved.leaves)
     for path, leaf in wanted.items():
         if path in found and not isinstance(leaf, Elsewhere):
-            here, there = Entry(shape_of(leaf), held(leaf).dtype) if has_data(leaf) else leaf, found[path]
+            here, there = Entry(shape_of(leaf), local_of(leaf).dtype) if has_data(leaf) else leaf, found[path]
             if Entry in (type(here), type(there)) and not (type(here) is type(there) and here[:2] == there[:2]):
                 faults.append(f"{path!r} is {there} there, and {here} here.")
     for path, items in asked.items():
@@ -172,7 +173,7 @@ def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], save
     for path, leaf in wanted.items():
         if not f"{path}.".startswith(masters + slots):
             continue
-        found, float32 = saved.leaves.get(path), has_data(leaf) and held(leaf).dtype == torch.float32
+        found, float32 = saved.leaves.get(path), has_data(leaf) and local_of(leaf).dtype == torch.float32
         narrow = isinstance(found, Entry) and found.dtype in SIXTEEN_BITS
         if found is None and f"{path}.".startswith(masters):
             stand_ins[path] = _zeros(shape_of(leaf)) if float32 else None

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fpipe.core.leaves import data_of
 from fpipe.core.origin import mark_buffer
 from fpipe.core.stage import Stage, prefixes, suffixes
-from fpipe.core.trees import data_of, flatten
+from fpipe.core.trees import flatten
 
 
 class Names(NamedTuple):

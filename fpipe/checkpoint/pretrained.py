@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files
-from fpipe.checkpoint.blocks import Box, held, shape_of, whole_box
+from fpipe.checkpoint.blocks import Box, whole_box
 from fpipe.checkpoint.files import Stored
 from fpipe.checkpoint.manifest import refuse
 from fpipe.checkpoint.names import Names, readers_of
+from fpipe.core.leaves import local_of, shape_of
 from fpipe.core.stage import Stage
 from fpipe.errors import Error, nearest
 
@@ -76,7 +77,7 @@ def find(
             faults += [
                 f"{path!r} is tied here, but the files have other values for {name!r}. Untie it, or leave one out."
                 for name in others
-                if not _same_values(found[path], stored[name], held(leaves[path]).dtype)
+                if not _same_values(found[path], stored[name], local_of(leaves[path]).dtype)
             ]
     folders = ", ".join(dict.fromkeys(str(each.file.parent) for each in stored.values()))
     refuse(faults, f"The weights{folders and f' in {folders}'} do not fit this tree. {_WAY_OUT}")
@@ -85,7 +86,7 @@ def find(
 
 def _misfits(found: Mapping[str, Stored], leaves: Mapping[str, Any]) -> Iterator[str]:
     for path, stored in found.items():
-        shape, dtype = shape_of(leaves[path]), held(leaves[path]).dtype
+        shape, dtype = shape_of(leaves[path]), local_of(leaves[path]).dtype
         same_kind = (stored.dtype.is_floating_point, stored.dtype.is_complex) == (
             dtype.is_floating_point,
             dtype.is_complex,
@@ -114,7 +115,7 @@ def _lost_scales(found: Mapping[str, Stored], leaves: Mapping[str, Any], unused:
     """
     extensions = {name[:position]: name for name in unused for position, char in enumerate(name) if char in "._"}
     for path, stored in found.items():
-        dtype = held(leaves[path]).dtype
+        dtype = local_of(leaves[path]).dtype
         named = extensions.get(path, "")
         suspect = named if dtype != stored.dtype or dtype.itemsize == 1 or "scale" in named[len(path) :] else None
         if any(each.is_floating_point and each.itemsize == 1 for each in (stored.dtype, dtype)):

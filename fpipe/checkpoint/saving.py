@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
-from fpipe.checkpoint.blocks import Box, blocks, has_data, held, is_blank, shape_of
+from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
 from fpipe.checkpoint.outlines import outline_of
 from fpipe.checkpoint.together import together
-from fpipe.core.samples import alike, sample
-from fpipe.core.trees import Elsewhere, Tree, flatten
+from fpipe.core.leaves import Elsewhere, alike, has_data, is_blank, local_of, sample, shape_of
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 
 FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
@@ -41,7 +41,7 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
             (Piece(box, None).name(path), writers[path, box][1], part)
             for path, leaf in own.items()
             if has_data(leaf)
-            for box, part in blocks(path, leaf, held(leaf))
+            for box, part in blocks(path, leaf, local_of(leaf))
             if writers.get((path, box), (None,))[0] == process
         ]
         written = on_all("the data of a save", lambda: _write(data, mine))
@@ -61,7 +61,7 @@ def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]
         if not isinstance(value, Elsewhere | int | float | str | None):
             raise Error(f"{path!r} is a {type(leaf).__name__}. A leaf must be a tensor, a number, a string or None.")
         return value, {}
-    data = held(leaf)
+    data = local_of(leaf)
     if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
         raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
     marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import differentiable
 from fpipe.core.paths import Selection
 from fpipe.core.stage import Stage, prefixes, rules_by_path
 from fpipe.errors import Error, nearest

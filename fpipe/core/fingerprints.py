@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.dtypes import wide
+from fpipe.core.leaves import wide
 
 _FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 

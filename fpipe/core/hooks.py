@@ -9,9 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.core import internals
+from fpipe.core.leaves import Elsewhere, Shard, data_of
 from fpipe.core.origin import Hook, Origin
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Shard, data_of, tree_map
+from fpipe.core.trees import tree_map
 from fpipe.errors import Error
 
 Hooked = Mapping[str, tuple[Origin, str]]  # by path, a parameter's module and its name there

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.core.containers import fresh
 from fpipe.core.cutting import DOUBT, holds_plain_values, marked, split, unshared
 from fpipe.core.pending import on_demand
-from fpipe.core.trees import Structure, Tree, flatten
+from fpipe.core.trees import Structure, Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.programs.forests import Parents, checked_parents
 from fpipe.programs.simulate import amounts

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fpipe.core.origin import OptionalPath
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Structure, Tree, fields_of, flatten
+from fpipe.core.trees import Structure, Tree, children_of, flatten
 from fpipe.errors import Error, nearest
 
 
@@ -48,11 +48,9 @@ class Finder:
 
     @cached_property
     def _children(self) -> dict[str, "Finder"]:
-        tree = self._tree
-        if isinstance(tree, tuple | list):
-            children = dict(enumerate(tree)) | dict(zip(getattr(tree, "_fields", ()), tree, strict=False))
-        else:
-            children = fields_of(tree) or {}
+        children = children_of(self._tree) or {}
+        if isinstance(self._tree, tuple | list):  # a named tuple's fields have numbers too
+            children |= dict(enumerate(self._tree))
         return {str(key): Finder(child) for key, child in children.items()}
 
     @cached_property

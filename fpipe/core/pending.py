@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.core.containers import fresh
+from fpipe.core.trees import fresh
 
 
 def _getters(*names: str) -> set[Any]:

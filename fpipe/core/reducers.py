@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.dtypes import wide
+from fpipe.core.leaves import wide
 from fpipe.core.trees import Structure, Tree, flatten, is_strings, tree_map
 from fpipe.errors import Error
 

@@ -5,66 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
-import torch
 from torch import Tensor
 
+from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.errors import Error
 
 Tree = Any
 
-
-class Elsewhere(NamedTuple):
-    """Stands for a leaf that lives on another rank. It has no children, so tree functions pass over it."""
-
-
-class Extent(NamedTuple):
-    """Elements `start` to `stop` of a tensor of `shape`, counted in row-major order."""
-
-    shape: tuple[int, ...]
-    start: int
-    stop: int
-
-
-class Shard(NamedTuple):
-    """One replica's flat part of a leaf.
-
-    The extent is a dictionary key because keys are static in every pytree library: each sees a single tensor here,
-    with no type to register.
-    """
-
-    part: dict[Extent, Tensor]
-
-    @property
-    def extent(self) -> Extent:
-        return next(iter(self.part))
-
-    @property
-    def data(self) -> Tensor:
-        return next(iter(self.part.values()))
-
-
 _MARKERS = frozenset({Elsewhere, Shard})
-_COMMON = _MARKERS | {Tensor, type(None), int, float, str}  # leaves that need no closer look
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_LEAVES = _ATOMS | {Tensor}
+_COMMON = _LEAVES | _MARKERS  # leaves that need no closer look
 
 
 def _is_marker(node: Any) -> bool:
     return type(node) in _MARKERS
-
-
-def data_of(leaf: Any) -> Any:
-    """The tensor inside a shard; any other leaf as it is."""
-    return leaf.data if isinstance(leaf, Shard) else leaf
-
-
-def address_of(tensor: Tensor) -> int:
-    """Where a tensor's values begin; 0 if it has no memory of its own, as a meta tensor or a wrapper of others."""
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
-    return tensor.data_ptr() if plain and not tensor.is_meta else 0
-
-
-def with_data(leaf: Any, data: Tensor) -> Any:
-    """`data`, as a shard if `leaf` is one."""
-    return Shard({leaf.extent: data}) if isinstance(leaf, Shard) else data
 
 
 class Structure(NamedTuple):
@@ -133,6 +88,20 @@ def fields_of(node: Any) -> dict[Any, Any] | None:
     return None
 
 
+def children_of(node: Tree) -> dict[Any, Tree] | None:
+    """A container's children, by the names that they have in paths; None for a leaf."""
+    if type(node) in (list, tuple):
+        return dict(enumerate(node))
+    if type(node) in _COMMON:
+        return None
+    if (fields := fields_of(node)) is not None:
+        return fields
+    children, structure = flatten(node, lambda child: child is not node)
+    if structure.spec.is_leaf():
+        return None
+    return {keys[0]: child for keys, child in zip(structure.keys(), children, strict=True)}
+
+
 def _record(cls: Any, fields: dict[Any, Any]) -> Any:
     if issubclass(cls, Mapping):
         try:
@@ -143,3 +112,42 @@ def _record(cls: Any, fields: dict[Any, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(record, name, value)
     return record
+
+
+def fresh(tree: Tree, convert: Callable[[Tensor], Tensor] | None = None) -> Tree:
+    """The same leaves in new containers. Each tensor goes through `convert`, if that is given.
+
+    This runs for every call of a stage, so the common containers do not go through `flatten`.
+    """
+    kind = type(tree)
+    if kind is dict:
+        if convert is None and _LEAVES.issuperset(map(type, tree.values())):
+            return tree.copy()
+        return {key: fresh(child, convert) for key, child in tree.items()}
+    if isinstance(tree, Tensor):
+        return tree if convert is None else convert(tree)
+    if kind in _ATOMS:
+        return tree
+    if kind is list or kind is tuple:
+        return kind(tree if _ATOMS.issuperset(map(type, tree)) else [fresh(child, convert) for child in tree])
+    leaves, structure = flatten(tree)
+    return structure.unflatten([convert(x) if convert and isinstance(x, Tensor) else x for x in leaves])
+
+
+def changed_path(copy: Tree, original: Tree) -> str | None:
+    """The dotted path at which a `fresh` copy no longer has the original's leaves, or None."""
+    if copy is original:
+        return None
+    if isinstance(original, Tensor):  # A `Pending` one may have given way to its copy on the device.
+        return None if isinstance(copy, Tensor) and copy is getattr(original, "moved", None) else ""
+    if type(copy) is not type(original):
+        return ""
+    ours, theirs = (copy, original) if type(copy) is dict else (children_of(copy), children_of(original))
+    if ours is None or theirs is None:
+        return ""
+    if ours.keys() != theirs.keys():
+        return str(next(iter(ours.keys() ^ theirs.keys())))
+    for key, child in theirs.items():
+        if ours[key] is not child and (path := changed_path(ours[key], child)) is not None:
+            return f"{key}.{path}" if path else str(key)
+    return None

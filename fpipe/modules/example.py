@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fpipe.core import internals, keys
-from fpipe.core.containers import fresh
-from fpipe.core.dtypes import differentiable
-from fpipe.core.trees import Tree, address_of, flatten, tree_map
+from fpipe.core.leaves import address_of, differentiable
+from fpipe.core.trees import Tree, flatten, fresh, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import INTERNAL, Attribute, Blueprint, Copy
 from fpipe.modules.leftovers import Left, Leftovers, Place, Rerun, chosen, examine

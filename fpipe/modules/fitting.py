@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import differentiable
 from fpipe.errors import Error
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.layout import ModuleLayout

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.core import internals
+from fpipe.core.leaves import address_of
 from fpipe.core.origin import Hook
-from fpipe.core.trees import address_of
 from fpipe.errors import Error
 from fpipe.modules.values import Absent
 

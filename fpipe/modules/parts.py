@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.core.containers import fresh
 from fpipe.core.origin import Joined
-from fpipe.core.trees import Tree, flatten
+from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.leftovers import Leftovers

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fpipe.core.cutting import unshared
+from fpipe.core.leaves import sample
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.origin import OptionalPath, Origin, mark_buffer
-from fpipe.core.samples import sample
 from fpipe.core.stage import Combine, Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error, nearest

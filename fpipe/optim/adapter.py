@@ -11,11 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.checkpoint.blocks import SIXTEEN_BITS, blank, has_data, held, holding, replacing, shape_of
 from fpipe.core import dtensors
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import (
+    SIXTEEN_BITS,
+    Elsewhere,
+    Shard,
+    blank,
+    data_of,
+    differentiable,
+    has_data,
+    local_of,
+    replacing,
+    shape_of,
+    with_local,
+)
 from fpipe.core.origin import is_buffer
-from fpipe.core.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten
+from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error, nearest
 from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Algorithm, Batch, Options, is_array
 
@@ -60,7 +71,7 @@ class _Workspace(NamedTuple):
     def _plain(self, x: Any, position: int, what: str) -> Tensor:
         if not has_data(x):
             raise Error(f"The {what} of {self.paths[position]!r} must be a tensor, not {x!r}.")
-        return held(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
+        return local_of(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
 
 
 class _Setting(NamedTuple):
@@ -100,15 +111,15 @@ class Adapter:
         masters: list[Any] = list(unused)
         slots: dict[str, list[Any]] = {name: list(unused) for name in plan.slot_names}
         for position, kind in plan.kinds.items():
-            counts[position], data = 0, held(leaves[position]).detach()
+            counts[position], data = 0, local_of(leaves[position]).detach()
             if plan.settings[kind].mastered:
                 masters[position] = _blank_master(leaves[position])
             for name, example in plan.settings[kind].example.items():
                 if is_array(example):
                     sizes = dict(enumerate(data.shape, 2))  # the probe's sizes tell its dimensions apart
                     shape = [sizes.get(size, size) for size in example.shape] if data.ndim else []
-                    zeros = blank(data.new_empty((), dtype=example.dtype).expand(shape))
-                    slots[name][position] = holding(leaves[position], zeros)
+                    zeros = blank(shape, example.dtype, data.device)
+                    slots[name][position] = with_local(leaves[position], zeros)
                 elif name in slots:
                     slots[name][position] = 0
         return _state(structure, 0, counts, slots, structure.unflatten(masters))
@@ -147,14 +158,14 @@ class Adapter:
                 self.algorithm.step(batch, state["step"])
                 torch._foreach_copy_(weights, batch.params)
                 for position, x in zip(places, batch.params, strict=True):
-                    masters[position] = holding(leaves[position], x)
+                    masters[position] = with_local(leaves[position], x)
             for name, values in batch.slots.items():
                 for position, x in zip(places, values, strict=True):
                     if x is not slots[name][position]:
-                        slots[name][position] = holding(leaves[position], x) if isinstance(x, Tensor) else x
+                        slots[name][position] = with_local(leaves[position], x) if isinstance(x, Tensor) else x
             for position, x in zip(places, weights, strict=True):
                 counts[position] += 1
-                if x is not leaves[position] and x is not (old := held(leaves[position])):
+                if x is not leaves[position] and x is not (old := local_of(leaves[position])):
                     leaves[position] = replacing(
                         leaves[position], x if old.is_contiguous() else torch.empty_like(old).copy_(x)
                     )
@@ -219,7 +230,7 @@ class Adapter:
         names = [name for name, value in common.items() if name != "step" or is_array(value) or value != 1]
         plan, known = _Plan(paths, {}, [], names), {}
         for position, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
-            if not has_data(leaf) or is_buffer(data_of(leaf)) or not differentiable(data := held(leaf)):
+            if not has_data(leaf) or is_buffer(data_of(leaf)) or not differentiable(data := local_of(leaf)):
                 continue
             if (special := dict(self._special(path, shape_of(leaf)) or {})).pop("frozen", False):
                 continue
@@ -252,8 +263,8 @@ def _state(structure: Structure, step: int, counts: list[Any], slots: dict[str, 
 
 def _blank_master(leaf: Any) -> Any:
     """Zeros, which `_follow` replaces with the leaf's values."""
-    data = held(leaf).detach()
-    return holding(leaf, blank(data.new_empty((), dtype=torch.float32).expand(data.shape)))
+    data = local_of(leaf).detach()
+    return with_local(leaf, blank(data.shape, torch.float32, data.device))
 
 
 def _follow(masters: list[Tensor], weights: list[Tensor]) -> None:

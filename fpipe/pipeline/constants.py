@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fpipe.core.samples import alike
+from fpipe.core.leaves import alike
 from fpipe.core.stage import Stage, suffixes
 from fpipe.errors import Error
 from fpipe.worlds.world import World

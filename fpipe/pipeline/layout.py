@@ -8,11 +8,10 @@ from torch.nn import Module
 
 from fpipe.core import dtensors
 from fpipe.core.combining import Rules
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import Elsewhere, Shard, address_of, alike, data_of, differentiable, sample
 from fpipe.core.paths import frozen_places, select_for
-from fpipe.core.samples import alike, sample
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Shard, Structure, address_of, data_of, flatten
+from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error, nearest
 from fpipe.pipeline.agreement import digest
 from fpipe.runtime.layout import TreeLayout

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, internals
-from fpipe.core.trees import Shard, data_of
+from fpipe.core.leaves import Shard, data_of
 from fpipe.runtime.layout import TreeLayout
 from fpipe.worlds.world import World
 

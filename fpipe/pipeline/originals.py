@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fpipe.core.trees import data_of
+from fpipe.core.leaves import data_of
 from fpipe.errors import Error
 
 

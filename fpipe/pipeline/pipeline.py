@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fpipe import checkpoint
 from fpipe.core.hooks import copy_hooks
+from fpipe.core.leaves import Elsewhere, Shard, data_of, with_data
 from fpipe.core.paths import Finder
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Shard, Tree, data_of, flatten, with_data
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import spread
 from fpipe.pipeline.agreement import agree, digest

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors, keys
-from fpipe.core.dtypes import differentiable
+from fpipe.core import keys
 from fpipe.core.hooks import after_hooks, hooked_paths
+from fpipe.core.leaves import Elsewhere, Shard, data_of, differentiable, local_of, with_local
 from fpipe.core.microbatches import cut
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Shard, Structure, Tree, data_of, flatten, with_data
+from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
@@ -263,11 +263,11 @@ class Runner:
             leaf = leaves[index]
             if self.sharded and type(leaf) is not Shard:
                 grad = torch.cat([parts[index] for parts in by_replica.values()]).view(leaf.shape)
-            like = leaf if type(leaf) is Tensor else dtensors.local(data_of(leaf))
+            like = leaf if type(leaf) is Tensor else local_of(leaf)
             dtype = grad.dtype if scaled and like.dtype is torch.float16 else like.dtype
             if grad.dtype is not dtype or grad.stride() != like.stride():
                 grad = torch.empty_like(like, dtype=dtype).copy_(grad)
-            grads[index] = grad if like is leaf else with_data(leaf, dtensors.from_local(grad, leaf))
+            grads[index] = grad if like is leaf else with_local(leaf, grad)
         return grads
 
 

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from fpipe.core import keys
-from fpipe.core.containers import fresh
-from fpipe.core.dtypes import differentiable
 from fpipe.core.hooks import after_hooks, hooked_paths
+from fpipe.core.leaves import differentiable
 from fpipe.core.microbatches import Microbatches, cut
 from fpipe.core.paths import frozen_places, select_for
 from fpipe.core.pending import arrived
 from fpipe.core.reducers import Mean, MetricAccumulator, terms_of
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Tree, flatten, tree_map
+from fpipe.core.trees import Tree, flatten, fresh, tree_map
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, invoke
 
 

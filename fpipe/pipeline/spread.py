@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
+from fpipe.core.leaves import Elsewhere, Extent, Shard, data_of, local_of, with_data
 from fpipe.core.packets import Packet
-from fpipe.core.trees import Elsewhere, Extent, Shard, data_of, with_data
 from fpipe.errors import Error
 from fpipe.runtime.collectives import share
 from fpipe.runtime.effects import Close, Collective, Effects, Exchange, Group, Open, Recv, Send, Wait
@@ -62,7 +62,7 @@ def _equalise(world: World, copies: list[tuple[Group, int]], wholes: Sequence[An
             whole.copy_(given[index])
         yield Wait((yield Collective("broadcast", group, whole, "shard", root=group[0])), "shard")
         part = shard_of(whole, world.replica, world.replicas).data if type(own[index]) is Shard else whole
-        dtensors.local(data_of(own[index]).detach()).copy_(part)
+        local_of(data_of(own[index]).detach()).copy_(part)
     yield Close()
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from fpipe.core import dtensors, keys
 from fpipe.core.allocations import Allocations
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import Shard, data_of, differentiable, with_data
 from fpipe.core.packets import Packet, pack
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Shard, Tree, data_of, tree_map, with_data
+from fpipe.core.trees import Tree, tree_map
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.programs.timeline import Timeline
 from fpipe.runtime.effects import Close, Effects, Open, Recv, Send, Wait

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, keys
+from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.core.microbatches import cut
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Elsewhere, Shard, Tree, flatten
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages

@@ -13,11 +13,10 @@ from fpipe.audit.audit import Audit
 from fpipe.audit.audited import Audited, Audits
 from fpipe.audit.norms import Norms
 from fpipe.core import keys
-from fpipe.core.containers import fresh
 from fpipe.core.fingerprints import any_true
 from fpipe.core.packets import Packet
 from fpipe.core.pending import arrived, has_arrived, may_be_pending
-from fpipe.core.trees import flatten
+from fpipe.core.trees import flatten, fresh
 from fpipe.vjp.remat import not_repeatable, rematerialised
 from fpipe.vjp.segments import Backward, Bound, Compiler, MicrobatchContext, Segment, States, chained
 from fpipe.vjp.tape import InputPass

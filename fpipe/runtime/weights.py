@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, strides
+from fpipe.core.leaves import Extent, Shard
 from fpipe.core.packets import Packet
-from fpipe.core.trees import Extent, Shard
 from fpipe.programs.actions import Action
 from fpipe.runtime.collectives import all_reduce, buckets, complete
 from fpipe.runtime.effects import Collective, Effects, Group, Wait

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.core.containers import changed_path, fresh
 from fpipe.core.keys import derive, seed_all
 from fpipe.core.packets import Packet
 from fpipe.core.reducers import only_loss_differentiable
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Tree, flatten
+from fpipe.core.trees import Tree, changed_path, flatten, fresh
 from fpipe.errors import Error
 from fpipe.vjp import tape
 from fpipe.vjp.sums import GradAccumulator

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fpipe.core.dtypes import differentiable
+from fpipe.core.leaves import differentiable
 from fpipe.core.packets import Packet, Ref, pack
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error

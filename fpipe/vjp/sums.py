@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, internals
-from fpipe.core.dtypes import wide
+from fpipe.core.leaves import wide
 
 
 class GradAccumulator:

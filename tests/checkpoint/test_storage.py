@@ -23,7 +23,8 @@ import torch
 
 from fpipe import optim
 from fpipe.checkpoint import checksums, files, load, save, saving
-from fpipe.core.trees import Elsewhere, Extent, Shard, flatten, tree_map
+from fpipe.core.leaves import Elsewhere, Extent, Shard
+from fpipe.core.trees import flatten, tree_map
 from fpipe.errors import Error
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

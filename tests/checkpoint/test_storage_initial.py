@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from test_storage import assert_same, on_meta, random_layout
 
 from fpipe.checkpoint import initialise
-from fpipe.core.trees import Elsewhere, Shard
+from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.errors import Error
 
 WEIGHTS = {"a.w": torch.randn(6, 5, 3), "a.b": torch.randn(5), "gain": torch.randn(()), "ids": torch.arange(7)}

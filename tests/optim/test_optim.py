@@ -10,7 +10,8 @@ import torch
 from test_storage import part
 
 from fpipe import optim
-from fpipe.core.trees import Elsewhere, flatten, tree_map
+from fpipe.core.leaves import Elsewhere
+from fpipe.core.trees import flatten, tree_map
 from fpipe.errors import Error
 
 O = torch.optim  # noqa: E741

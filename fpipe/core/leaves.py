@@ -1,0 +1,130 @@
+"""What a leaf can be, and the way to its data.
+
+A leaf with data is a tensor, a DTensor or a `Shard`. `data_of` gives the tensor that autograd knows, and `local_of`
+the plain tensor in this process's memory. They differ only for a DTensor.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.core import dtensors
+from fpipe.core.origin import is_buffer, mark_buffer
+
+SIXTEEN_BITS = torch.float16, torch.bfloat16
+
+
+class Elsewhere(NamedTuple):
+    """Stands for a leaf that lives on another rank. It takes no arguments.
+
+    It has no children, so tree functions pass over it.
+    """
+
+
+class Extent(NamedTuple):
+    """Elements `start` to `stop` of a tensor of `shape`, counted in row-major order."""
+
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+class Shard(NamedTuple):
+    """One replica's flat part of a leaf, as `pipe.shard` returns it under `sharded=True`.
+
+    Args:
+        part: One item, from `extent` to `data`. The extent is a key because keys are static in every pytree library:
+            each sees a single tensor here, with no type to register.
+    """
+
+    part: dict[Extent, Tensor]
+
+    @property
+    def extent(self) -> Extent:
+        return next(iter(self.part))
+
+    @property
+    def data(self) -> Tensor:
+        return next(iter(self.part.values()))
+
+
+def has_data(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | Shard)
+
+
+def shape_of(leaf: Tensor | Shard) -> tuple[int, ...]:
+    """The shape of the whole leaf."""
+    return tuple(leaf.extent.shape if isinstance(leaf, Shard) else leaf.shape)
+
+
+def data_of(leaf: Any) -> Any:
+    """The tensor inside a shard; any other leaf as it is."""
+    return leaf.data if isinstance(leaf, Shard) else leaf
+
+
+def with_data(leaf: Any, data: Tensor) -> Any:
+    """The inverse of `data_of`: `data`, as a shard if `leaf` is one."""
+    return Shard({leaf.extent: data}) if isinstance(leaf, Shard) else data
+
+
+def local_of(leaf: Any) -> Tensor:
+    """The plain tensor that this process holds of a leaf."""
+    return dtensors.local(data_of(leaf))
+
+
+def with_local(leaf: Any, data: Tensor) -> Any:
+    """The inverse of `local_of`: `data`, sharded or placed like `leaf`."""
+    return with_data(leaf, dtensors.from_local(data, leaf))
+
+
+def replacing(leaf: Any, data: Tensor) -> Any:
+    """As `with_local`, and with the leaf's `requires_grad`, and its mark if it is a buffer."""
+    data_of(new := with_local(leaf, data)).requires_grad_(data_of(leaf).requires_grad)
+    if is_buffer(data_of(leaf)):
+        mark_buffer(data_of(new))
+    return new
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where a tensor's values begin; 0 if it has no memory of its own, as a meta tensor or a wrapper of others."""
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
+    return tensor.data_ptr() if plain and not tensor.is_meta else 0
+
+
+def differentiable(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums of `dtype` are kept in: at least float32."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that take the memory of one element, as an optimizer's unused slots do."""
+    return torch.zeros((), dtype=dtype, device=device).expand(tuple(shape))
+
+
+def is_blank(data: Tensor) -> bool:
+    single = data.numel() > 1 and data.untyped_storage().nbytes() == data.element_size()
+    return single and (data.is_meta or not data[(0,) * data.ndim].item())
+
+
+def sample(x: Tensor) -> list[Any]:
+    """A few values of a tensor, by which to tell whether two processes hold the same thing."""
+    flat = x.detach().reshape(-1)
+    if x.is_floating_point() or x.is_complex():
+        return flat[:: flat.numel() // 16 | 1].tolist()
+    return [str(zlib.crc32(flat.cpu().contiguous().numpy().data))]
+
+
+def alike(a: list[Any] | None, b: list[Any] | None, tolerance: float = 1e-3) -> bool:
+    """Copies that kernels rounded differently must not end a run. `tolerance` is relative to the largest value."""
+    if a == b or not a or not b or len(a) != len(b) or isinstance(a[0], str):
+        return a == b
+    largest = np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max()
+    return np.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True)
