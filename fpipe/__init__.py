@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fpipe import layers as layers
     from fpipe import optim as optim
     from fpipe import schedules as schedules
     from fpipe.checkpoint import load as load
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from fpipe.errors import Error as Error
     from fpipe.modules import from_module as from_module
     from fpipe.modules import meta_parameters as meta_parameters
+    from fpipe.packing import pack as pack
     from fpipe.pipeline import Pipeline as Pipeline
     from fpipe.pipeline.sequential import sequential as sequential
     from fpipe.planner import Plan as Plan
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "effects": "runtime.effects",
+    "layers": "layers",
     "optim": "optim",
     "passes": "programs.passes",
     "pictures": "programs.pictures",
@@ -70,6 +73,7 @@ _HOMES = {
     "load": "checkpoint",
     "local": "worlds.local",
     "meta_parameters": "modules",
+    "pack": "packing",
     "plan": "planner",
     "save": "checkpoint",
     "sequential": "pipeline.sequential",

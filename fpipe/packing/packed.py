@@ -1,0 +1,137 @@
+"""Builds the microbatches of a list of rows, and takes results for their loss terms back to the rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpipe.core.microbatches import Microbatches
+from fpipe.errors import Error
+from fpipe.packing.pieces import Budget, Piece, pieces
+from fpipe.packing.prefixes import branches
+from fpipe.packing.rows import Integers, Row, read
+
+if TYPE_CHECKING:
+    from fpipe.worlds.world import World
+
+
+@dataclass(frozen=True, init=False)
+class Packed(Microbatches):
+    """The `Microbatches` that `pack` returns.
+
+    Args:
+        parts, parents, work: As for `Microbatches`.
+        lengths: Those of the rows, as they were given.
+    """
+
+    lengths: tuple[int, ...]
+
+    def __init__(
+        self, parts: Iterable[Any], parents: Iterable[int | None], work: Iterable[float], lengths: Iterable[int]
+    ) -> None:
+        super().__init__(parts, parents, work=work)
+        object.__setattr__(self, "lengths", tuple(lengths))
+
+    def unpack(self, values: Tensor, world: "World | None" = None) -> list[Tensor]:
+        """For each row, a tensor that lines up with its labels, and is zero where it has no term. Differentiable.
+
+        Args:
+            values: An entry for each term, as `fp.Concat` joins them over the microbatches.
+            world: Needed if `values` has the terms of other replicas too. All processes must then make this call.
+        """
+        row, position = (torch.cat([part["terms"][name] for part in self.parts]) for name in ("row", "position"))
+        replica = world.replica if world else 0
+        counts = dict(world.exchange((replica, len(row)))) if world else {replica: len(row)}
+        if values.shape[:1] != (sum(counts.values()),):
+            raise Error(
+                f"unpack needs a value for each of {sum(counts.values())} loss terms, and got shape "
+                f"{list(values.shape)}. Return them in fp.Concat from the last stage. With replicas, pass the world."
+            )
+        own = values.narrow(0, sum(count for other, count in counts.items() if other < replica), len(row))
+        places = torch.from_numpy(np.cumsum([0, *self.lengths]))[row] + position
+        flat = values.new_zeros(sum(self.lengths), *values.shape[1:]).index_put((places.to(values.device),), own)
+        return list(flat.split(self.lengths))
+
+
+def pack(rows: Iterable[Mapping[str, Any]], *, max_tokens: int, width: int = 1024) -> Packed:
+    """Microbatches for a causal language model, in which shared prefixes occur once and long rows are in pieces.
+
+    Each is a dict of `input_ids` and `position_ids`, of shape [rows, tokens], and of `terms` and `fields`. Those are
+    dicts of tensors with an entry for each loss term: a label that is not -100, and not at a row's first token.
+    `terms` has the `index` in `h.flatten(0, 1)` of the hidden state that predicts it, the `label`, its `row`, and its
+    `position` in that row. `fields` has the rows' other numbers. Tokens after a row's last term are left out.
+
+    Args:
+        rows: Dicts with `input_ids`, as tensors, arrays or lists. They may have unshifted `labels`, which default to
+            the ids, an `attention_mask`, and other fields with one number or with an entry for each token.
+        max_tokens: The most that a microbatch may have, padding included.
+        width: The model's hidden size. It tells how much more a late token costs than an early one.
+
+    >>> batch = pack([{"input_ids": [7, 7, 7, 1, 2]}, {"input_ids": [7, 7, 7, 3, 4]}], max_tokens=4)
+    >>> batch.parents, [part["input_ids"].tolist() for part in batch.parts]
+    ((None, 0), [[[7, 7, 7]], [[1], [3]]])
+    """
+    for name, value in {"max_tokens": max_tokens, "width": width}.items():
+        if not isinstance(value, Integral) or value < 1:
+            raise Error(f"pack's `{name}` must be a positive integer, not {value!r}.")
+    if isinstance(rows, Mapping):
+        raise Error("pack takes a list with a dict for each row, and got one dict. Split its columns into rows.")
+    if not (checked := read(list(rows))):
+        raise Error("pack needs at least one row.")
+    if not any(len(row.tokens) for row in checked):  # A step needs a microbatch, even if there are no terms.
+        checked[0] = checked[0]._replace(tokens=np.zeros(1, np.int64))
+    order = sorted(range(len(checked)), key=lambda number: checked[number].tokens.tobytes())
+    tokens = [checked[number].tokens for number in order]
+    budget = Budget(int(max_tokens), int(width))
+    layout = pieces(branches(tokens, budget.overhead), budget)
+    offsets = np.cumsum([0, *(len(piece.branches) * (piece.stop - piece.start) for piece in layout)])
+    places = dict(zip(order, _places(layout, offsets, tokens), strict=True))
+    terms = _terms(checked, places, offsets)
+    parts = [_inputs(piece, tokens) | own for piece, own in zip(layout, terms, strict=True)]
+    return Packed(parts, (piece.parent for piece in layout), map(budget.cost, layout), (row.length for row in checked))
+
+
+def _inputs(piece: Piece, tokens: Sequence[Integers]) -> dict[str, Any]:
+    positions = np.tile(np.arange(piece.start, piece.stop), (len(piece.branches), 1))
+    ids = np.zeros_like(positions)
+    for row, branch in zip(ids, piece.branches, strict=True):
+        own = tokens[branch.rows[-1]][piece.start : piece.stop]
+        row[: len(own)] = own
+    return {"input_ids": torch.from_numpy(ids), "position_ids": torch.from_numpy(positions)}
+
+
+def _places(layout: Sequence[Piece], offsets: Integers, tokens: Sequence[Integers]) -> list[Integers]:
+    """Where each token of each row is, if all microbatches are flattened and joined."""
+    places = [np.empty_like(row) for row in tokens]
+    for piece, (first, last) in zip(layout, pairwise(offsets), strict=True):
+        for branch, line in zip(piece.branches, np.arange(first, last).reshape(len(piece.branches), -1), strict=True):
+            for row in branch.rows:
+                own = places[row][piece.start : piece.stop]
+                own[:] = line[: len(own)]
+    return places
+
+
+def _terms(rows: Sequence[Row], places: Mapping[int, Integers], offsets: Integers) -> list[dict[str, Any]]:
+    """The `terms` and `fields` of each microbatch."""
+    place = np.concatenate([places[number][row.sources] for number, row in enumerate(rows)])
+    microbatch = np.searchsorted(offsets, place, side="right") - 1
+    terms = {
+        "index": place - offsets[microbatch],
+        "label": np.concatenate([row.labels for row in rows]),
+        "row": np.repeat(np.arange(len(rows)), [len(row.labels) for row in rows]),
+        "position": np.concatenate([row.positions for row in rows]),
+    }
+    fields = {name: torch.cat([row.fields[name] for row in rows]) for name in rows[0].fields}
+    counts = np.bincount(microbatch, minlength=len(offsets) - 1)
+    return [
+        {
+            "terms": {name: torch.from_numpy(column[own]) for name, column in terms.items()},
+            "fields": {name: column[torch.from_numpy(own)] for name, column in fields.items()},
+        }
+        for own in np.split(np.argsort(microbatch, kind="stable"), np.cumsum(counts)[:-1])
+    ]
