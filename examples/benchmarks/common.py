@@ -27,11 +27,20 @@ PEER = {
 
 def block(p, h, _=None):
     """A pre-norm transformer block."""
+    return finish(p, h, F.scaled_dot_product_attention(*project(p, h), is_causal=True))
+
+
+def project(p, h):
+    """The queries, keys and values."""
     rows, tokens, width = h.shape
     qkv = F.linear(F.layer_norm(h, (width,), p["g1"], p["b1"]), p["qkv"], p["qkv_bias"])
-    q, k, v = qkv.view(rows, tokens, 3, max(1, width // 64), -1).permute(2, 0, 3, 1, 4).unbind()
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(h.shape)
-    h = h + F.linear(mixed, p["out"], p["out_bias"])
+    return qkv.view(rows, tokens, 3, max(1, width // 64), -1).permute(2, 0, 3, 1, 4).unbind()
+
+
+def finish(p, h, mixed):
+    """All that follows attention."""
+    width = h.shape[-1]
+    h = h + F.linear(mixed.transpose(1, 2).reshape(h.shape), p["out"], p["out_bias"])
     hidden = F.gelu(F.linear(F.layer_norm(h, (width,), p["g2"], p["b2"]), p["up"], p["up_bias"]))
     return h + F.linear(hidden, p["down"], p["down_bias"])
 

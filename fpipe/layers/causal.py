@@ -15,7 +15,7 @@ from fpipe.layers import kernels
 
 Past = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of each ancestor, oldest first
 
-_CPU_KEYS = 64  # in a block that is partly masked. The CPU's kernel itself skips only whole blocks of 512.
+_CPU_KEYS = 128  # in a block that is partly masked. The CPU's kernel itself skips only whole blocks of 512.
 _DEVICE_KEYS = 1024  # in a block that a window cuts
 
 

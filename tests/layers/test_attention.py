@@ -13,14 +13,14 @@ from fpipe.layers import attention
 # The rows and tokens of each piece of a chain, and the options.
 CASES = {
     "one piece": ([(2, 9)], {}),
-    "one piece of several blocks": ([(2, 200)], {}),
-    "chain": ([(2, 7), (2, 140), (2, 1)], {"scale": 0.2}),
+    "one piece of several blocks": ([(1, 390)], {}),
+    "chain": ([(2, 7), (2, 260), (2, 1)], {"scale": 0.2}),
     "a parent of one row": ([(1, 11), (2, 4), (6, 5)], {}),
     "empty pieces": ([(1, 0), (1, 5), (3, 0), (3, 4)], {}),
     "no rows": ([(1, 5), (0, 3)], {}),
     "window of one": ([(1, 4), (2, 3)], {"window": 1}),
-    "short window": ([(1, 150), (3, 6), (3, 135)], {"window": 10}),
-    "long window": ([(1, 150), (2, 140)], {"window": 170}),
+    "short window": ([(1, 260), (2, 6), (2, 257)], {"window": 10}),
+    "long window": ([(1, 270), (1, 260)], {"window": 300}),
     "window over all": ([(1, 5), (2, 6)], {"window": 11}),
 }
 
@@ -91,7 +91,7 @@ def test_autocast_gives_what_its_dtype_gives(v_width):
 
 
 def test_operands_and_cotangents_may_have_any_strides():
-    pieces = [[x.mT.contiguous().mT for x in piece] for piece in operands([(1, 5), (2, 130)])]
+    pieces = [[x.mT.contiguous().mT for x in piece] for piece in operands([(1, 5), (2, 256)])]
     results = [(outs := fn(pieces), torch.autograd.grad(outs[1].sum(), pieces[0][1:])) for fn in (in_pieces, dense)]
     torch.testing.assert_close(*results)
 
@@ -142,8 +142,8 @@ def test_masked_blocks_get_no_work(window, most):
             return func(*args, **kwargs or {})
 
     with Pairs() as pairs:
-        in_pieces(operands([(1, 256)] * 2), window=window)
-    assert 0 < pairs.count < most * 512**2
+        in_pieces(operands([(1, 512)] * 2), window=window)
+    assert 0 < pairs.count < most * 1024**2
 
 
 def test_meta_tensors_give_shapes():
