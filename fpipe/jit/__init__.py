@@ -21,12 +21,13 @@ _Stage = tuple[Bound, Hashable, list[Tensor], dict[Hashable, Variant]]
 
 
 class Tracer:
-    """Makes traced segments, and keeps the `limit` variants that were last used."""
+    """Makes traced segments. It keeps the variants that were last used: `limit`, or four times a step's."""
 
     def __init__(self, limit: int = 256) -> None:
         self._limit = limit
         self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
         self._history = History()
+        self._used = 0  # variants in this step
 
     def __len__(self) -> int:
         """The number of traces."""
@@ -38,6 +39,7 @@ class Tracer:
             raise Error(f"jit must be False, True, 'inductor' or 'cudagraphs', not {option!r}.")
         mode = option if isinstance(option, str) else True
         self._history.step += 1
+        self._used = 0
         stages: list[_Stage] = [(bound, *describe(bound.params), {}) for bound in bounds]
         switches = mode, settings(), torch.is_inference_mode_enabled()
 
@@ -71,6 +73,8 @@ class Tracer:
     def _find(self, key: Hashable, bound: Bound, mode: bool | str) -> Variant:
         variant = self._variants.pop(key, None) or Variant(bound.stage.fn, mode, self._history)
         self._variants[key] = variant
+        self._used += 1
+        self._limit = max(self._limit, 4 * self._used)
         if len(self._variants) > self._limit:
             self._variants.popitem(last=False)
         return variant

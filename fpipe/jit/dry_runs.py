@@ -25,7 +25,7 @@ from fpipe.jit.graph import TensorLayout, each
 from fpipe.jit.signatures import Settings, settings
 from fpipe.jit.transcripts import Known, Made, Several, Transcript
 from fpipe.jit.watch import QUERIES, Watch
-from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, States
+from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, States, invoke
 
 _PROMISE = "_fpipe_promise"  # the attribute that marks a blank
 _CONTAINERS = dict, list, tuple
@@ -36,14 +36,13 @@ def repeats(expected: Transcript, bound: Bound, x: Packet, context: MicrobatchCo
     watch, training = Watch(bound, context), context.backward is not Backward.NONE
     run = _DryRun(expected, watch.functions, partial(context.seed, bound.number))
 
-    def arguments() -> list[Any]:
+    def call() -> None:
         inputs = [run.copy(tensor, training and index in x.wanted) for index, tensor in enumerate(x.tensors)]
-        state = [] if bound.stage.state is None else [fresh(states[bound.number], run.copy)]
-        return [fresh(bound.params), x._replace(tensors=tuple(inputs)).tree(), fresh(context.batch), *state]
+        invoke(watch.stage(run), x._replace(tensors=tuple(inputs)).tree(), context.batch, dict(states))
 
     with suppress(Exception), torch.set_grad_enabled(training):  # the eager call that follows will raise it again
         try:
-            watch.call(arguments(), run)
+            call()
         finally:
             if any(blank() is not None for blank in run.blanks):
                 run.catch_up()
@@ -83,7 +82,7 @@ class _DryRun(TorchFunctionMode):
         self._calls: deque[_Call] = deque()
         self._memory: dict[TensorLayout, Tensor] = {}  # blanks that are alike share it
 
-    def copy(self, tensor: Tensor, requires_grad: bool = False) -> Tensor:
+    def copy(self, tensor: Tensor, requires_grad: bool) -> Tensor:
         """A blank for a copy of one of the stage's arguments."""
         blank = self._blank(Made(TensorLayout.of(tensor), requires_grad))
         self._put_off(_copy, (tensor, requires_grad), {}, settings(), blank)

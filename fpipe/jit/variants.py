@@ -6,14 +6,13 @@ the same. That is a dry run where one can tell, and otherwise the step's first c
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
-from fpipe.core import jitted
+from fpipe.core import internals, jitted, strides
 from fpipe.core.packets import Packet
 from fpipe.core.pending import has_arrived
 from fpipe.core.trees import flatten
@@ -28,7 +27,7 @@ from fpipe.vjp.tape import Cotangents, InputPass, WeightPass, nothing_left
 
 Forward = tuple[Packet, InputPass | None]
 
-_SUSPICIOUS = 50  # traces of one stage
+_SUSPICIOUS = 50  # steps that trace one stage
 _LONGEST_PAUSE = 1024  # calls
 
 
@@ -37,7 +36,7 @@ class History:
     """What all variants of a pipeline share."""
 
     step: int = 0
-    traces: Counter[int] = field(default_factory=Counter)  # how many were made, by stage
+    traced_in: dict[int, set[int]] = field(default_factory=dict)  # by stage: the steps that traced it
 
 
 class Variant:
@@ -57,6 +56,7 @@ class Variant:
         self._changes = 0  # between steps, since a trace last outlived its step
         self._pause = 0  # calls to leave unwatched
         self._refused = False
+        self._passed_on: set[int] = set()  # the places of the inputs that the last eager call returned unchanged
 
     def may_replay(self, bound: Bound, context: MicrobatchContext) -> bool:
         """Whether there is a trace, and this step has checked it."""
@@ -121,17 +121,29 @@ class Variant:
         return self.replay(bound, x, context, states, inputs)
 
     def _eagerly(self, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> Forward:
-        """The stage gets a copy of its input, which an earlier stage's trace may hold."""
         if self._refused or self._pause:
             self._pause = max(0, self._pause - 1)
             with jitted.marked():
-                return eager([bound])(x.copied(), context, states)
+                return self._on_copy(bound, x, context, states)
         watch, before = Watch(bound, context), dict(states)
-        y, input_pass = eager([watch.stage()])(x.copied(), context, states)
+        y, input_pass = self._on_copy(watch.stage(), x, context, states)
         self._judge_forward(watch, bound, x, context, before)
         if input_pass is None or not watch.python_in_backward:
             return y, input_pass
         return y, partial(self._watched_backward, watch, bound, input_pass)
+
+    def _on_copy(self, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> Forward:
+        """An earlier stage's trace may hold the input, so the stage gets a copy of all that it does not pass on."""
+        given = tuple([t if place in self._passed_on else strides.copy(t) for place, t in enumerate(x.tensors)])
+        versions = list(map(internals.version, given))
+        y, input_pass = eager([bound])(x._replace(tensors=given), context, states)
+        returned = {tensor.data_ptr() for tensor in y.tensors}
+        self._passed_on = {
+            place
+            for place, t in enumerate(given)
+            if t.data_ptr() in returned and internals.version(t) == versions[place]
+        }
+        return y, input_pass
 
     def _python_in_backward(self) -> bool:
         return self._reference is not None and self._reference.python_in_backward
@@ -158,32 +170,33 @@ class Variant:
     def _watched_backward(
         self, watch: Watch, bound: Bound, input_pass: InputPass, dy: Cotangents, sums: GradAccumulator
     ) -> tuple[Cotangents, WeightPass]:
-        strides, now = strides_of(dy), self._history.step
+        layout, now = strides_of(dy), self._history.step
         dx, transcript = watch.backward(input_pass, dy, sums)
         if watch.drew:
             self._refuse(bound, "its backward draws from Python's or NumPy's random generator")
         elif self._reference is not None and watch.matches(self._reference):
-            step, earlier = self._backwards.get(strides, (-1, None))
+            step, earlier = self._backwards.get(layout, (-1, None))
             is_old = self.trace is not None and self._traced_in != now
             # Only a backward in the step of the trace can say what the trace has recorded.
             if not is_old if earlier is None else transcript.matches(earlier):
-                self._backwards[strides] = now, transcript
+                self._backwards[layout] = now, transcript
                 self._changes = 0 if is_old else self._changes
             else:
                 self._changed(bound, within_step=step == now)
         return dx, nothing_left
 
     def _make_trace(self, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> None:
-        self._history.traces[bound.number] += 1
-        if self._history.traces[bound.number] == _SUSPICIOUS:
+        now = self._traced_in = self._history.step
+        steps = self._history.traced_in.setdefault(bound.number, set())
+        if now not in steps and len(steps) == _SUSPICIOUS - 1:
             warnings.warn(
                 f"jit has traced stage {bound.number} ({bound.stage.name}) {_SUSPICIOUS} times. Each new shape needs a "
                 "trace, as does each new Python number or string in the arguments or around the function. Pad to a few "
                 "lengths, and pass values that change as tensors.",
                 stacklevel=1,
             )
-        now = self._traced_in = self._history.step
-        self._backwards = {strides: seen for strides, seen in self._backwards.items() if seen[0] == now}
+        steps.add(now)
+        self._backwards = {layout: seen for layout, seen in self._backwards.items() if seen[0] == now}
         try:
             self.trace = checked_trace(bound, x, context, states, self._mode)
         except Unfaithful as reason:

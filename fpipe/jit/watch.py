@@ -51,16 +51,18 @@ class Watch:
         """Whether two matching watches show that the stage's functions tell all that it does."""
         return not (self.python_in_backward or self.functions.incomplete) and self.functions.matches(earlier.functions)
 
-    def stage(self) -> Bound:
-        """The stage, under this watch."""
+    def stage(self, dry_run: TorchFunctionMode | None = None) -> Bound:
+        """The stage, under this watch. A `dry_run` notes the functions itself, and has no operations."""
         bound = self._bound
 
         def fn(*args: Any) -> Any:
+            if dry_run:
+                return self._call(args, dry_run)
             torch.clear_autocast_cache()  # or only a leaf's first call would cast it
             entries = _nodes(args)
             self.operations.introduce(flatten(args)[0])
             with _Operations(self, self.operations):
-                result = self.call(args, _Functions(self))
+                result = self._call(args, _Functions(self))
             self.operations.note_call("return", flatten(result)[0])
             self.python_in_backward |= _has_custom_function(_nodes(result), entries)
             return result
@@ -80,7 +82,7 @@ class Watch:
         transcript.note_call("return", dx)
         return dx, transcript
 
-    def call(self, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
+    def _call(self, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
         """Call the stage's function under a `mode` that notes its calls. Its arguments and result are noted here."""
         self.functions.introduce(flatten(args)[0])
         hooks = internals.hooks_registered()
@@ -140,7 +142,8 @@ class _Operations(TorchDispatchMode):
                     args = (_constants(args[0]),)
                 self.transcript.note_call(func, args, kwargs)
                 self.transcript.note_made(result)
-                watch.functions.incomplete |= not busy
+                # Autograd itself detaches an output that a function saves.
+                watch.functions.incomplete |= not busy and func is not torch.ops.aten.detach.default
         finally:
             watch.busy = busy
         return result

@@ -16,11 +16,13 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from fpipe.core import keys
+from fpipe.core.functions import LinearFunction
 from fpipe.core.packets import pack
 from fpipe.core.stage import Stage
 from fpipe.core.trees import flatten, tree_map
 from fpipe.errors import Error
 from fpipe.jit import Tracer, cuts, modes
+from fpipe.jit.trace import Trace
 from fpipe.runtime.engines import Engines
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, eager
 from fpipe.vjp.sums import GradAccumulator
@@ -297,14 +299,51 @@ def test_identical_blocks_and_later_steps_share_one_trace():
 
 
 def test_the_cache_is_bounded_and_frees_what_it_drops():
-    tracer, params = Tracer(limit=2), trainable(weights())
+    tracer, params = Tracer(limit=4), trainable(weights())
     check(linear, params, tracer=tracer)
     first = weakref.ref(next(iter(tracer._variants.values())).trace)
-    for rows in range(1, 4):
+    for rows in range(5, 10):
         check(linear, params, trainable(randn(rows, 6)), tracer=tracer)
     gc.collect()
-    assert len(tracer) == 2
+    assert len(tracer) == 4
     assert first() is None
+
+
+class Mix(LinearFunction):
+    """Takes any number of earlier pieces, and saves its own output, as attention does."""
+
+    @staticmethod
+    def forward(ctx, h, *past):
+        ctx.save_for_backward(y := sum(past, h).tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return (dy * (1 - ctx.saved_tensors[0] ** 2),) * len(ctx.needs_input_grad)
+
+
+@pytest.mark.parametrize("hook", [False, True])
+def test_pieces_of_many_signatures_settle_and_what_they_pass_on_is_not_copied(hook, monkeypatch):
+    def piece(p, x, _):
+        h = linear(p, x[0])
+        if hook:
+            h.register_hook(lambda dy: dy)
+        return [Mix.apply(h, *x[1:]), *x[1:], h]
+
+    tracer, bound, sums = Tracer(limit=2), bind(piece, trainable(weights())), GradAccumulator()
+    pieces = [trainable([randn(4, 6, seed=at) for at in range(length)]) for length in range(2, 8)]
+    for _ in range(2):
+        segment = tracer([bound], True)
+        for x in pieces:
+            run(segment, x, turn_for(), sums)
+    assert len(tracer) == len(pieces)
+    assert all((variant._script is None) == hook for variant in tracer._variants.values())
+    monkeypatch.delattr(Trace, "__init__")
+    segment = tracer([bound], True)
+    for x in pieces:
+        y, dx = run(segment, x, turn_for(), sums)
+        assert [t.data_ptr() for t in y[1:-1]] == [t.data_ptr() for t in x[1:]]
+        torch.testing.assert_close((y, dx), run(eager([bound]), x, turn_for(), sums))
 
 
 @pytest.mark.parametrize("missing", [(0,), (1,), (2,), (0, 2), (0, 1, 2)])
