@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from fpipe.audit import derivatives
 from fpipe.audit.spies import operands_of
 from fpipe.core import dtensors, internals, keys
-from fpipe.core.cutting import check_use
+from fpipe.core.cutting import check_broadcast
 from fpipe.core.fingerprints import any_differs, fingerprint, plain
 from fpipe.core.paths import Finder
 from fpipe.core.pending import Pending, has_arrived
@@ -139,12 +139,12 @@ class Observer:
         return changed
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
-        operands = list(operands_of(values := [*args, *kwargs.values()]))
+        operands = list(operands_of([*args, *kwargs.values()]))
         self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
         self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
         if self.in_forward and func in derivatives.DIFFERENTIATE:
             derivatives.check(func, args, kwargs, self._inputs, self._shared)
-        check_use(func, [x for x in operands if isinstance(x, Tensor)], values, self._name_in_batch)
+        check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
         for operand in operands:
             self._operand(operand)
 

@@ -1,38 +1,44 @@
-"""Finds the examples in a batch, and divides them."""
+"""Finds the examples in a batch, and divides them.
+
+A column has a row for each example: a tensor, an array or a list of plain values. A sequence of other things holds
+either examples, and is cut by entry, or fields, and each of those is cut.
+"""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from fpipe.core.packets import PLAIN
-from fpipe.core.trees import Structure, Tree, flatten, is_strings
+from fpipe.core.trees import Tree, flatten, is_strings
 from fpipe.errors import Error
 
-_WAY_OUT = "Wrap what every microbatch needs whole in fp.Shared, or cut the batch yourself: fp.Microbatches([...])."
+WAY_OUT = "Wrap what every microbatch needs whole in fp.Shared, or cut the batch yourself: fp.Microbatches([...])."
 _SEQUENCES = list, tuple, deque, range
-DOUBT = "_fpipe_doubt"  # an attribute of a microbatch's tensor
-_STACKS = frozenset({"stack", "pad_sequence"})
-_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "pow", "where", "masked_fill"})
 _FEW = 3  # how many fields of one kind a batch commonly has, as in [anchor, positive, negative]
+_ROWS = "_fpipe_rows"  # on a tensor that is a single row of a column: how many rows that had
+_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "pow", "where", "masked_fill"})
 
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """A part of the batch that every microbatch gets whole. Stages see `value`, which may be any tree or object."""
+    """A part of the batch that every microbatch gets whole, such as class weights.
+
+    Args:
+        value: Any tree or object. Stages see it in place of the `Shared`.
+
+    >>> import torch, fpipe as fp
+    >>> stage = fp.Stage(lambda scale, _, batch: fp.Sum((scale * batch["x"] @ batch["weights"]).sum()), "scale")
+    >>> batch = {"x": torch.ones(4, 2), "weights": fp.Shared(torch.tensor([1.0, 2.0]))}
+    >>> fp.sequential([stage], {"scale": torch.tensor(1.0)}, batch, microbatches=2)[0]
+    tensor(12.)
+    """
 
     value: Tree
-
-
-class _Doubt(NamedTuple):
-    """Why a tensor may have been cut by mistake. What a stage does with it can tell."""
-
-    rows: int | None  # if it is a single row of a leaf: how many that leaf had
-    may_be_example: bool  # it was taken for a field, and nothing else in the batch says how long the batch is
 
 
 def even_bounds(total: int, parts: int) -> list[int]:
@@ -41,36 +47,78 @@ def even_bounds(total: int, parts: int) -> list[int]:
     return [part * size + min(part, extra) for part in range(parts + 1)]
 
 
+def holds_plain_values(node: Any) -> bool:
+    return is_strings(node) or (type(node) is list and bool(node) and _is_plain(node))
+
+
 def unshared(tree: Tree) -> Tree:
     """A batch as stages see it: each `Shared` gives way to its value."""
-    leaves, structure = flatten(tree, lambda node: type(node) is Shared or holds_plain_values(node))
+    leaves, structure = flatten(tree, _is_whole)
     return structure.unflatten([unshared(leaf.value) if type(leaf) is Shared else leaf for leaf in leaves])
 
 
-def check_use(func: Any, operands: Sequence[Tensor], options: Sequence[Any], name_of: Callable[[Tensor], str]) -> None:
-    """Refuse a call which shows that the batch was cut the wrong way. `options` has all of its arguments."""
-    name = getattr(func, "__name__", "").strip("_")
-    if name in _ARITHMETIC:
-        _check_broadcast(operands, name_of)
-    along_0 = name in _STACKS and not any(type(option) is int and option for option in options)
-    if along_0 and len(set(map(id, operands))) > 1 and all(_doubt(x).may_be_example for x in operands):
+def split(batch: Tree, count: int) -> list[Tree]:
+    """`count` parts of the batch."""
+    rows = _rows(batch, count)
+    if rows < count:
         raise Error(
-            f"A stage stacks {name_of(operands[0])} with others like it. They could be examples or fields, and each "
-            "was cut along dimension 0 as a field. Stack examples before the call, and put fields in a dict."
+            f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer, or pass "
+            f"fp.Microbatches(x.tensor_split({count})), whose parts may be empty."
         )
+    leaves, structure = flatten(batch, lambda x: _is_whole(x) or (_may_hold_examples(x, batch) and len(x) == rows))
+    spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
+    columns = []
+    for index, leaf in enumerate(leaves):
+        if type(leaf) in _SEQUENCES and len(leaf) == rows:
+            is_size = type(leaf) is tuple and rows <= _FEW and isinstance(leaf[0], int | float)  # a height and a width
+            if count > 1 and (is_size or _lengths(leaf) == {rows}):
+                raise _ambiguous(leaf, structure.paths()[index])
+            columns.append([deque(list(leaf)[span]) if type(leaf) is deque else leaf[span] for span in spans])
+        elif (length := _length(leaf)) == rows:
+            columns.append([_part(leaf, span) for span in spans])
+        elif length is not None:
+            raise Error(
+                f"The batch's leaves disagree on dimension 0: it has {rows} examples, and {structure.paths()[index]!r} "
+                f"has {length}. {WAY_OUT}"
+            )
+        elif isinstance(leaf, (*PLAIN, Tensor, Shared)) or is_strings(leaf):
+            columns.append([leaf] * count)
+        else:
+            raise Error(f"Cannot cut the {type(leaf).__name__} at {structure.paths()[index]!r} of the batch. {WAY_OUT}")
+    return [structure.unflatten(part) for part in zip(*columns, strict=True)]
 
 
-def _doubt(tensor: Tensor) -> _Doubt:
-    return getattr(tensor, DOUBT, _Doubt(None, False))
+def guessed_fields(batch: Tree, count: int) -> set[str]:
+    """The paths of the sequences that `split` takes for fields by a guess.
+
+    It is a guess if their entries are of one kind, and no column outside them tells the number of examples. A batch
+    that is a tuple of two is an input and a target.
+    """
+    outside = flatten(batch, lambda node: _is_whole(node) or _is_alike(node))[0]
+    if count == 1 or any(_length(leaf) is not None for leaf in outside):
+        return set()
+    rows = _rows(batch, count)
+    nodes, structure = flatten(batch, lambda node: _is_whole(node) or _may_hold_examples(node, batch))
+    sequences = {path: node for path, node in zip(structure.paths(), nodes, strict=True) if _is_alike(node)}
+    paths = {path for path, node in sequences.items() if len(node) != rows and _lengths(node)}
+    is_pair = type(batch) is tuple and len(batch) == 2
+    return paths | {""} if _is_alike(batch) and nodes[0] is not batch and not is_pair else paths
 
 
-def _check_broadcast(operands: Sequence[Tensor], name_of: Callable[[Tensor], str]) -> None:
+def keep_mark(copy: Tensor, original: Tensor) -> Tensor:
+    """`copy`, with what `check_broadcast` needs to know about the original."""
+    if hasattr(original, _ROWS):
+        setattr(copy, _ROWS, getattr(original, _ROWS))
+    return copy
+
+
+def check_broadcast(func: Any, operands: Sequence[Tensor], name_of: Callable[[Tensor], str]) -> None:
     """Refuse arithmetic that spreads a leaf's single row along a dimension that the uncut leaf would have matched.
 
     Such a leaf, as of class weights, only happens to be as long as the batch. With more rows, torch refuses the shapes.
     """
-    for leaf in operands:
-        rows = _doubt(leaf).rows
+    for leaf in operands if getattr(func, "__name__", "").strip("_") in _ARITHMETIC else ():
+        rows = getattr(leaf, _ROWS, None)
         if rows and any(other.ndim > leaf.ndim and other.shape[-leaf.ndim] == rows for other in operands):
             raise Error(
                 f"A stage broadcasts {name_of(leaf)} along a dimension of {rows} that is not its first, but that leaf "
@@ -79,82 +127,44 @@ def _check_broadcast(operands: Sequence[Tensor], name_of: Callable[[Tensor], str
             )
 
 
-def marked(leaf: Any, doubt: _Doubt | None) -> Any:
-    if doubt and any(doubt) and isinstance(leaf, Tensor):
-        setattr(leaf, DOUBT, doubt)
-    return leaf
-
-
-def split(batch: Tree, count: int) -> list[Tree]:
-    rows = _rows(batch, count)
-    if rows < count:
-        raise Error(
-            f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer, or pass "
-            f"fp.Microbatches(x.tensor_split({count})), whose parts may be empty."
-        )
-    leaves, structure = flatten(batch, lambda node: _is_whole(node) or (_is_uniform(node, batch) and len(node) == rows))
-    spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
-    unsure = count > 1 and all(_length(x) is None for x in flatten(batch, lambda x: _is_whole(x) or _is_alike(x))[0])
-    doubts = [_Doubt(rows if span.stop - span.start == 1 < rows else None, unsure) for span in spans]
-    columns = []
-    for index, leaf in enumerate(leaves):
-        if type(leaf) in _SEQUENCES and len(leaf) == rows:
-            if count > 1 and (_lengths(leaf) == {rows} or _is_short_tuple_of_numbers(leaf)):
-                raise _ambiguous(leaf, structure, index)
-            columns.append([type(leaf)(list(leaf)[span]) if type(leaf) is deque else leaf[span] for span in spans])
-        elif (length := _length(leaf)) == rows:
-            columns.append([marked(leaf[span], doubt) for span, doubt in zip(spans, doubts, strict=True)])
-        elif length is not None:
-            raise Error(
-                f"The batch's leaves disagree on dimension 0: it has {rows} examples, and {structure.paths()[index]!r} "
-                f"has {length}. {_WAY_OUT}"
-            )
-        elif isinstance(leaf, (*PLAIN, Tensor, Shared)) or is_strings(leaf):
-            columns.append([leaf] * count)
-        else:
-            raise Error(
-                f"Cannot cut the {type(leaf).__name__} at {structure.paths()[index]!r} of the batch. {_WAY_OUT}"
-            )
-    return [structure.unflatten(part) for part in zip(*columns, strict=True)]
+def _part(column: Any, span: slice) -> Any:
+    part = column[span]
+    if span.stop - span.start == 1 and isinstance(part, Tensor) and len(column) > 1:
+        setattr(part, _ROWS, len(column))
+    return part
 
 
 def _rows(batch: Tree, count: int) -> int:
-    """The number of examples. The leaves outside any uniform sequence say what it is, or else those sequences do."""
-    leaves, structure = flatten(batch, lambda node: _is_whole(node) or _is_uniform(node, batch))
-    sizes = _first_places(map(_length, leaves))
+    """The number of examples. The columns outside the sequences that may hold examples tell it, or else those do."""
+    leaves, structure = flatten(batch, lambda node: _is_whole(node) or _may_hold_examples(node, batch))
+    sizes = {index: length for index, leaf in enumerate(leaves) if (length := _length(leaf)) is not None}
     if not sizes:
         sequences = {index: leaf for index, leaf in enumerate(leaves) if type(leaf) in _SEQUENCES}
         if len(inner := _lengths(list(sequences.values()))) == 1:
             for index, sequence in sequences.items():
                 if count > 1 and len(sequence) > (1 if type(sequence) is list else _FEW) and _lengths(sequence):
-                    raise _ambiguous(sequence, structure, index)
+                    raise _ambiguous(sequence, structure.paths()[index])
             return inner.pop()
-        sizes = _first_places(len(leaf) if index in sequences else None for index, leaf in enumerate(leaves))
+        sizes = {index: len(sequence) for index, sequence in sequences.items()}
     if not sizes:
-        raise Error(f"The batch has no leaf with a dimension 0 to cut along. {_WAY_OUT}")
-    if len(sizes) > 1:
-        found = " and ".join(f"{structure.paths()[index]!r} has {size}" for size, index in sizes.items())
-        raise Error(f"The batch's leaves disagree on dimension 0: {found}. {_WAY_OUT}")
-    return next(iter(sizes))
-
-
-def _first_places(sizes: Iterable[int | None]) -> dict[int, int]:
-    places: dict[int, int] = {}
-    for index, size in enumerate(sizes):
-        if size is not None:
-            places.setdefault(size, index)
-    return places
+        raise Error(f"The batch has no leaf with a dimension 0 to cut along. {WAY_OUT}")
+    rows = sizes[first := min(sizes)]
+    for index, size in sizes.items():
+        if size != rows:
+            found = f"{structure.paths()[first]!r} has {rows} and {structure.paths()[index]!r} has {size}"
+            raise Error(f"The batch's leaves disagree on dimension 0: {found}. {WAY_OUT}")
+    return rows
 
 
 def _length(leaf: Any) -> int | None:
-    """The number of examples in a leaf that is always cut."""
+    """The number of rows of a column; None for anything else."""
     if isinstance(leaf, Tensor | np.ndarray):
         return len(leaf) if leaf.ndim else None
     return len(leaf) if type(leaf) is list and holds_plain_values(leaf) else None
 
 
 def _lengths(sequence: Any) -> set[int]:
-    """Those of the leaves within a sequence's entries. A list of plain values is a column itself, and has none."""
+    """Those of the columns within a sequence's entries. A list of plain values is a column itself, and has none."""
     leaves = [] if holds_plain_values(sequence) else flatten(sequence, _is_whole)[0]
     return {length for length in map(_length, leaves) if length is not None}
 
@@ -164,33 +174,23 @@ def _is_whole(node: Any) -> bool:
     return type(node) is Shared or holds_plain_values(node)
 
 
-def holds_plain_values(node: Any) -> bool:
-    return is_strings(node) or (type(node) is list and bool(node) and _is_plain(node))
-
-
 def _is_plain(node: Any) -> bool:
     if type(node) in (list, tuple):
         return all(map(_is_plain, node))
     return isinstance(node, str | bytes | int | float | None)
 
 
-def _is_uniform(node: Any, batch: Tree) -> bool:
-    """Whether this is a sequence of things of one kind, which might be examples.
-
-    A tuple that is the whole batch holds its fields. So does a list such as a DataLoader makes: a short one, or one of
-    integer tables, such as ids, masks and labels.
-    """
-    if node is batch and (type(node) is tuple or (type(node) is list and _are_integer_tables(node))):
-        return False
-    return _is_alike(node) and not (node is batch and len(node) <= _FEW)
-
-
-def _are_integer_tables(entries: list[Any]) -> bool:
-    tables = all(isinstance(x, Tensor) and x.ndim == 2 and not x.is_floating_point() for x in entries)
-    return tables and len(entries) <= 2 * _FEW and len(set(map(len, entries))) == 1
+def _may_hold_examples(node: Any, batch: Tree) -> bool:
+    """A batch that is a tuple holds fields, and so does a list such as a DataLoader makes."""
+    if node is batch and type(node) in (list, tuple):
+        from_loader = len(node) <= _FEW or (len(node) <= 2 * _FEW and len(_lengths(node)) == 1)
+        if type(node) is tuple or from_loader:
+            return False
+    return _is_alike(node)
 
 
 def _is_alike(node: Any) -> bool:
+    """Whether this is a sequence of things of one kind."""
     if type(node) not in _SEQUENCES:
         return False
     kinds = {_kind(entry) for entry in node if entry is not None}
@@ -203,14 +203,8 @@ def _kind(entry: Any) -> Any:
     return float if isinstance(entry, int | float) else type(entry)
 
 
-def _is_short_tuple_of_numbers(node: Any) -> bool:
-    """Such as a height and a width."""
-    return type(node) is tuple and len(node) <= _FEW and isinstance(node[0], int | float)
-
-
-def _ambiguous(sequence: Any, structure: Structure, index: int) -> Error:
+def _ambiguous(sequence: Any, path: str) -> Error:
     return Error(
-        f"The {type(sequence).__name__} at {structure.paths()[index] or 'the top'!r} of the batch has {len(sequence)} "
-        "entries, which could be examples or fields. Stack examples into one tensor, and put fields in a dict. "
-        + _WAY_OUT
+        f"The {type(sequence).__name__} at {path or 'the top'!r} of the batch has {len(sequence)} entries, which could "
+        f"be examples or fields. Stack examples into one tensor, and put fields in a dict. {WAY_OUT}"
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.core.cutting import DOUBT, holds_plain_values, marked, split, unshared
+from fpipe.core.cutting import holds_plain_values, keep_mark, split, unshared
 from fpipe.core.pending import on_demand
 from fpipe.core.trees import Structure, Tree, flatten, fresh
 from fpipe.errors import Error
@@ -60,7 +60,7 @@ def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: i
 
     def place(tensor: Tensor) -> Tensor:
         if id(tensor) not in placed:
-            placed[id(tensor)] = marked(on_demand(tensor.detach(), device), getattr(tensor, DOUBT, None))
+            placed[id(tensor)] = keep_mark(on_demand(tensor.detach(), device), tensor)
         return placed[id(tensor)]
 
     return list(fresh(unshared(tuple(parts)), place))

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from fpipe.core import keys
+from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
 from fpipe.core.leaves import Elsewhere, Shard, data_of, differentiable, local_of, with_local
-from fpipe.core.microbatches import cut
+from fpipe.core.microbatches import Microbatches, cut, flat_batch
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
+from fpipe.pipeline.fields import check_fields
 from fpipe.pipeline.layout import check_copies, check_held, check_named, check_tensors, resolve, sample_copies
 from fpipe.pipeline.recording import ActionTimer
 from fpipe.programs.lower import lower
@@ -56,6 +58,7 @@ class _Opening(NamedTuple):
     flag: bool
     sampled: bool  # whether its checksum of the batch left out values
     count_first: bool
+    guesses: set[str]  # the paths of sequences in its batch that were taken for fields, and are not checked yet
 
 
 class _Signature(NamedTuple):
@@ -100,6 +103,7 @@ class Runner:
         self.stage_ranks = ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
+        self._checked_batches: set[Structure] = set()
         self._programs: dict[_Signature, list[Program]] = {}
         counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
         self.facts = {
@@ -151,7 +155,15 @@ class Runner:
                 [changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held]
             )
             flagged = any(theirs.flag for theirs in said)
-            return Result(outcomes[0].metrics.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
+            result = Result(outcomes[0].metrics.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
+        if guesses := {path for theirs in said for path in theirs.guesses}:
+            check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, len(microbatches), guesses)
+            self._checked_batches.add(flat_batch(batch)[1])
+        return result
+
+    def _guesses(self, batch: Tree, count: int) -> set[str]:
+        guesses = set() if isinstance(batch, Microbatches) else guessed_fields(batch, count)
+        return guesses if guesses and flat_batch(batch)[1] not in self._checked_batches else set()
 
     def _agree(
         self,
@@ -176,6 +188,7 @@ class Runner:
             flag=call.flag,
             sampled=sampled,
             count_first=self._count_first,
+            guesses=self._guesses(batch, len(inputs.microbatches)),
         )
         said: list[_Opening] = agree(self._world, call.name, self.facts | facts, own, layout.paths)
         check_copies(layout, [theirs.copies for theirs in said])

@@ -1,13 +1,14 @@
 """What a pipeline means: the stages, one after another, on one device, under `torch.func`."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fpipe.core import keys
+from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
 from fpipe.core.leaves import differentiable
 from fpipe.core.microbatches import Microbatches, cut
@@ -16,6 +17,7 @@ from fpipe.core.pending import arrived
 from fpipe.core.reducers import Mean, MetricAccumulator, terms_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten, fresh, tree_map
+from fpipe.pipeline.fields import check_fields
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, invoke
 
 
@@ -75,5 +77,7 @@ def sequential(
         MetricAccumulator.merge, (MetricAccumulator.of(value, (0, index)) for index, value in enumerate(values))
     ).result()
     flat = [grads.get(index) for index in range(len(leaves))]
+    if not isinstance(batch, Microbatches) and (guesses := guessed_fields(batch, microbatches)):
+        check_fields(partial(sequential, stages, params, key=key, state=state), batch, microbatches, guesses)
     both = value, structure.unflatten(after_hooks(hooked_paths(stages), structure.paths(), leaves, flat))
     return both if state is None else (*both, state_structure.unflatten(carried))

@@ -1,7 +1,6 @@
 """How a batch is cut, and when its tensors go to the device."""
 
 from collections import deque
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -65,7 +64,7 @@ def test_fields_are_cut_along_dimension_0():
 
 
 @pytest.mark.parametrize(
-    "batch", [{"a": [X] * 4, "y": Y}, {"a": [X, X]}, [X] * 6, ((X,) * 6,), {"size": (9, 9), "y": Y[:2]}]
+    "batch", [{"a": [X] * 4, "y": Y}, {"a": [X, X]}, [X] * 7, ((X,) * 6,), {"size": (9, 9), "y": Y[:2]}]
 )
 def test_what_could_be_examples_or_fields_is_refused(batch):
     with pytest.raises(fp.Error, match=r"could be examples or fields.*fp\.Shared"):
@@ -79,30 +78,87 @@ def test_a_loader_of_ids_masks_and_labels_holds_fields():
     assert same(cut(batch, 2)[1], [ids[4:] + n for n in range(4)])
 
 
-def summed(world, batch, use):
-    stages = [fp.Stage(lambda _, x, batch: use(batch)), fp.Stage(lambda _, x, batch: fp.Sum(x.sum()))]
-    return fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).apply(None, batch)
+def model(use):
+    """The first stage mixes the rows of each tensor, as attention does those of one example."""
+
+    def first(w, _, batch):
+        return use(lambda x: (x.float() @ w).amax(0), batch)
+
+    return [fp.Stage(first, "w"), fp.Stage(lambda _, h, batch: fp.Sum(sum(h).sum()))]
 
 
-def stack_examples(world):
-    cases = [
-        ([X, X + 1], torch.stack),
-        ([X.long() + n for n in range(4)], lambda batch: pad_sequence(batch, batch_first=True)),
-        ({"images": (X, X + 1)}, lambda batch: torch.stack(batch["images"], dim=0)),
-        ([{"x": X}, {"x": X + 1}], lambda batch: torch.stack([example["x"] for example in batch])),
-    ]
-    for batch, use in cases:
-        with pytest.raises(fp.Error, match="could be examples or fields"):
-            summed(world, batch, use)
+W = {"w": torch.eye(3)}
+AS_EXAMPLES = [
+    ([X, X + 1], lambda f, batch: [f(x) for x in batch]),
+    ([X, X + 1, X], lambda f, batch: [f(batch[n]) for n in range(len(batch))]),
+    ([X, X + 1], lambda f, batch: f(torch.cat(batch).view(len(batch), -1, 3).transpose(0, 1))),
+    ((X, X + 1, X + 2), lambda f, batch: f(torch.stack(batch, dim=1))),
+    ([X.long() + n for n in range(4)], lambda f, batch: f(pad_sequence(batch))),
+    ({"images": (X, X + 1)}, lambda f, batch: [f(x) for x in batch["images"]]),
+    ([{"x": X}, {"x": X + 1}], lambda f, batch: [f(example["x"]) for example in batch]),
+    ([(X, X), (X, X + 1)], lambda f, batch: [f(x * y) for x, y in batch]),
+    ([(X, X), (X, X + 1)], lambda f, batch: [f(x * y) for x, y in zip(batch[0], batch[1], strict=True)]),
+]
+
+
+def refuse_examples(world):
+    for batch, use in AS_EXAMPLES:
+        pipe = fp.Pipeline(model(use), fp.schedules.gpipe(2, 2), world)
+        for call in (pipe.value_and_grad, pipe.apply):
+            with pytest.raises(fp.Error, match="could be examples or fields"):
+                call(pipe.shard(W), batch)
+
+
+def triplet_loss(_, h, batch):
+    anchor, positive, negative = h
+    return fp.Sum((anchor * (negative - positive)).sum())
+
+
+AS_FIELDS = [
+    (lambda w, _, batch: [x @ w for x in batch], triplet_loss),
+    (lambda w, _, batch: torch.stack(batch) @ w, triplet_loss),
+    (lambda w, _, batch: batch[0] @ w, lambda _, h, batch: fp.Sum((h * batch[-1]).sum())),
+    (lambda w, _, batch: batch[1] @ w, lambda _, h, batch: fp.Sum(h.square().sum())),
+]
+
+
+def accept_fields(world):
+    batch = next(iter(DataLoader(TensorDataset(X, X.sin(), X.cos()), batch_size=4)))
+    for first, last in AS_FIELDS:
+        stages = [fp.Stage(first, "w"), fp.Stage(last)]
+        grads, loss = torch.func.grad_and_value(lambda p: last(None, first(p["w"], None, batch), batch).total)(W)  # noqa: B023
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+        for _ in range(2):
+            value, found = pipe.value_and_grad(pipe.shard(W), batch)
+            torch.testing.assert_close((value, pipe.gather(found)), (loss, grads))
+        torch.testing.assert_close(fp.sequential(stages, W, batch, microbatches=2), (loss, grads))
 
 
 @pytest.mark.multiprocess
-def test_examples_that_were_taken_for_fields_are_refused_where_they_are_stacked():
-    job(2).run(stack_examples)
+@pytest.mark.parametrize("check", [refuse_examples, accept_fields])
+def test_the_model_tells_fields_from_examples(check):
+    job(2).run(check)
     with fp.local(2) as world:
-        stack_examples(world)
-        assert summed(world, [X, X + 1], partial(torch.stack, dim=1)) == (2 * X + 1).sum()
-        assert summed(world, [[X, X + 1], Y], lambda batch: torch.stack(batch[0])) == (2 * X + 1).sum()
+        check(world)
+
+
+@pytest.mark.parametrize(("batch", "use"), AS_EXAMPLES)
+def test_sequential_refuses_examples_that_were_taken_for_fields(batch, use):
+    with pytest.raises(fp.Error, match="could be examples or fields"):
+        fp.sequential(model(use), W, batch, microbatches=2)
+
+
+def test_fields_are_checked_once_and_a_pair_never():
+    def lengths(batch):
+        seen = []
+        stage = fp.Stage(lambda _, x, batch: seen.append(len(batch)) or fp.Sum(batch[0].sum()))
+        with fp.local(1) as world:
+            pipe = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world)
+            for _ in range(3):
+                pipe.apply(None, batch)
+        return [length for length in seen if length != 2]
+
+    assert (lengths([X, X]), lengths((X, X))) == ([4, 4], [])
 
 
 def test_a_field_of_another_length_is_refused():
