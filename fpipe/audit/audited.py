@@ -110,9 +110,12 @@ def _alone(
 
 def _with_pull(audit: Audit, number: int, context: MicrobatchContext, y: Packet, tape: Tape | None) -> _Forward:
     """Custom code in a backward may draw random numbers, so the generators are seeded for it."""
-    if tape is None or not audit.has_custom_code:
-        return y, tape and tape.pull
-    defer = not (audit.conduct.overwrites_operands or audit.conduct.draws or audit.unprobed)
+    if tape is None:
+        return y, None
+    defer = context.backward is Backward.SPLIT
+    if not audit.has_custom_code:
+        return y, partial(tape.pull, defer=defer)
+    defer &= not (audit.conduct.overwrites_operands or audit.conduct.draws or audit.unprobed)
 
     def pull(dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
         context.seed(number, "backward")

@@ -14,7 +14,7 @@ from fpipe.core.functions import LinearFunction
 from fpipe.core.leaves import wide
 from fpipe.core.packets import Packet
 from fpipe.errors import Error
-from fpipe.vjp.products import GraphSurvey
+from fpipe.vjp.graphs import GraphSurvey
 from fpipe.vjp.segments import MicrobatchContext
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Tape

@@ -7,16 +7,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fpipe.core import dtensors
+from fpipe.core import dtensors, internals
 from fpipe.core.trees import Tree, flatten
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(internals.DispatchMode):
     """Within the block, compiled code runs uncompiled, so that its operations are seen."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -44,10 +41,6 @@ class Allocations(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         with self._stack:
             super().__exit__(*error)  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # It would import Dynamo, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""The private torch names that the eager stages and the worlds use, apart from the saved operands of `products`."""
+"""The private names of torch that fpipe uses. Tests check that each means what is assumed here."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -7,10 +7,20 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which takes seconds."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def grad(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[Any], retain: bool) -> tuple[Any, ...]:
@@ -18,6 +28,35 @@ def grad(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[A
     return torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(cotangents), retain, False, tuple(targets), True, accumulate_grad=False
     )
+
+
+def backward(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequence[Any], retain: bool) -> None:
+    """`torch.autograd.backward` likewise. With no targets, it runs the whole graph."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(cotangents), retain, False, tuple(targets), True, accumulate_grad=True
+    )
+
+
+def node_class(name: str) -> Any:
+    """The class of the nodes of one of torch's operators, such as "MmBackward0"."""
+    return getattr(torch._C._functions, name)
+
+
+def saved(node: Any, name: str, *default: Any) -> Any:
+    """An argument that a node of torch's has saved for its backward."""
+    return getattr(node, "_saved_" + name, *default)
+
+
+def packed(node: Any, name: str) -> tuple[Callable[[Any], Tensor], Any] | None:
+    """If saved-tensor hooks took a node's tensor: the hook that unpacks it, and that hook's argument."""
+    raw = getattr(node, "_raw_saved_" + name)
+    return None if raw.unpack_hook is None else (raw.unpack_hook, raw.data)
+
+
+def has_hooks(node: Any) -> bool:
+    """Whether `register_hook` has put a hook on this node."""
+    with node.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
 
 
 def version(tensor: Tensor) -> int:

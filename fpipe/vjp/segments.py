@@ -110,6 +110,7 @@ def _with_state(fn: Callable[..., Tree], params: Tree, x: Tree, batch: Tree, sta
 def recorder(stages: Sequence[Bound]) -> Recorder:
     """Runs the stages' Python under autograd."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
+    plain: set[tuple[int, int]] = set()
     origin = stages[0].stage.origin
     joined = origin.join([bound.stage.fn for bound in stages]) if origin else None
 
@@ -133,7 +134,7 @@ def recorder(stages: Sequence[Bound]) -> Recorder:
         if context.backward is Backward.NONE:
             return tape.call(run, x).detached(), None
         with torch.enable_grad():
-            return tape.record(run, leaves, x, strict=True)
+            return tape.record(run, leaves, x, plain, strict=True)
 
     return record
 

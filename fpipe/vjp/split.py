@@ -27,9 +27,25 @@ def split_vjp(
 ) -> tuple[Tree, InputVjp]:
     """Compute `y = fn(params, x)`, and return it with the first half of its backward.
 
-    `dx, weight_vjp = input_vjp(dy)` leaves the weights' matrix products to `dparams = weight_vjp()`.
-    `weight_vjp(into=tree)` adds to `tree` in place, and returns it. Leaves that cannot be differentiated get None, and
-    None in `dy` means zero. Each closure works once, unless `retain_graph` is given to it or to `split_vjp`.
+    `dx, weight_vjp = input_vjp(dy)` gives the input's gradient, and leaves the weights' matrix products to
+    `dparams = weight_vjp()`. `weight_vjp(into=tree)` adds to `tree` in place instead, and returns it. Leaves that
+    cannot be differentiated get None, and None in `dy` means zero.
+
+    Args:
+        fn: A function of two pytrees, which returns a pytree.
+        params: The weights. They are not changed, and no `.grad` is set.
+        x: The input.
+        retain_graph: Whether the two closures may be called more than once. Each also takes this option itself.
+
+    Returns:
+        `y` and `input_vjp`.
+
+    Example:
+        >>> w, x = torch.tensor([[3.0], [4.0]]), torch.tensor([[1.0, 2.0]])
+        >>> y, input_vjp = split_vjp(lambda w, x: x @ w, w, x)
+        >>> dx, weight_vjp = input_vjp(torch.ones_like(y))
+        >>> dx.tolist(), weight_vjp().tolist()
+        ([[3.0, 4.0]], [[1.0], [2.0]])
     """
     given, structure = flatten(params)
     leaves = [leaf.detach().requires_grad_() if differentiable(leaf) else leaf for leaf in given]
@@ -51,7 +67,7 @@ def split_vjp(
 
     def input_vjp(dy: Tree, *, retain_graph: bool = False) -> tuple[Tree, WeightVjp]:
         retain = keep or retain_graph
-        cotangents, early = _cotangents(dy, outline, shapes), _Terms()
+        cotangents, early = _cotangents(dy, outline, shapes), GradAccumulator()
         with torch.no_grad():
             dx, weight_pass = _take(held, retain, "input_vjp").pull(cotangents, early, retain=retain)
         found = dict(zip(places, dx, strict=True))
@@ -64,26 +80,15 @@ def split_vjp(
     return y.tree(), input_vjp
 
 
-class _Terms(GradAccumulator):
-    """Keeps the terms that I finds until W says where they go."""
-
-    def __init__(self) -> None:
-        self.terms: list[tuple[Any, Any]] = []
-
-    def add(self, leaves: Any, grads: Any, *, owned: bool = False) -> None:
-        self.terms.append((leaves, grads))
-
-
 def _weight_vjp(
-    held: list[tuple[_Terms, WeightPass]], leaves: list[Any], structure: Structure, keep: bool
+    held: list[tuple[GradAccumulator, WeightPass]], leaves: list[Any], structure: Structure, keep: bool
 ) -> WeightVjp:
     def weight_vjp(*, into: Tree = None, retain_graph: bool = False) -> Tree:
         sums = GradAccumulator(() if into is None else _targets(into, leaves, structure))
         retain = keep or retain_graph
         early, weight_pass = _take(held, retain, "weight_vjp")
         with torch.no_grad():
-            for terms in early.terms:
-                sums.add(*terms)
+            sums.merge(early, owned=not retain)
             weight_pass(sums, retain)
             if into is not None:
                 return into

@@ -1,30 +1,32 @@
 """Running sums of parameter gradients."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, internals
+from fpipe.core.functions import LinearFunction
 from fpipe.core.leaves import wide
 
 
 class GradAccumulator:
-    """A gradient sum for each leaf, known by the leaf's identity. A sum owns its memory."""
+    """A gradient sum for each leaf. A sum owns its memory."""
 
     def __init__(self, start: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
-        self._sums = {id(leaf): total for leaf, total in start}
+        self._sums = dict(start)
 
     def total(self, leaf: Tensor) -> Tensor:
         """The leaf's sum so far, to be added to in place."""
-        if (total := self._sums.get(id(leaf))) is None:
-            total = self._sums[id(leaf)] = torch.zeros_like(leaf, dtype=wide(leaf.dtype))
+        if (total := self._sums.get(leaf)) is None:
+            total = self._sums[leaf] = torch.zeros_like(leaf, dtype=wide(leaf.dtype))
         return total
 
     def pop(self, leaf: Tensor) -> Tensor:
         """The leaf's finished sum."""
         total: Tensor = dtensors.placed_like(self.total(leaf), leaf)
-        del self._sums[id(leaf)]
+        del self._sums[leaf]
         return total
 
     def add(self, leaves: Iterable[Tensor], grads: Iterable[Tensor | None], *, owned: bool = False) -> None:
@@ -33,24 +35,28 @@ class GradAccumulator:
         for leaf, grad in zip(leaves, grads, strict=True):
             if grad is None:
                 continue
-            total = self._sums.get(id(leaf))
+            total = self._sums.get(leaf)
             if type(leaf) is not Tensor:  # a DTensor's term may be placed otherwise than the sum
-                self._sums[id(leaf)] = grad.to(wide(leaf.dtype), copy=True) if total is None else total + grad
+                self._sums[leaf] = grad.to(wide(leaf.dtype), copy=True) if total is None else total + grad
             elif grad.layout is not torch.strided:
                 self.total(leaf).add_(grad)
             elif total is not None:
                 totals.append(total)
                 terms.append(grad)
             elif owned and grad.dtype is wide(leaf.dtype) and grad.stride() == leaf.stride():
-                self._sums[id(leaf)] = grad
+                self._sums[leaf] = grad
             else:  # laid out like the leaf, as fused optimizers assume
-                self._sums[id(leaf)] = torch.empty_like(leaf, dtype=wide(leaf.dtype)).copy_(grad)
+                self._sums[leaf] = torch.empty_like(leaf, dtype=wide(leaf.dtype)).copy_(grad)
         if totals:
             internals.add_each(totals, terms)
 
+    def merge(self, other: "GradAccumulator", *, owned: bool = False) -> None:
+        """Add another's sums. `owned` says that it will not be used again."""
+        self.add(other._sums.keys(), other._sums.values(), owned=owned)
+
     def add_product(self, leaf: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right`, where possible with no temporary."""
-        total = self._sums.get(id(leaf))
+        total = self._sums.get(leaf)
         if type(total) is Tensor and total.dtype is left.dtype:
             torch.addmm(total, left, right, out=total)  # unlike addmm_, FLOP counters see this
         else:
@@ -63,3 +69,37 @@ class GradAccumulator:
             total.index_add_(0, indices, rows.to(total.dtype))
         else:  # index_add_ uses atomics there, and its result would vary from run to run
             total.index_put_((indices,), rows.to(total.dtype), accumulate=True)
+
+    def lend(self, leaves: Iterable[Tensor]) -> dict[Tensor, int]:
+        """Make each leaf's sum its `.grad` where that is possible, so that autograd adds to it in place.
+
+        Vectors are left out, since `add` takes them all in one kernel. The result is for `take_back`.
+        """
+        versions = {}
+        for leaf in leaves:
+            if leaf.ndim > 1 and type(total := self._sums.get(leaf)) is Tensor and total.dtype is leaf.dtype:
+                leaf.grad, versions[leaf] = total, internals.version(total)
+        return versions
+
+    def take_back(self, versions: dict[Tensor, int]) -> int:
+        """Undo `lend`, and count the sums that were added to."""
+        changed = 0
+        for leaf, version in versions.items():
+            total, grad, leaf.grad = self._sums[leaf], leaf.grad, None
+            if grad is not total and grad is not None:  # A custom backward has added out of place.
+                total.copy_(grad.detach())
+            changed += internals.version(total) != version
+        return changed
+
+
+class AddsToSum(LinearFunction):
+    """A function of fpipe's own, whose backward can add the gradient of its first tensor straight to the running sum.
+
+    The backward calls `running_sum(ctx)`. If that gives the sums and the leaf, it adds to them, as with `add_product`,
+    and returns None for that tensor. If it gives None, as for a weight that is computed, it returns the gradient.
+    """
+
+    @staticmethod
+    def running_sum(ctx: Any) -> tuple[GradAccumulator, Tensor] | None:
+        offer: tuple[GradAccumulator, Tensor] | None = ctx.__dict__.pop("offer", None)
+        return offer

@@ -1,9 +1,8 @@
-"""The eager engine: one forward under autograd, and its backward in two halves."""
+"""The eager engine: one forward under autograd, and its backward, whole or in two halves."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +13,15 @@ from fpipe.core import internals
 from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
-from fpipe.vjp.products import DeferrableProduct, GraphSurvey, Node, Product, product, settle, survey
-from fpipe.vjp.sums import GradAccumulator
+from fpipe.vjp.graphs import GraphSurvey, Node, survey
+from fpipe.vjp.products import Product, divide, large_product, product
+from fpipe.vjp.sums import AddsToSum, GradAccumulator
 
 Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; None is zero
 WeightPass = Callable[[GradAccumulator], None]
 InputPass = Callable[[Cotangents, GradAccumulator], tuple[Cotangents, WeightPass]]
 
 _LONG_GRAPH = 500  # nodes
-_UNOBSERVED: AbstractContextManager[Mapping[int, Tensor | None]] = nullcontext(MappingProxyType({}))
 
 
 class _Enter(torch.autograd.Function):
@@ -47,8 +46,10 @@ class Tape(NamedTuple):
     entry: Node
     inputs: int
     leaves: Mapping[int, Tensor]
+    size: int  # how many nodes the forward made
     hooked: bool
     strict: bool  # whether a captured `nn.Parameter` is a mistake
+    plain: set[tuple[int, int]]  # the size and the number of roots of each graph that B need not walk again
 
     def survey(self, roots: Sequence[GradientEdge]) -> GraphSurvey:
         found = survey([root.node for root in roots], self.entry, self.leaves)
@@ -72,59 +73,111 @@ class Tape(NamedTuple):
         """
         roots = [root for root, cotangent in zip(self.roots, dy, strict=True) if cotangent is not None]
         cotangents = [cotangent for cotangent in dy if cotangent is not None]
-        candidates, early, foreign, reaches_input, reentrant, _ = self.survey(roots)
+        if not roots:
+            return (None,) * self.inputs, nothing_left
         with without_autocast():
-            if reentrant:
-                return self._pull_whole(roots, cotangents, sums, retain), nothing_left
-            if not defer:
-                candidates, early = settle(
-                    candidates, {id(x): x for x in early + [x for candidate in candidates for x in candidate.leaves]}
-                )
-            elif self.hooked:
-                candidates, early = settle(candidates, {id(x): x for x in early + _behind_node_hooks(candidates)})
-            products = [product(candidate, self.hooked) for candidate in candidates]
-            versions = [internals.version(job.other) for job in products]
-            inputs = [GradientEdge(self.entry, index) for index in range(self.inputs)] if reaches_input else []
-            targets = [*early, *inputs, *[GradientEdge(candidate.node, 0) for candidate in candidates]]
-            targets += foreign  # A function that hides its parameters may hang on such a leaf alone, and must run.
-            with _observed(candidates) if self.hooked else _UNOBSERVED as hooked:
-                grads = internals.grad(roots, cotangents, targets, retain) if targets else ()
-            sums.add(early, grads[: len(early)])
-            _collect(self.leaves.values(), sums)
-        first = len(early) + len(inputs)
-        jobs = [
-            (job, cotangent, versions[index] + internals.version(cotangent))
-            for index, job in enumerate(products)
-            if (cotangent := hooked.get(index, grads[first + index])) is not None
-        ]
-        dx = grads[len(early) : first] if reaches_input else (None,) * self.inputs
-        return dx, partial(_weight_pass, jobs, retain)
+            if defer:
+                return self._split(roots, cotangents, sums, retain)
+            return self._whole(roots, cotangents, sums, retain), nothing_left
 
-    def _pull_whole(
+    def _split(
         self, roots: list[GradientEdge], dy: list[Tensor], sums: GradAccumulator, retain: bool
-    ) -> Cotangents:
-        """A reentrant checkpoint hides its parameters from the graph, and works only under `backward`."""
-        torch.autograd.backward(roots, dy, retain_graph=retain)
+    ) -> tuple[Cotangents, WeightPass]:
+        """I: the engine skips the products' weights, and reports their cotangents, which are kept for W."""
+        found = self.survey(roots)
+        if found.reentrant:  # It hides its parameters from the graph, and works only under `backward`.
+            internals.backward(roots, dy, (), retain)
+            _collect(self.leaves.values(), sums)
+            return self._input_cotangents(), nothing_left
+        leaves, jobs = divide(found, partial(product, found, self.hooked))
+        self._offer_sums(found, leaves, sums)
+        versions = [internals.version(job.held) for job in jobs.values()]
+        targets = self._targets(found, jobs, leaves)
+        seen: dict[Node, Tensor | None] = {}
+        # The engine reports a cotangent as it was before the tensor's hooks ran, so look again after them.
+        with _prehooks(jobs, seen.__setitem__) if self.hooked else nullcontext():
+            grads = internals.grad(roots, dy, targets, retain) if targets else ()
+        middle = len(jobs) + len(leaves)
+        sums.add(leaves, grads[len(jobs) : middle])
         _collect(self.leaves.values(), sums)
+        waiting = [
+            (job, cotangent, version + internals.version(cotangent))
+            for (node, job), reported, version in zip(jobs.items(), grads, versions, strict=False)
+            if (cotangent := seen.get(node, reported)) is not None
+        ]
+        dx = grads[middle : middle + self.inputs] if found.division.inputs else (None,) * self.inputs
+        return dx, partial(_weight_pass, waiting, retain)
+
+    def _whole(self, roots: list[GradientEdge], dy: list[Tensor], sums: GradAccumulator, retain: bool) -> Cotangents:
+        """B: autograd's own backward, which is right for any graph. So a walk is needed only for checks and gains."""
+        if (key := (self.size, len(roots))) in self.plain:
+            if self._accumulate(roots, dy, (), sums, retain) < len(self.leaves):
+                self.survey(roots)  # A captured parameter may have taken a leaf's place.
+            return self._input_cotangents()
+        found = self.survey(roots)
+        leaves, jobs = ([], {}) if self.hooked or found.reentrant else divide(found, partial(large_product, found))
+        if not self._offer_sums(found, leaves, sums) and not jobs:
+            self.plain.add(key)
+        targets = self._targets(found, jobs, leaves) if jobs else ()
+        with _prehooks(jobs, lambda node, cotangent: jobs.pop(node).gradient(cotangent, sums)):
+            self._accumulate(roots, dy, targets, sums, retain)
+        return self._input_cotangents()
+
+    def _accumulate(
+        self, roots: list[GradientEdge], dy: list[Tensor], targets: Sequence[Any], sums: GradAccumulator, retain: bool
+    ) -> int:
+        """Run the engine into the sums, and count the leaves that it has reached."""
+        loans = sums.lend(self.leaves.values())
+        try:
+            internals.backward(roots, dy, targets, retain)
+        finally:
+            reached = sums.take_back(loans) + _collect(self.leaves.values(), sums)
+        return reached
+
+    def _targets(self, found: GraphSurvey, products: Iterable[Node], leaves: list[Tensor]) -> list[Any]:
+        """A function that hides its parameters may hang on a foreign leaf alone, and must run."""
+        inputs = [GradientEdge(self.entry, index) for index in range(self.inputs)] if found.division.inputs else []
+        return [*[GradientEdge(node, 0) for node in products], *leaves, *inputs, *found.foreign]
+
+    def _offer_sums(self, found: GraphSurvey, leaves: list[Tensor], sums: GradAccumulator) -> bool:
+        """Give the sums to each `AddsToSum` that reads one of the engine's `leaves`, and say whether there is one."""
+        offered = False
+        for node in found.functions:
+            if issubclass(internals.function_of(node), AddsToSum) and not self.hooked:
+                first = getattr(node.next_functions[0][0], "variable", None)
+                if any(leaf is first for leaf in leaves):
+                    node.offer, offered = (sums, first), True
+        return offered
+
+    def _input_cotangents(self) -> Cotangents:
         dx: Cotangents = self.entry.__dict__.pop("cotangents", (None,) * self.inputs) if self.inputs else ()
         return dx
 
 
 def record(
-    fn: Callable[[Tree], Tree], leaves: Mapping[int, Tensor], x: Packet, strict: bool = False
+    fn: Callable[[Tree], Tree],
+    leaves: Mapping[int, Tensor],
+    x: Packet,
+    plain: set[tuple[int, int]] | None = None,
+    strict: bool = False,
 ) -> tuple[Packet, Tape]:
-    """Run `fn(x)`. `leaves` has, by id, the private leaf tensors that `fn` reads and that get gradients."""
+    """Run `fn(x)`. `leaves` has, by id, the private leaf tensors that `fn` reads and that get gradients.
+
+    The tapes of one function in one step share `plain`.
+    """
     entry = None
     if x.wanted:
         tensors = list(x.tensors)
         entered = _Enter.apply(torch.empty(0, requires_grad=True), [tensors[index] for index in x.wanted])  # type: ignore[no-untyped-call]
         for index, tensor in zip(x.wanted, entered, strict=True):
             tensors[index] = tensor
-        x, entry = x._replace(tensors=tuple(tensors)), entered[0].grad_fn
-    hooks = internals.hooks_registered()
+        x, entry = Packet(tuple(tensors), x.form, x.wanted, x.aliased), entered[0].grad_fn
+    nodes, hooks = internals.nodes_made(), internals.hooks_registered()
     y = call(fn, x)
+    size, hooked = internals.nodes_made() - nodes, internals.hooks_registered() != hooks
     roots = tuple([get_gradient_edge(y.tensors[index]) for index in y.wanted])
-    return y.detached(), Tape([], roots, entry, len(x.wanted), leaves, internals.hooks_registered() != hooks, strict)
+    plain = set() if plain is None else plain
+    return y.detached(), Tape([], roots, entry, len(x.wanted), leaves, size, hooked, strict, plain)
 
 
 def call(fn: Callable[[Tree], Tree], x: Packet) -> Packet:
@@ -154,12 +207,18 @@ def without_autocast() -> AbstractContextManager[Any]:
     return stack
 
 
-def _collect(leaves: Iterable[Tensor], sums: GradAccumulator) -> None:
-    """Take what a `backward` call has left in the leaves, such as one within a reversible layer's own backward."""
+def _collect(leaves: Iterable[Tensor], sums: GradAccumulator) -> int:
+    """Take and count what a `backward` call has left in the leaves, such as one in a reversible layer's backward."""
+    if reached := [leaf for leaf in leaves if leaf.grad is not None]:
+        sums.add(reached, _taken(reached))
+    return len(reached)
+
+
+def _taken(leaves: list[Tensor]) -> Iterator[Tensor | None]:
+    """One by one, so that a gradient that starts a sum is freed before the next is copied."""
     for leaf in leaves:
-        if leaf.grad is not None:
-            sums.add((leaf,), (leaf.grad,))
-            leaf.grad = None
+        grad, leaf.grad = leaf.grad, None
+        yield grad
 
 
 def _weight_pass(
@@ -172,12 +231,12 @@ def _weight_pass(
     with without_autocast():
         while jobs:
             job, cotangent, version = jobs.pop()
-            if internals.version(job.other) + internals.version(cotangent) != version:
+            if internals.version(job.held) + internals.version(cotangent) != version:
                 raise Error(
                     "A tensor that the weight gradient needs was changed in place during or after the input gradient. "
                     "Change a clone."
                 )
-            if (grad := job.compute(job.other, cotangent, sums)) is not None:
+            if (grad := job.gradient(cotangent, sums)) is not None:
                 roots.append(job.edge)
                 cotangents.append(grad)
                 leaves |= {id(leaf): leaf for leaf in job.leaves}
@@ -186,22 +245,16 @@ def _weight_pass(
 
 
 @contextmanager
-def _observed(candidates: list[DeferrableProduct]) -> Iterator[Mapping[int, Tensor | None]]:
-    """The engine reports a cotangent as it was before the tensor's hooks ran, so look again after them."""
-    seen: dict[int, Tensor | None] = {}
-    with ExitStack() as stack:
-        for index, candidate in enumerate(candidates):
-            stack.enter_context(
-                candidate.node.register_prehook(lambda grads, index=index: seen.update({index: grads[0]}))
-            )
-        yield seen
+def _prehooks(nodes: Iterable[Node], hook: Callable[[Node, Tensor], object]) -> Iterator[None]:
+    """Within the block, `hook` gets each node and its cotangent just before the engine runs it."""
 
+    def prehook(node: Node, cotangents: Sequence[Tensor | None]) -> None:
+        if cotangents[0] is not None:
+            hook(node, cotangents[0])
 
-def _behind_node_hooks(candidates: list[DeferrableProduct]) -> list[Tensor]:
-    """A hook on a product's own node may change the weight's gradient, which the node must then compute itself."""
-    leaves: list[Tensor] = []
-    for candidate in candidates:
-        with candidate.node.register_hook(lambda *_: None) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
-                leaves += candidate.leaves
-    return leaves
+    handles = [node.register_prehook(partial(prehook, node)) for node in nodes]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()

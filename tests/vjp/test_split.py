@@ -1,6 +1,7 @@
 """`split_vjp` is a vjp in two halves, with the products in the second."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fpipe as fp
-from fpipe.core import internals
+from fpipe.vjp import graphs
 
 
 def by_autograd(fn, params, x, dy):
@@ -194,17 +195,44 @@ def test_mistakes_are_named():
         weight_vjp()
 
 
-def test_private_torch_names_mean_what_is_assumed():
-    x, unused = randn(2).requires_grad_(), randn(2).requires_grad_()
-    close(internals.grad([x * 3], [x.detach()], [x, unused], False), (3 * x.detach(), None))
-    hooks, version = internals.hooks_registered(), internals.version(x)
-    x.register_hook(print)
-    x.detach().add_(1)
-    assert internals.hooks_registered() > hooks and internals.version(x) > version
-    with torch.profiler.profile():
-        assert internals.profiling()
-    assert not internals.profiling()
-    totals = [torch.ones(4)]
-    internals.add_each(totals, [torch.ones(4, dtype=torch.bfloat16)])
-    internals.scale_each(totals, 3)
-    assert internals.norm_each(totals, torch.float64)[0] == 12
+@pytest.mark.parametrize("form", FORMS)
+def test_offloading_hooks_leave_the_products_to_w(form):
+    def fn(p, x):
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):  # which copies, also on a CPU
+            return {"y": FORMS[form](p["w"], x)}
+
+    params, x, dy = {"w": randn(8, 8)}, randn(8, 8), {"y": randn(8, 8)}
+    forward, (_, input_vjp) = flops(fp.split_vjp, fn, params, x)
+    inputs, (dx, weight_vjp) = flops(input_vjp, dy)
+    weights, grads = flops(weight_vjp)
+    assert forward == inputs == weights
+    close((dx, grads), by_autograd(fn, params, x, dy))
+
+
+def test_a_hook_that_unpacks_only_once_is_not_asked_twice():
+    def fn(p, x):
+        store, tickets = {}, itertools.count()
+
+        def pack(tensor):
+            store[ticket := next(tickets)] = tensor.detach()
+            return ticket
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, store.pop):
+            return {"y": mlp(p, x)}
+
+    args = fn, mlp_params(), randn(5, 8), {"y": randn(5, 8)}
+    close(by_halves(*args), by_autograd(*args))
+
+
+def test_graphs_with_the_same_nodes_and_other_edges_are_told_apart():
+    params, x, dy = {name: randn(4, 4) for name in "abc"}, randn(4, 4), {"y": randn(4, 4)}
+    for first, second, third in itertools.product("abc", repeat=3):
+        args = lambda p, x: {"y": (x @ p[first]).sin() * p[second] @ p[third]}, params, x, dy  # noqa: B023
+        close(by_halves(*args), by_autograd(*args))
+
+
+def test_a_structure_is_analysed_once(monkeypatch):
+    by_halves(mlp, mlp_params(), randn(5, 8), randn(5, 8))
+    monkeypatch.delattr(graphs, "_candidate")
+    params, x, dy = mlp_params(), randn(7, 8), randn(7, 8)
+    close(by_halves(mlp, params, x, dy), torch.func.vjp(mlp, params, x)[1](dy)[::-1])

@@ -1,0 +1,142 @@
+"""Each private name of torch's means what fpipe assumes. Those of collectives and kernels are run by their users."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import close, randn
+from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from fpipe.core import internals
+
+
+def leaf(*shape):
+    return randn(*shape).requires_grad_()
+
+
+def test_the_engine_computes_only_what_its_targets_need():
+    x, w, unused, dy = leaf(2, 2), leaf(2, 2), leaf(2), randn(2, 2)
+    y = x @ w
+    with FlopCounterMode(display=False) as counter:
+        grads = internals.grad([y * 3], [dy], [x, GradientEdge(y.grad_fn, 0), unused], True)
+    close(grads, (3 * dy @ w.detach().T, 3 * dy, None))
+    assert counter.get_total_flops() == 16 and x.grad is None
+    x.grad = total = torch.ones_like(x)
+    internals.backward([y], [dy], [x], True)
+    assert x.grad is total and w.grad is None
+    internals.backward([y], [dy], [], False)
+    close((total, w.grad), (1 + 2 * dy @ w.detach().T, x.detach().T @ dy))
+
+
+def test_saved_values():
+    x, w = leaf(2, 2), leaf(2, 2)
+    node = torch.addmm(x, x, w, alpha=2).grad_fn
+    assert type(node) is internals.node_class("AddmmBackward0") and internals.packed(node, "mat1") is None
+    assert internals.saved(node, "mat1") is x and internals.saved(node, "alpha", 1) == 2
+    assert not internals.saved_tensors_are_hooked()
+    with saved_tensors_hooks(lambda tensor: [tensor], list.pop):
+        assert internals.saved_tensors_are_hooked()
+        unpack, packed = internals.packed((x @ w).grad_fn, "self")
+    assert unpack is list.pop and packed[0] is x
+
+
+def test_hooks():
+    x, before = leaf(2), internals.hooks_registered()
+    assert internals.gradient_hooks(x) == internals.accumulation_hooks(x) == ()
+    x.register_hook(print)
+    x.register_post_accumulate_grad_hook(repr)
+    assert internals.hooks_registered() > before
+    assert (internals.gradient_hooks(x), internals.accumulation_hooks(x)) == ((print,), (repr,))
+    node = x.sin().grad_fn
+    assert not internals.has_hooks(node) and not internals.has_hooks(node)
+    node.register_hook(print)
+    assert internals.has_hooks(node)
+
+
+def test_versions_and_views():
+    x = randn(2)
+    before = internals.version(x)
+    x.detach().add_(1)
+    assert internals.version(x) > before and internals.base(x[:1]) is x and internals.base(x) is None
+
+
+def test_nodes_are_counted_and_numbered_in_order():
+    before = internals.nodes_made()
+    y = leaf(2).sin()
+    z = y.cos()
+    assert internals.nodes_made() == before + 2
+    assert internals.sequence_number(y.grad_fn) < internals.sequence_number(z.grad_fn)
+
+
+def test_a_backward_knows_where_it_is():
+    seen = []
+
+    class Looking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sum())
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.extend([internals.in_backward(), *(internals.is_the_engine(sys._getframe(n)) for n in range(4))])
+
+    y = Looking.apply(leaf(2))
+    y.backward()
+    assert seen[0] and sum(seen[1:]) == 1 and not internals.in_backward()
+    assert internals.function_of(y.grad_fn) is Looking and internals.function_of(y.sin().grad_fn) is None
+
+
+def test_transforms():
+    def fn(x):
+        with internals.outside_transforms():
+            assert not torch.ones(1).sin().requires_grad
+        with internals.saved_tensor_hooks_allowed(), saved_tensors_hooks(print, print):
+            assert internals.under_transform()
+        with pytest.raises(RuntimeError, match="saved tensor hooks"), saved_tensors_hooks(print, print):
+            pass
+        return x.sum()
+
+    torch.func.grad(fn)(randn(2))
+    assert not internals.under_transform()
+
+
+def test_modes_can_be_left():
+    calls, x = [], randn(2, 2)
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args)
+
+    with Noting():
+        internals.version(x)
+        with internals.without_function_modes():
+            x.sin()
+    assert list(map(internals.is_version_getter, calls)) == [True]
+    with FlopCounterMode(display=False) as counter, internals.without_dispatch_modes():
+        x @ x
+    assert counter.get_total_flops() == 0
+
+
+@pytest.mark.multiprocess
+def test_a_dispatch_mode_does_not_import_dynamo():
+    code = (
+        "import sys, torch\nfrom fpipe.core.allocations import Allocations\n"
+        "with Allocations() as seen: x = torch.ones(2)\n"
+        "assert seen.bytes() == 8 and 'torch._dynamo' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_profiling():
+    with torch.profiler.profile():
+        assert internals.profiling()
+    assert not internals.profiling()
+
+
+def test_operations_on_lists():
+    totals = [torch.ones(4)]
+    internals.add_each(totals, [torch.ones(4, dtype=torch.bfloat16)])
+    internals.scale_each(totals, 3)
+    assert internals.norm_each(totals, torch.float64)[0] == 12
