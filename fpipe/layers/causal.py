@@ -1,7 +1,8 @@
 """Causal attention over the keys and values of a microbatch and its ancestors, one block of keys at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ Past = tuple[tuple[Tensor, Tensor], ...]  # the keys and values of each ancestor
 
 _CPU_KEYS = 128  # in a block that is partly masked. The CPU's kernel itself skips only whole blocks of 512.
 _DEVICE_KEYS = 1024  # in a block that a window cuts
+_JOINED_KEYS = 1024  # Short ancestors are joined into about this many, for the time of one kernel call.
 
 
 def attention(
@@ -98,7 +100,7 @@ class _Attention(LinearFunction):
     def forward(blocks: list[_Block], scale: float, width: int, q: Tensor, *pairs: Tensor) -> tuple[Tensor, Tensor]:
         out = _zeros(q, width)
         logsumexp = _zeros(q, 1) - math.inf
-        for block, k, v in zip(blocks, pairs[::2], pairs[1::2], strict=True):
+        for block, k, v, _ in _joined(blocks, pairs):
             results = kernels.forward(_fold(block.rows_of(q), len(k)), k, v, *block.masking(q, k), scale)
             block_out, block_logsumexp = (_fold(x, len(q)) for x in results)
             so_far = block.rows_of(logsumexp)
@@ -116,13 +118,27 @@ class _Attention(LinearFunction):
     def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         out, logsumexp, q, *pairs = ctx.saved_tensors
         dq, dpairs = _zeros(q, q.shape[-1]), []
-        for block, k, v in zip(ctx.blocks, pairs[::2], pairs[1::2], strict=True):
+        for block, k, v, sizes in _joined(ctx.blocks, pairs):
             cotangent, queries, *results = (_fold(block.rows_of(x), len(k)) for x in (dout, q, out, logsumexp))
             mask, causal = block.masking(q, k)
             block_dq, dk, dv = kernels.backward(cotangent, (queries, k, v, *results), mask, causal, ctx.scale)
             block.rows_of(dq).add_(_fold(block_dq, len(q)))
-            dpairs += [dk, dv]
+            dpairs += [x for pair in zip(dk.split(sizes, 2), dv.split(sizes, 2), strict=True) for x in pair]
         return None, None, None, dq.to(q.dtype), *dpairs
+
+
+def _joined(blocks: Sequence[_Block], pairs: Sequence[Tensor]) -> Iterator[tuple[_Block, Tensor, Tensor, list[int]]]:
+    """Neighbouring blocks that the same queries see alike, as one: with its keys, its values, and its parts' sizes."""
+
+    def kind(part: tuple[_Block, Tensor, Tensor]) -> tuple[object, ...]:
+        block, k, _ = part
+        return block.queries, block.window, len(k), block.keys.start // _JOINED_KEYS
+
+    for _, run in groupby(zip(blocks, pairs[::2], pairs[1::2], strict=True), kind):
+        members, *tensors = zip(*run, strict=True)
+        k, v = (torch.cat(xs, 2) if xs[1:] else xs[0] for xs in tensors)
+        keys = range(members[0].keys.start, members[-1].keys.stop)
+        yield members[0]._replace(keys=keys), k, v, [len(member.keys) for member in members]
 
 
 def _zeros(q: Tensor, width: int) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 
 from fpipe.packing.prefixes import Branch
 
+_MOST_SHRINKAGE = 4  # of a chain's pieces. Yet shorter ones would slow the kernels down.
+
 
 class Piece(NamedTuple):
     """The tokens from `start` to `stop` of some branches, one in each row. Those that stop earlier are padded."""
@@ -81,6 +83,7 @@ def _bounds(start: int, stop: int, budget: Budget) -> list[int]:
     if stop - start <= budget.max_tokens:
         return [start, stop]
     positions = np.arange(start, stop + 1)
-    costs = budget.cost_up_to(positions) - budget.cost_up_to(start)
+    each = np.diff(budget.cost_up_to(positions))
+    costs = np.append(0, each.clip(max=_MOST_SHRINKAGE * each[0]).cumsum())
     count = math.ceil(costs[-1] / costs[budget.max_tokens])
     return sorted({round(bound) for bound in np.interp(np.linspace(0, costs[-1], count + 1), costs, positions)})

@@ -137,6 +137,10 @@ def test_the_pieces_of_a_long_row_get_shorter_and_cost_alike():
     assert batch.parents == (None, *range(len(lengths) - 1)) and max(batch.work) < 1.02 * min(batch.work)
 
 
+def test_the_pieces_of_a_very_long_row_do_not_become_tiny():
+    assert 100 < min(tokens for _, tokens in shapes(fp.pack(unrelated([50000]), max_tokens=400, width=64))) < 200
+
+
 def test_a_tree_may_be_deeper_than_pythons_stack():
     rows = [
         {"input_ids": np.array([0] * depth + [1, 1]), "labels": np.array([-100] * depth + [-100, 1])}
