@@ -11,9 +11,9 @@ from statistics import fmean
 from timeit import timeit
 
 import fpipe as fp
+from fpipe.programs.forests import Forest
 from fpipe.schedules.cuts import Profile, arrange
 from fpipe.schedules.greedy import Problem
-from fpipe.schedules.steer import steer
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import paper_cases
@@ -38,7 +38,10 @@ def paper():
 def lower_bound(case):
     """The busiest rank's work, and what it must idle before its first I, on the placement where that is least."""
     scale, limit = [1] * case.microbatches, case.memory_limit
-    return min(Problem(costs, ranks, scale, [limit] * len(set(ranks))).bound for costs, ranks in case.placements())
+    return min(
+        Problem(costs, ranks, Forest((None,) * len(scale), tuple(scale)), [limit] * len(set(ranks))).bound
+        for costs, ranks in case.placements()
+    )
 
 
 def best_of_torch(case):
@@ -74,8 +77,9 @@ def scaling():
         times = [0.1, *[1] * (5 * ranks), 4]
         profile = Profile(fp.Costs(*[times] * 5), [0.02] * len(times))
         schedule, sizes = fp.schedules.zbv(ranks, microbatches), Random(0).choices(range(5, 100), k=microbatches)
-        cut = timeit(partial(arrange, profile, ranks, microbatches, 5 * ranks), number=1, timer=time.process_time)
-        step = partial(steer, schedule, fp.Costs.uniform(2 * ranks), sizes)
+        forest = Forest.flat(microbatches)
+        cut = timeit(partial(arrange, profile, ranks, forest, 5 * ranks), number=1, timer=time.process_time)
+        step = partial(fp.schedules.reorder, schedule, schedule.parents, work=sizes)
         steering = timeit(step, number=10, timer=time.process_time) / 10
         print(f"{ranks} ranks, {microbatches} microbatches: the cut {cut:.1f} s, steering {steering * 1e3:.1f} ms")
 

@@ -58,13 +58,10 @@ def unshared(tree: Tree) -> Tree:
 
 
 def split(batch: Tree, count: int) -> list[Tree]:
-    """`count` parts of the batch."""
+    """`count` parts of the batch, or one for each example if it has fewer."""
     rows = _rows(batch, count)
-    if rows < count:
-        raise Error(
-            f"A batch of {rows} examples cannot fill {count} microbatches. Use a schedule with fewer, or pass "
-            f"fp.Microbatches(x.tensor_split({count})), whose parts may be empty."
-        )
+    if not (count := min(count, rows)):
+        return []
     leaves, structure = flatten(batch, lambda x: _is_whole(x) or (_may_hold_examples(x, batch) and len(x) == rows))
     spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
     columns = []

@@ -1,20 +1,24 @@
 """Cuts a batch into microbatches."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpipe.core.cutting import holds_plain_values, keep_mark, split, unshared
+from fpipe.core.cutting import even_bounds, holds_plain_values, keep_mark, split, unshared
 from fpipe.core.pending import on_demand
 from fpipe.core.trees import Structure, Tree, flatten, fresh
 from fpipe.errors import Error
-from fpipe.programs.forests import Parents, checked_parents
+from fpipe.programs.forests import Forest, Parents, along_ancestors, checked_parents, has_parents, whole_trees
 from fpipe.programs.simulate import amounts
 
 Flat = tuple[list[Any], Structure]
+
+EMPTY = "The batch is empty: it has no examples and no microbatches."
 
 
 @dataclass(frozen=True, init=False)
@@ -44,17 +48,49 @@ class Microbatches:
 
 def flat_batch(batch: Tree) -> Flat:
     """The leaves of a batch, cut or not, shared ones too. A column of plain values is one leaf."""
-    return flatten(batch.parts if isinstance(batch, Microbatches) else batch, holds_plain_values)
+    return flatten(vars(batch) if isinstance(batch, Microbatches) else batch, holds_plain_values)
 
 
-def cut(batch: Tree, count: int, device: torch.device | None = None, replicas: int = 1) -> list[Tree]:
-    """The batch as `count` microbatches for each of `replicas`. None of them requires grad.
+def deal(batch: Tree, count: int, device: torch.device | None, replicas: int = 1) -> list[Microbatches]:
+    """The batch of each of `replicas`, cut. `Microbatches` are dealt out in order, in whole trees."""
+    parts = cut(batch, count * replicas, device)
+    parents, work = (batch.parents, batch.work) if isinstance(batch, Microbatches) else ((None,) * len(parts), None)
+    return [
+        Microbatches(
+            parts[start:stop],
+            [parent if parent is None else parent - start for parent in parents[start:stop]],
+            work=work and work[start:stop],
+        )
+        for start, stop in pairwise(whole_trees(parents, even_bounds(len(parts), replicas)))
+    ]
 
-    Their tensors are on `device`, or are `Pending` and go there when they are first read.
+
+def forest_of(batch: Microbatches, *, by_size: bool) -> Forest:
+    """Unless the batch says what its work is, that is taken to be equal or, if `by_size`, to go by size.
+
+    Sizes always count where there are parents. Attention then adds up to half, with the size of the ancestors.
     """
-    count *= replicas
-    if isinstance(batch, Microbatches) and len(batch.parts) != count:
-        raise Error(f"The batch has {len(batch.parts)} microbatches, and {count} are needed.")
+    if batch.work is not None:
+        return Forest(batch.parents, batch.work)
+    if not by_size and not has_parents(batch.parents):
+        return Forest.flat(len(batch.parts))
+    sizes = list(map(_size, batch.parts))
+    past = along_ancestors(batch.parents, sizes)
+    longest = max(map(operator.add, past, sizes), default=0) or 1
+    return Forest(
+        batch.parents, tuple(size * (1 + before / longest / 2) for size, before in zip(sizes, past, strict=True))
+    )
+
+
+def _size(microbatch: Tree) -> int:
+    return max((leaf.numel() for leaf in flatten(microbatch)[0] if isinstance(leaf, Tensor)), default=1)
+
+
+def cut(batch: Tree, count: int, device: torch.device | None = None) -> list[Tree]:
+    """The batch as `count` microbatches, or fewer if it has fewer examples, unless it is cut already.
+
+    None of their tensors requires grad. They are on `device`, or are `Pending` and go there when they are first read.
+    """
     parts = list(batch.parts) if isinstance(batch, Microbatches) else split(batch, count)
     placed: dict[int, Tensor] = {}  # a tensor that many parts hold is copied to the device once
 

@@ -35,13 +35,14 @@ class Packet(NamedTuple):
     """A tree's distinct tensors, and the rest of it.
 
     `form` is None for a lone tensor. `wanted` has the places of the tensors that get cotangents, and `aliased` of those
-    that share memory with another, or did before they travelled.
+    that share memory with another, or did before they travelled. The last `read_only` tensors may not be changed.
     """
 
     tensors: tuple[Tensor, ...]
     form: Form | None = None
     wanted: tuple[int, ...] = ()
     aliased: tuple[int, ...] = ()
+    read_only: int = 0
 
     def tree(self) -> Tree:
         if self.form is None:
@@ -58,7 +59,8 @@ class Packet(NamedTuple):
 
     def copied(self) -> "Packet":
         """For a run that may change its input in place, when the input is needed again."""
-        return self._replace(tensors=tuple(map(strides.copy, self.tensors)))
+        free = len(self.tensors) - self.read_only
+        return self._replace(tensors=(*map(strides.copy, self.tensors[:free]), *self.tensors[free:]))
 
     def detached(self) -> "Packet":
         return Packet(tuple([tensor.detach() for tensor in self.tensors]), self.form, self.wanted, self.aliased)

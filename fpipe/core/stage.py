@@ -15,15 +15,22 @@ Combine = str | Mapping[str, str | None] | None
 class Stage:
     """One step of a model: `fn(params, activation, microbatch) -> activation`.
 
-    `params` is a dotted path into the parameter tree, a pytree of paths, or None; `fn` gets the subtrees in that shape.
-    `state` names parts of the state tree in the same way, and makes the call
-    `fn(params, activation, microbatch, state) -> (activation, state)`.
-    `combine` says how the replicas' states become one after a step: "mean", "sum" (of their changes), "max" or "min",
-    or a dict of these by path in the state. Without a rule, the replicas must end equal.
-    `frozen` lists paths that get no gradient, in addition to the pipeline's.
-    `remat` keeps only the stage's input and runs the forward again for the backward.
-    `jit` overrides the pipeline's setting for this stage.
-    `origin` is set by `from_module`.
+    Args:
+        fn: A pure function. The first stage's activation is None, and the last one returns the loss.
+        params: A dotted path into the parameter tree, a pytree of paths, or None. `fn` gets the subtrees in that shape.
+        state: Names parts of the state tree in the same way. `fn` then takes them as a fourth argument, and returns
+            `(activation, state)`.
+        combine: How the replicas' states become one after a step: "mean", "sum" (of their changes), "max" or "min", or
+            a dict of these by path in the state. Without a rule, the replicas must end equal.
+        carry: Whether `fn` takes one more argument, last, and returns one more value, last. It gets what it returned
+            for the microbatch's parent, or None. That is a pytree, which stays on its rank and is differentiated.
+        frozen: Paths that get no gradient, in addition to the pipeline's.
+        remat: Whether to hold only the stage's input, and run the forward again for the backward.
+        jit: Overrides the pipeline's setting for this stage.
+        origin: Set by `from_module`.
+
+    >>> Stage(lambda weight, h, batch: h @ weight, "blocks.0").params
+    'blocks.0'
     """
 
     fn: Callable[..., Any]
@@ -31,6 +38,7 @@ class Stage:
     _: KW_ONLY
     state: Any = None
     combine: Combine = None
+    carry: bool = False
     frozen: Sequence[str] = ()
     remat: bool = False
     jit: bool | str | None = None

@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 
 from fpipe.core import strides
 from fpipe.core.packets import Packet
-from fpipe.core.trees import fresh
 from fpipe.jit.graph import TensorLayout, each
 from fpipe.jit.signatures import Settings, settings
 from fpipe.jit.transcripts import Known, Made, Several, Transcript

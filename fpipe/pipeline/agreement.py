@@ -48,6 +48,6 @@ def describe_stages(stages: Sequence[Stage]) -> str:
             fn = fn.func
         code = getattr(fn, "__code__", None)
         source = code and (code.co_firstlineno, code.co_names)
-        return stage.name, source, bound, stage.params, stage.state, stage.combine
+        return stage.name, source, bound, stage.params, stage.state, stage.combine, stage.carry
 
     return f"{len(stages)} stages, {digest(list(map(identity, stages)))}"

@@ -63,6 +63,11 @@ def check_named(layout: TreeLayout, leaves: Sequence[Any], stages: Sequence[Stag
         raise Error(f"No stage names the parameter {listed}. Name it or remove it.{nearest(orphans[0], named)}")
 
 
+def check_state_given(stages: Sequence[Stage], state: Any) -> None:
+    if state is None and (stateful := [number for number, stage in enumerate(stages) if stage.state is not None]):
+        raise Error(f"Stage {stateful[0]} has state. Pass state=..., and go on with the state that comes back.")
+
+
 def check_distinct(layout: TreeLayout, leaves: Sequence[Any]) -> None:
     """Two paths are two leaves. On two ranks, they would not stay tied. Frozen ones stay equal anyway."""
     places: dict[Any, int] = {}

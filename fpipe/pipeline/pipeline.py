@@ -38,7 +38,8 @@ class Pipeline:
 
     Args:
         stages: The model, as `Stage`s in order.
-        schedule: What each rank does, and when. Its own stages are called slots here.
+        schedule: What each rank does, and when. Its own stages are called slots here. A batch with another number of
+            microbatches, or with other parents, gets an order with the same placement, backwards and memory.
         world: The ranks, from `fp.connect` or `fp.local`.
         frozen: Paths of parameters that get no gradient.
         sharded: Whether to spread the parameters over the data-parallel replicas, FSDP-style.
@@ -146,9 +147,9 @@ class Pipeline:
 
     def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
         """Run `value_and_grad` on these arguments, and return when each compute of each rank ran, in seconds."""
-        recorder = self._step(MethodCall("record", key), params, batch, state).recorder
-        assert recorder is not None
-        return recorder.timeline(self.world)
+        timeline = self._step(MethodCall("record", key), params, batch, state).timeline
+        assert timeline is not None
+        return timeline()
 
     def shard(self, tree: Tree) -> Tree:
         """This rank's part of `tree`, on the world's device. It is the whole parameters, or contains trees like them.

@@ -10,6 +10,7 @@ import torch
 
 from fpipe.programs.actions import Action
 from fpipe.programs.charts import Span
+from fpipe.programs.forests import Parents
 from fpipe.programs.timeline import Timeline
 from fpipe.runtime.grid import Member
 from fpipe.worlds.world import World
@@ -32,14 +33,14 @@ class ActionTimer:
         if not member.replica and not member.tp_rank:
             self._marks[member.rank].append((action, start, self._now()))
 
-    def timeline(self, world: World) -> Timeline:
+    def timeline(self, world: World, parents: Parents) -> Timeline:
         """The first replica's step, in seconds."""
         own = {
             rank: [Span(action, self._seconds(start), self._seconds(end)) for action, start, end in marks]
             for rank, marks in self._marks.items()
         }
         rows = {rank: row for part in world.exchange(own, "record") for rank, row in part.items()}
-        return Timeline([rows.get(rank, []) for rank in range(world.size)])
+        return Timeline([rows.get(rank, []) for rank in range(world.size)], parents=parents)
 
     def _now(self) -> Any:
         if self._device.type != "cuda":

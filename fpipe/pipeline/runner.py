@@ -1,7 +1,7 @@
 """Takes a step from the caller's trees to the ranks of a world, and back."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from torch import Tensor
 from fpipe.core import keys
 from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
-from fpipe.core.leaves import Elsewhere, Shard, data_of, differentiable, local_of, with_local
-from fpipe.core.microbatches import Microbatches, cut, flat_batch
+from fpipe.core.leaves import Elsewhere, data_of, differentiable, local_of, with_local
+from fpipe.core.microbatches import Microbatches, deal, flat_batch, forest_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
@@ -21,22 +21,28 @@ from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
 from fpipe.pipeline.fields import check_fields
-from fpipe.pipeline.layout import check_copies, check_held, check_named, check_tensors, resolve, sample_copies
+from fpipe.pipeline.layout import (
+    check_copies,
+    check_held,
+    check_named,
+    check_state_given,
+    check_tensors,
+    resolve,
+    sample_copies,
+)
+from fpipe.pipeline.programs import Forests, Programs
 from fpipe.pipeline.recording import ActionTimer
-from fpipe.programs.lower import lower
+from fpipe.programs.forests import Forest
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
+from fpipe.programs.timeline import Timeline
 from fpipe.runtime.engines import Engines
 from fpipe.runtime.layout import TreeLayout
 from fpipe.runtime.loop import Outcome, interpret
-from fpipe.runtime.program import Assignment, Program
+from fpipe.runtime.program import Assignment
 from fpipe.runtime.seeds import Start
 from fpipe.runtime.step import Inputs, StepContext
-from fpipe.runtime.weights import shard_of
-from fpipe.schedules.steer import steer
 from fpipe.worlds.world import World
-
-_MOST_PROGRAMS = 8  # kept for different trees
 
 
 class MethodCall(NamedTuple):
@@ -53,7 +59,7 @@ class _Opening(NamedTuple):
     """What a process tells the others as a step begins."""
 
     key: int
-    sizes: Sequence[int]  # of its microbatches
+    forests: Mapping[int, Forest]  # of the replicas whose batch it has
     copies: Mapping[tuple[int, int], list[Any]]  # samples of the leaves that others hold too
     flag: bool
     sampled: bool  # whether its checksum of the batch left out values
@@ -61,19 +67,11 @@ class _Opening(NamedTuple):
     guesses: set[str]  # the paths of sequences in its batch that were taken for fields, and are not checked yet
 
 
-class _Signature(NamedTuple):
-    """What the programs of a step depend on."""
-
-    params: Structure
-    state: Structure
-    trained: frozenset[int] | None  # None if there is no backward
-
-
 class Result(NamedTuple):
     value: Tree
     grads: Tree
     state: Tree
-    recorder: ActionTimer | None
+    timeline: Callable[[], Timeline] | None  # a call of its own, if the step was recorded
     flagged: bool  # whether any process passed `flag`
     nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
@@ -93,10 +91,8 @@ class Runner:
         costs: Costs | None,
     ) -> None:
         self._stages, self._engines = with_jit(stages, jit), Engines()
-        self._slots, self._schedule, self._world, self._costs = slots, schedule, world, costs
-        self._stateful = [number for number, stage in enumerate(stages) if stage.state is not None]
+        self._schedule, self._world, self._has_costs = schedule, world, costs is not None
         self._ranks = frozenset(member.rank for member in world.members)
-        self._alone = world.processes == 1  # then this process runs every rank of every replica
         # Whether to learn the loss's counts before a backward. A user's action must see gradients at their true scale.
         self._count_first = bool(schedule.kinds)
         self.sharded = sharded and world.replicas > 1
@@ -104,7 +100,9 @@ class Runner:
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
         self._checked_batches: set[Structure] = set()
-        self._programs: dict[_Signature, list[Program]] = {}
+        fixed = self._stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
+        self._assignment = lru_cache(8)(partial(Assignment, *fixed))
+        self._programs = Programs(schedule, costs, world.members)
         counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
         self.facts = {
             "schedule": f"{counts}, {digest((schedule.to_csv(), costs, [kind.needs for kind in schedule.kinds]))}",
@@ -123,28 +121,31 @@ class Runner:
         world, train = self._world, call.name != "apply"
         with world.guard(), torch.inference_mode(False), torch.no_grad():
             leaves, structure, layout = self.parameters(params)
-            check_held(layout, leaves, self._ranks, sharded=self.sharded and not self._alone, exactly=train)
+            check_held(layout, leaves, self._ranks, sharded=self.sharded and world.processes > 1, exactly=train)
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
             kept, state_structure, state_layout = self._state(state, device)
-            microbatches = cut(batch, self._schedule.microbatches, device, world.replicas if self._alone else 1)
-            inputs, start = Inputs(leaves, microbatches, kept), start_from(call.count, call.loss_scale)
-            said = self._agree(call, start, inputs, batch, (layout, state_layout), device)
+            count = self._schedule.microbatches * len(world.own_replicas)
+            batches = deal(batch, self._schedule.microbatches, device, len(world.own_replicas))
+            start = start_from(call.count, call.loss_scale)
+            said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
             trained = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
-            recorder = ActionTimer(device) if call.name == "record" else None
-            context = StepContext(None, trained if train else None, said[0].key, device, (), self._engines, recorder)
-            sizes = [size for theirs in said for size in theirs.sizes]
-            attempt = partial(self._attempt, _Signature(structure, state_structure, trained), sizes, context, inputs)
-            outcomes: Sequence[Outcome]
+            timer = ActionTimer(device) if call.name == "record" else None
+            context = StepContext(None, trained if train else None, said[0].key, device, (), self._engines, timer)
+            inputs = {
+                replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept)
+                for replica, own in zip(world.own_replicas, batches, strict=True)
+            }
+            attempt = partial(self._attempt, (layout, state_layout), forests, context, inputs)
+            grads = None
             if train:
                 outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
                 self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
             else:
                 outcomes = attempt(None)
             if any(theirs.sampled for theirs in said):
-                check_what_was_read(world, microbatches)
+                check_what_was_read(world, batches[0].parts)
 
-            grads = None
             if train:
                 flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
                 flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=call.name == "loss")
@@ -154,10 +155,11 @@ class Runner:
             new = state_structure.unflatten(
                 [changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held]
             )
+            timeline = partial(timer.timeline, world, forests.by_replica[0].parents) if timer else None
             flagged = any(theirs.flag for theirs in said)
-            result = Result(outcomes[0].metrics.result(), grads, new, recorder, flagged, outcomes[0].nonlinear)
+            result = Result(outcomes[0].metrics.result(), grads, new, timeline, flagged, outcomes[0].nonlinear)
         if guesses := {path for theirs in said for path in theirs.guesses}:
-            check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, len(microbatches), guesses)
+            check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
             self._checked_batches.add(flat_batch(batch)[1])
         return result
 
@@ -169,102 +171,65 @@ class Runner:
         self,
         call: MethodCall,
         start: Start,
-        inputs: Inputs,
+        leaves: Sequence[Any],
         batch: Tree,
+        batches: Sequence[Microbatches],
         layouts: tuple[TreeLayout, TreeLayout],
         device: torch.device,
-    ) -> list[_Opening]:
+    ) -> tuple[list[_Opening], Forests]:
         """Raise unless all processes mean the same step, and return what each brings to it."""
-        key, (layout, state_layout) = _integer(call.key), layouts
+        world, key, (layout, state_layout) = self._world, _integer(call.key), layouts
         facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
         facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
-        sampled = not self._alone and is_costly(batch, device)
-        if not self._alone:
+        sampled, copies = False, {}
+        if world.processes > 1:
+            sampled, copies = is_costly(batch, device), sample_copies(layout, leaves, world.replicas)
             facts["batch"] = describe_batch(batch, sampled=sampled)
+        forests = [forest_of(own, by_size=self._has_costs) for own in batches]
         own = _Opening(
             key=keys.fresh_key() if key is None else key,
-            sizes=list(map(size_of, inputs.microbatches)) if self._costs else [],
-            copies={} if self._alone else sample_copies(layout, inputs.params, self._world.replicas),
+            forests=dict(zip(world.own_replicas, forests, strict=True)),
+            copies=copies,
             flag=call.flag,
             sampled=sampled,
             count_first=self._count_first,
-            guesses=self._guesses(batch, len(inputs.microbatches)),
+            guesses=self._guesses(batch, sum(len(own.parts) for own in batches)),
         )
-        said: list[_Opening] = agree(self._world, call.name, self.facts | facts, own, layout.paths)
+        said: list[_Opening] = agree(world, call.name, self.facts | facts, own, layout.paths)
         check_copies(layout, [theirs.copies for theirs in said])
-        self._world.commit()
-        return said
+        agreed = self._programs.forests([theirs.forests for theirs in said])
+        world.commit()
+        return said, agreed
 
     def _attempt(
-        self, signature: _Signature, sizes: Sequence[int], context: StepContext, inputs: Inputs, start: Start | None
+        self,
+        layouts: tuple[TreeLayout, TreeLayout],
+        forests: Forests,
+        context: StepContext,
+        inputs: Mapping[int, Inputs],
+        start: Start | None,
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
-        programs = self._programs_for(signature if start else signature._replace(trained=None), sizes)
-        while (outcomes := self._run(programs, context._replace(start=start), inputs))[0].again:
+        programs = self._programs.get(self._assignment(*layouts, start and context.trained), forests)
+        while True:
+            if isinstance(context.timer, ActionTimer):
+                context.timer.restart()
+            with keys.borrowed(context.device) as generators:
+                context = context._replace(start=start, generators=generators)
+                try:
+                    outcomes = self._world.run([interpret(p, context, inputs[p.me.replica]) for p in programs])
+                finally:
+                    torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
+            if not outcomes[0].again:
+                return outcomes
             del outcomes
-        return outcomes
-
-    def _run(self, programs: Sequence[Program], context: StepContext, inputs: Inputs) -> Sequence[Outcome]:
-        if isinstance(context.timer, ActionTimer):
-            context.timer.restart()
-        with keys.borrowed(context.device) as generators:
-            context = context._replace(generators=generators)
-            try:
-                return self._world.run([interpret(p, context, self._share_of(inputs, p.me.replica)) for p in programs])
-            finally:
-                torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
-
-    def _programs_for(self, signature: _Signature, sizes: Sequence[int]) -> list[Program]:
-        """One for each of this process's ranks. Microbatches of different sizes steer the order, if there are costs."""
-        count = self._schedule.microbatches
-        totals = tuple(sum(sizes[microbatch::count]) for microbatch in range(count))
-        if self._costs is not None and signature.trained is not None and len(set(totals)) > 1:
-            return self._lowered(
-                signature, *steer(self._schedule, self._costs, totals, keep_order=bool(self._stateful))
-            )
-        if signature not in self._programs:
-            if len(self._programs) == _MOST_PROGRAMS:
-                self._programs.clear()
-            self._programs[signature] = self._lowered(signature, self._schedule, None)
-        return self._programs[signature]
-
-    def _lowered(self, signature: _Signature, schedule: Schedule, scale: Sequence[float] | None) -> list[Program]:
-        forward_only = signature.trained is None
-        # REDUCE_GRAD also marks where a slot's sums are finished, so a single replica has it too.
-        rows = lower(
-            schedule, costs=self._costs, scale=scale, forward_only=forward_only, replicated=True, sharded=self.sharded
-        )
-        assignment = Assignment(
-            stages=self._stages,
-            slots=self._slots,
-            placement=schedule.placement,
-            kinds=schedule.graph.kinds,
-            grid=self._world.grid,
-            sharded=self.sharded,
-            params=self.layout("params", signature.params),
-            state=self.layout("state", signature.state),
-            trained=signature.trained or frozenset(),
-        )
-        return [Program(assignment, me, rows[me.rank]) for me in self._world.members]
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, TreeLayout]:
-        if self._stateful and state is None:
-            raise Error(
-                f"Stage {self._stateful[0]} has state. Pass state=..., and go on with the state that comes back."
-            )
+        check_state_given(self._stages, state)
         leaves, structure = flatten(state)
         layout = self.layout("state", structure)
         check_held(layout, leaves, self._ranks, sharded=False, exactly=False)
         return [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, layout
-
-    def _share_of(self, inputs: Inputs, replica: int) -> Inputs:
-        """What a process of this replica would have been given."""
-        if not self._alone:
-            return inputs
-        leaves, count = inputs.params, self._schedule.microbatches
-        if self.sharded:
-            leaves = [shard_of(x, replica, self._world.replicas) if isinstance(x, Tensor) else x for x in leaves]
-        return Inputs(leaves, inputs.microbatches[replica * count : (replica + 1) * count], inputs.state)
 
     def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome], *, scaled: bool) -> list[Any]:
         """Each like its leaf. After a `scaled` backward, float16 would lose what the scale has saved."""
@@ -274,8 +239,8 @@ class Runner:
         grads: list[Any] = [leaf if type(leaf) is Elsewhere else None for leaf in leaves]
         for index, grad in by_replica[self._world.replica].items():
             leaf = leaves[index]
-            if self.sharded and type(leaf) is not Shard:
-                grad = torch.cat([parts[index] for parts in by_replica.values()]).view(leaf.shape)
+            if self.sharded:
+                grad = self._world.joined([shares[index] for shares in by_replica.values()], leaf)
             like = leaf if type(leaf) is Tensor else local_of(leaf)
             dtype = grad.dtype if scaled and like.dtype is torch.float16 else like.dtype
             if grad.dtype is not dtype or grad.stride() != like.stride():
@@ -294,7 +259,3 @@ def _integer(key: Any) -> int | None:
         return None if key is None else operator.index(key)
     except TypeError:
         raise Error(f"`key` must be an integer, such as the step's number, not {key!r}.") from None
-
-
-def size_of(microbatch: Tree) -> int:
-    return max((leaf.numel() for leaf in flatten(microbatch)[0] if isinstance(leaf, Tensor)), default=1)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fpipe.core import dtensors, keys
 from fpipe.core.allocations import Allocations
+from fpipe.core.carries import Carries
 from fpipe.core.leaves import Shard, data_of, differentiable, with_data
 from fpipe.core.packets import Packet, pack
 from fpipe.core.stage import Stage
@@ -25,7 +26,8 @@ from fpipe.runtime.effects import Close, Effects, Open, Recv, Send, Wait
 from fpipe.runtime.engines import Engines
 from fpipe.runtime.grid import Grid, Member
 from fpipe.runtime.layout import TreeLayout
-from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Segment, States
+from fpipe.runtime.step import bind
+from fpipe.vjp.segments import Backward, MicrobatchContext, Segment, States
 from fpipe.vjp.sums import GradAccumulator
 
 PROBE_BYTES = 4 << 20
@@ -37,7 +39,10 @@ Run = Callable[[GradAccumulator, Callable[[], float]], list[float]]
 
 @dataclass(frozen=True)
 class MeasuredModel:
-    """The stages, with the flat parameters and state that they pick from."""
+    """The stages, with the flat parameters and state that they pick from.
+
+    A `path` has the microbatch to measure, after its ancestors.
+    """
 
     stages: Sequence[Stage]
     layout: TreeLayout
@@ -49,7 +54,7 @@ class MeasuredModel:
     def trains(self, index: int) -> bool:
         return index not in self.layout.frozen and differentiable(self.leaves[index])
 
-    def times(self, batch: Tree, microbatches: int) -> list[list[float]]:
+    def times(self, path: Sequence[Tree], microbatches: int) -> list[list[float]]:
         """For each stage: the seconds of F, I and W, and the bytes of its output.
 
         W includes its share of what a step does once, which is to make the gradient sums.
@@ -63,9 +68,9 @@ class MeasuredModel:
             once = max(0, first[3] - first[1] - i - w)
             return [f, i, w + once / microbatches, sum(dtensors.local(tensor).nbytes for tensor in y.tensors)]
 
-        return list(self._walk(batch, measure))
+        return list(self._walk(path, measure))
 
-    def memory(self, batch: Tree) -> list[list[float]]:
+    def memory(self, path: Sequence[Tree]) -> list[list[float]]:
         """For each stage: the bytes that it holds after F and after I."""
 
         def measure(run: Run, trained: Sequence[Tensor], y: Packet) -> list[float]:
@@ -77,25 +82,29 @@ class MeasuredModel:
 
         # Inductor and CUDA graphs allocate out of sight, but hold what the plain trace holds.
         plain = [replace(stage, jit=bool(stage.jit)) for stage in self.stages]
-        return list((self if plain == list(self.stages) else replace(self, stages=plain))._walk(batch, measure))
+        return list((self if plain == list(self.stages) else replace(self, stages=plain))._walk(path, measure))
 
-    def _walk(self, batch: Tree, measure: Callable[..., list[float]]) -> Iterator[list[float]]:
-        context = MicrobatchContext(batch, Backward.SPLIT, keys.generators(self.device), (0, 0, 0))
-        x = pack(None)
-        for number, stage in enumerate(self.stages):
+    def _walk(self, path: Sequence[Tree], measure: Callable[..., list[float]]) -> Iterator[list[float]]:
+        # Under jit a step's first microbatch runs eagerly, so this stands for another one.
+        contexts = [MicrobatchContext(part, Backward.SPLIT, keys.generators(self.device), (0, 0, 1)) for part in path]
+        inputs = [pack(None)] * len(path)
+        trained = set(filter(self.trains, range(len(self.leaves))))
+        for number in range(len(self.stages)):
             reads, keeps = self.layout.selections[number], self.state_layout.selections[number]
             leaves = {index: real(self.leaves[index], self.device) for index in reads.used}
-            trained = tuple(leaf.requires_grad_() for index, leaf in leaves.items() if self.trains(index))
             states = {number: keeps.take({index: real(self.state[index], self.device) for index in keeps.used})}
-            is_last = number == len(self.stages) - 1
-            bound = Bound(number, stage, reads.take(leaves), trained, is_last, is_last=is_last)
-            segment = self._engines.segment([bound])
-            # Under jit a step's first microbatch runs eagerly, so another one is measured.
-            y = segment(x.copied(), context._replace(stream=(0, 0, 1)), dict(states))[0]
-            run = partial(_run, segment, x, context, states, y)
+            bound = bind(self.stages, self.layout, number, leaves, trained)
+            for leaf in bound.trained:
+                leaf.requires_grad_()
+            segment, x, carries = self._engines.segment([bound]), inputs[-1], Carries({}, {})
+            for index, context in enumerate(contexts):
+                carries = Carries(carries.own or {}, {})
+                context = context._replace(carries=carries if len(path) > 1 else None)
+                inputs[index] = segment(inputs[index].copied(), context, dict(states))[0]
+            run = partial(_run, segment, x, context._replace(stream=(0, 0, 0)), states, inputs[-1])
             run(GradAccumulator(), float)  # to warm up
-            yield measure(run, trained, x := y)
-            del leaves, trained, states, bound, segment, run
+            yield measure(run, bound.trained, inputs[-1])
+            del leaves, states, bound, segment, run, context, carries
             torch.clear_autocast_cache()
 
     @cached_property

@@ -12,17 +12,18 @@ from torch import Tensor
 
 from fpipe.core import dtensors, keys
 from fpipe.core.leaves import Elsewhere, Shard
-from fpipe.core.microbatches import cut
+from fpipe.core.microbatches import EMPTY, Microbatches, deal, forest_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
-from fpipe.pipeline.runner import size_of, with_jit
+from fpipe.pipeline.runner import with_jit
 from fpipe.planner.measure import PROBE_BYTES, MeasuredModel, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
 from fpipe.programs.actions import F
+from fpipe.programs.forests import Forest
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
@@ -38,7 +39,7 @@ def plan(
     batch: Tree,
     world: World,
     *,
-    microbatches: int,
+    microbatches: int | None = None,
     memory_limit: float | None = None,
     state: Tree = None,
     frozen: Sequence[str] = (),
@@ -47,52 +48,79 @@ def plan(
 ) -> PlannedPipeline:
     """The fastest pipeline found for batches like `batch`. Its `.plan` can be printed and saved.
 
-    `params` and `state` are whole trees, which may be on the meta device. `memory_limit` is the bytes of activations
-    that a rank may hold: by default, what 1F1B holds on an even cut. All ranks call this, and get the same plan.
+    All ranks call this, and get the same plan.
+
+    Args:
+        stages: The model, as `Stage`s in order. Cut it finely, and the plan joins them.
+        params: The whole parameter tree, which may be on the meta device.
+        batch: A typical batch. The plan is made for its parents, if it has any.
+        world: The ranks, from `fp.connect` or `fp.local`.
+        microbatches: How many to cut a batch into. `Microbatches` need no number.
+        memory_limit: The bytes of activations that a rank may hold. By default, what 1F1B holds on an even cut.
+        state: The whole state tree, if stages have state.
+        frozen: As for `Pipeline`.
+        sharded: As for `Pipeline`.
+        jit: As for `Pipeline`.
     """
+    if microbatches is None and not isinstance(batch, Microbatches):
+        raise Error("plan() needs microbatches=, the number to cut a batch into.")
     options: dict[str, Any] = {"frozen": frozen, "sharded": sharded, "jit": jit}
-    even = Pipeline(stages, one_f_one_b(getattr(world, "size", 1), microbatches), world, **options)
+    ranks = getattr(world, "size", 1)
+    even = Pipeline(stages, one_f_one_b(ranks, ranks if microbatches is None else microbatches), world, **options)
     with world.guard(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         limit = memory_limit if memory_limit in (None, inf) else amounts("memory_limit", [memory_limit])[0]
         model = _model(even, params, state, frozen, jit)
         stack.enter_context(keys.borrowed(model.device))
-        parts = cut(batch, microbatches, model.device, world.replicas if world.processes == 1 else 1)
+        own = max(deal(batch, microbatches or 1, model.device, len(world.own_replicas)), key=lambda x: len(x.parts))
+        if not own.parts:
+            raise Error(EMPTY)
         facts = {"stages": describe_stages(stages), "parameters": model.layout.description}
         facts["options"] = f"microbatches={microbatches}, memory_limit={limit}, sharded={sharded}"
-        sizes = [size for theirs in agree(world, "plan", facts, list(map(size_of, parts))) for size in theirs]
+        own_work = forest_of(own, by_size=True).work
+        forest = max(agree(world, "plan", facts, Forest(own.parents, own_work)), key=lambda x: sum(x.work))
         # Time goes by the average microbatch, and memory by the largest.
-        typical = min(parts, key=lambda part: abs(size_of(part) - fmean(sizes)))
-        factor = fmean(sizes) / size_of(typical) if size_of(typical) else 1
+        mean, forest, count = fmean(forest.work), forest.relative(), len(forest.work)
+        typical = min(range(len(own_work)), key=lambda m: abs(own_work[m] - mean))
+        largest = max(range(len(own_work)), key=own_work.__getitem__)
+        factor = mean / own_work[typical] if own_work[typical] else 1
 
-        rows = [[value * factor for value in row] for row in model.times(typical, microbatches)]
+        rows = [[value * factor for value in row] for row in model.times(_path(own, typical), count)]
         f, i, w, output_bytes = _pooled(world, rows, median)
-        after_f, after_i = _pooled(world, model.memory(max(parts, key=size_of)), max)
+        after_f, after_i = _pooled(world, model.memory(_path(own, largest)), max)
         profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
+        all_largest = forest._replace(work=(1,) * count)
         if limit is None:
-            plain = Partition((0, *even.cuts, len(stages)), even.schedule.placement)
-            limit = max(simulate(even.schedule, profile.costs(plain)).peak_memory)
-        layout = arrange(profile, world.size, microbatches, limit)
-        totals = [sum(sizes[microbatch::microbatches]) for microbatch in range(microbatches)]
+            costs = profile.costs(Partition((0, *even.cuts, len(stages)), even.schedule.placement))
+            limit = max(simulate(steer(even.schedule, costs, all_largest, keep_order=True), costs).peak_memory)
+        layout = arrange(profile, world.size, all_largest, limit)
 
         def simulated(schedule: Schedule, costs: Costs) -> float:
-            stateful = any(stage.state is not None for stage in stages)
-            order, scale = steer(schedule, costs, totals, keep_order=stateful)
-            return simulate(order if len(set(totals)) > 1 else schedule, costs, scale=scale).makespan
+            order = steer(schedule, costs, forest, keep_order=any(stage.state is not None for stage in stages))
+            return simulate(order, costs, scale=forest.work).makespan
 
         costs, rest = profile.costs(layout), profile.after(layout)
-        schedule = search(costs, layout.placement, microbatches, limit)
+        schedule = search(costs, layout.placement, count, limit, parents=forest.parents)
         world.exchange(None, "the search of plan")
     if len(world.members) == 1:  # Otherwise this process would hold the parameters of every rank.
         # In a step, stages share overheads and compete for caches and the allocator, so correct their times.
         draft = Pipeline(stages, schedule, world, cuts=layout.bounds[1:-1], costs=costs, **options)
         seconds, timeline = rehearse(draft, params, batch, state, model.device)
-        costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, microbatches))
+        costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, count))
         rest = seconds - simulated(schedule, costs)
-        again = search(costs, layout.placement, microbatches, limit)
+        again = search(costs, layout.placement, count, limit, parents=forest.parents)
         schedule = min(schedule, again, key=lambda order: simulated(order, costs))
     found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, simulated(schedule, costs) + rest)
     first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
     return first.pipeline(stages, world, **options)
+
+
+def _path(batch: Microbatches, microbatch: int | None) -> list[Tree]:
+    """A microbatch, after its ancestors."""
+    parts = []
+    while microbatch is not None:
+        parts.append(batch.parts[microbatch])
+        microbatch = batch.parents[microbatch]
+    return parts[::-1]
 
 
 def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int) -> list[list[float]]:
@@ -108,8 +136,7 @@ def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int
 def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> MeasuredModel:
     """Each stage stands for a rank here, so that a leaf's holders are the stages that read it."""
     stages, world = pipe.stages, pipe.world
-    if state is None and (stateful := [n for n, stage in enumerate(stages) if stage.state is not None]):
-        raise Error(f"Stage {stateful[0]} has state. Pass state=...")
+    layouts.check_state_given(stages, state)
     (leaves, structure), (kept, state_structure) = flatten(params), flatten(state)
     layout = layouts.resolve(stages, range(len(stages)), frozen, "params", structure)
     state_layout = layouts.resolve(stages, range(len(stages)), frozen, "state", state_structure)

@@ -15,7 +15,7 @@ _FILLS: Mapping[str, tuple[str, str]] = {
 }
 _OWN_FILLS = "#d9d9d9", "#555555"  # for the user's kinds
 MARKS: Mapping[str, str] = {Kind.UNSHARD: "U", Kind.RESHARD: "R", Kind.REDUCE_GRAD: "G"}
-_LEFT, _ROW = 56, 22  # Pixels.
+_LEFT, _ROW, _ARC = 56, 22, 14  # Pixels.
 
 
 class Span(NamedTuple):
@@ -27,15 +27,20 @@ class Span(NamedTuple):
 class Chart(NamedTuple):
     caption: str
     rows: Sequence[Sequence[Span]]  # from time 0
+    parents: Mapping[int, int]  # of the microbatches that have one
 
 
 def svg(charts: Sequence[Chart], width: int) -> str:
-    """A bar per compute, with its microbatch. Below a row, grey marks are transfers and letters are collectives."""
+    """A bar per compute, with its microbatch. Below a row, grey marks are transfers and letters are collectives.
+
+    Arcs join parents to their children.
+    """
     scale = (width - _LEFT - 24) / extent(charts)[0]
     parts, y = [], 6
-    for caption, rows in charts:
+    for caption, rows, parents in charts:
         parts.append(_text(6, y + 14, caption, 'font-size="13"'))
-        y += _ROW
+        y += _ROW + _ARC * bool(parents)
+        parts += _arcs(rows[0], parents, y, scale)
         for rank, row in enumerate(rows):
             parts += [_text(6, y + 15, f"rank {rank}"), *_svg_row(row, y, scale)]
             y += _ROW + (2 if all(span.action.is_compute for span in row) else 18)
@@ -82,6 +87,19 @@ def _svg_row(row: Sequence[Span], y: int, scale: float) -> Iterator[str]:
         if action.kind in COLLECTIVES:
             mark = max(x - 3, mark + 8)
             yield _text(mark, y + _ROW + 14, MARKS[action.kind], 'font-size="10" fill="#c22"')
+
+
+def _arcs(row: Sequence[Span], parents: Mapping[int, int], y: int, scale: float) -> Iterator[str]:
+    """Above the row, a line from each parent's first forward to each child's."""
+    middles = {a.microbatch: _LEFT + (start + end) / 2 * scale for a, start, end in reversed(row) if a.kind is F}
+    for child, parent in parents.items():
+        if child in middles and parent in middles:
+            left, right = middles[parent], middles[child]
+            top = y - min(2 * _ARC, 8 + (right - left) / 6)
+            yield (
+                f'<path d="M{left:.1f} {y} Q{(left + right) / 2:.1f} {top:.1f} {right:.1f} {y}" fill="none" '
+                f'stroke="#333"><title>{parent} is the parent of {child}</title></path>'
+            )
 
 
 def _legend(x: int, y: int, fills: Sequence[str], name: str) -> list[str]:

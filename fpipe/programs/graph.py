@@ -5,7 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain, islice, product
 
 from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, Rows, ScheduleError, W, check_size
-from fpipe.programs.kinds import BACKWARD, FLOW_OF_NAME, FLOW_OF_TRANSFER, FLOWS, ActionKind, Flow, Value, value_of
+from fpipe.programs.forests import checked_parents
+from fpipe.programs.kinds import (
+    BACKWARD,
+    CARRY,
+    FLOW_OF_NAME,
+    FLOW_OF_TRANSFER,
+    FLOWS,
+    INPUT_GRAD,
+    PAST,
+    ActionKind,
+    Flow,
+    Value,
+    value_of,
+)
 
 MAX_FAULTS = 30
 
@@ -27,7 +40,9 @@ class Graph:
     another rank, `source[number]`, for the simulator to wait for. `flow[number]` is what comes from there.
     """
 
-    def __init__(self, rows: Rows, kinds: Mapping[str, ActionKind]) -> None:
+    def __init__(
+        self, rows: Rows, kinds: Mapping[str, ActionKind], parents: Iterable[int | None] | None = None
+    ) -> None:
         self.kinds = kinds
         self.actions = list(chain.from_iterable(rows))
         self.rank = [rank for rank, row in enumerate(rows) for _ in row]
@@ -41,10 +56,11 @@ class Graph:
         self.stages = 1 + max((action.stage for action in self.actions), default=0)
         self.microbatches = 1 + max((action.microbatch or 0 for action in self.actions), default=0)
         check_size(self.stages, self.microbatches)
+        self.parents = checked_parents(parents, self.microbatches)
         self.home = {a.stage: rank for a, rank in zip(self.actions, self.rank, strict=True) if a.kind is F}
         self._writers = _kinds_by_value(kinds, "writes")
         self._users = _kinds_by_value(kinds, "uses_up")
-        checks = [self._misplaced(), self._missing(), self._link()]
+        checks = [self._misplaced(), self._missing(), self._link(), self._before_their_turn()]
         if self.has_transfers:
             checks.append(self._unmatched())
         if present & COLLECTIVES:
@@ -111,7 +127,7 @@ class Graph:
         return self.crosses(stage, other) and not (self.forward_only and flow is BACKWARD)
 
     def _link(self) -> Iterator[str]:
-        needs = {name: kind.needs for name, kind in self.kinds.items()}
+        needs = {name: [need for need in kind.needs if need != PAST] for name, kind in self.kinds.items()}
         for n, action in enumerate(self.actions):
             if flow := FLOW_OF_TRANSFER.get(action.kind):
                 yield from self._link_transfer(n, flow)
@@ -150,6 +166,18 @@ class Graph:
         yield from filter(None, [self._order(other, n) for other in needed])
         if self.source[n] is not None:
             self.flow[n] = flow
+
+    def _before_their_turn(self) -> Iterator[str]:
+        """A child reads its parent's carry, and the parent's backward needs the gradient of that."""
+        children = [(child, parent) for child, parent in enumerate(self.parents) if parent is not None]
+        for stage, (child, parent) in product(range(self.stages), children):
+            for name, first, second in (CARRY, parent, child), (INPUT_GRAD, child, parent):
+                needed, n = self.writer((name, stage, first)), self.writer((name, stage, second))
+                if needed is not None and n is not None and needed > n:
+                    yield (
+                        f"{self.describe(n)} stands before {self.describe(needed)}, which it needs: microbatch "
+                        f"{parent} is the parent of {child}."
+                    )
 
     def _link_transfer(self, n: int, flow: Flow) -> Iterator[str]:
         stage, kind, microbatch = action = self.actions[n]

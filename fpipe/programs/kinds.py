@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 from fpipe.programs.actions import Action, B, F, I, Kind, ScheduleError, W
+from fpipe.programs.forests import Parents
 
 # The values of one stage and microbatch.
 OUTPUT = "output"  # what the stage returns
@@ -13,6 +14,9 @@ SAVED = "saved"  # the activations that its backward needs
 INPUT_GRAD = "input_grad"  # the gradient of its input
 DEFERRED = "deferred"  # what I leaves for W
 WEIGHT_GRAD = "weight_grad"  # the gradient of its parameters
+CARRY = "carry"  # what the stage hands to the microbatch's children
+# The parent's carry.
+PAST = "past"
 # A neighbour's values, by the names that they have here.
 INPUT = "input"
 OUTPUT_GRAD = "output_grad"
@@ -90,7 +94,9 @@ def _whole_backward(costs: Any, stage: int) -> Any:
 
 # Their handlers need torch, and are in the runtime.
 BUILT_IN = (
-    ActionKind(F, uses_up=[INPUT], writes=[OUTPUT, SAVED], cost=lambda costs, stage: costs.forward[stage]),
+    ActionKind(
+        F, reads=[PAST], uses_up=[INPUT], writes=[OUTPUT, SAVED, CARRY], cost=lambda costs, stage: costs.forward[stage]
+    ),
     ActionKind(B, uses_up=[SAVED, OUTPUT_GRAD], writes=[INPUT_GRAD, WEIGHT_GRAD], cost=_whole_backward),
     ActionKind(
         I,
@@ -103,8 +109,10 @@ BUILT_IN = (
 _BUILT_IN_VALUES = frozenset(name for kind in BUILT_IN for name in (*kind.needs, *kind.writes))
 
 
-def value_of(name: str, action: Action) -> Value:
-    """The value that an action means by a name."""
+def value_of(name: str, action: Action, parents: Parents = ()) -> Value:
+    """The value that an action means by a name. The past of a microbatch without a parent is that of None."""
+    if name == PAST:
+        return CARRY, action.stage, parents[action.microbatch or 0]
     if flow := FLOW_OF_NAME.get(name):
         return flow.name, action.stage - flow.step, action.microbatch
     return name, action.stage, action.microbatch

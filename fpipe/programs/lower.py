@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import itemgetter
 
 from fpipe.programs.actions import WAITS, Action, F, Kind, Rows, ScheduleError
@@ -39,12 +39,16 @@ def lower(
     replicated: bool = False,
     sharded: bool = False,
     max_whole: int = 3,
+    aligned: bool = False,
 ) -> Rows:
     """One flat row of actions per rank.
 
     A SEND and its RECV post a transfer, right after its producer or where the schedule has the SEND. A WAIT retires
     the send, about one compute after its consumer begins. With `replicated`, REDUCE_GRAD follows a stage's last
     compute. With `sharded`, UNSHARD and RESHARD also keep at most `max_whole` stages of a rank whole or in flight.
+
+    With `aligned`, the collectives come in an order that does not depend on the schedule's, so that replicas may run
+    different ones: every stage is gathered at the start, and the stages are reduced from the last to the first.
     """
     if max_whole < 1:
         raise ScheduleError(f"max_whole must be at least 1, not {max_whole}.")
@@ -52,17 +56,29 @@ def lower(
         raise ScheduleError("This schedule has only forwards, so it cannot give gradients.")
     timing = _time_forwards(schedule) if forward_only else _time(schedule, costs, scale)
     graph, _, ends = timing
+    reduced_at = _reductions(graph, ends, aligned=aligned) if replicated or sharded else {}
     rows = []
     for numbers, events in _computes_and_transfers(timing):
         if replicated or sharded:
             computes = [(graph.actions[n], ends[n]) for n in numbers if graph.actions[n].is_compute]
+            stages = sorted({action.stage for action, _ in computes}, reverse=True)
             collectives = [
-                *(() if forward_only else _reductions(computes)),
-                *(_gathers(computes, max_whole) if sharded else ()),
+                *((reduced_at[stage], Action(stage, Kind.REDUCE_GRAD)) for stage in stages if not forward_only),
+                *(_gathers(computes, len(stages) if aligned else max_whole) if sharded else ()),
             ]
             events += ((time, _COLLECTIVE, n, action) for n, (time, action) in enumerate(collectives))
         rows.append(tuple(map(itemgetter(3), sorted(events))))
     return tuple(rows)
+
+
+def idle_rows(placement: Sequence[int], *, forward_only: bool, sharded: bool) -> Rows:
+    """The rows of a replica without microbatches, which only takes part in the others' `aligned` collectives."""
+    rows: list[list[Action]] = [[] for _ in set(placement)]
+    for stage, rank in enumerate(placement):
+        rows[rank] += [Action(stage, Kind.UNSHARD)] * sharded
+    for stage, rank in reversed(list(enumerate(placement))):
+        rows[rank] += [Action(stage, Kind.RESHARD)] * sharded + [Action(stage, Kind.REDUCE_GRAD)] * (not forward_only)
+    return tuple(map(tuple, rows))
 
 
 def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None) -> Timing:
@@ -132,9 +148,11 @@ def _computes_and_transfers(timing: Timing) -> Iterator[tuple[range, list[Event]
         yield range(first, stop), events
 
 
-def _reductions(computes: list[tuple[Action, float]]) -> Iterator[tuple[float, Action]]:
-    last = {action.stage: end for action, end in computes}
-    return ((end, Action(stage, Kind.REDUCE_GRAD)) for stage, end in last.items())
+def _reductions(graph: Graph, ends: Sequence[float], *, aligned: bool) -> dict[int, float]:
+    """When each stage's gradients are reduced: after its last compute and, if `aligned`, after all later stages'."""
+    last = {action.stage: end for action, end in zip(graph.actions, ends, strict=True) if action.is_compute}
+    stages = sorted(last, reverse=True)
+    return dict(zip(stages, accumulate(map(last.__getitem__, stages), max), strict=True)) if aligned else last
 
 
 def _gathers(computes: list[tuple[Action, float]], max_whole: int) -> Iterator[tuple[float, Action]]:

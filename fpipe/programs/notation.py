@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator
 
 from fpipe.programs.actions import COLLECTIVES, MAX_SIZE, Action, Cell, Kind, Overlap, ScheduleError
+from fpipe.programs.forests import Parents, has_parents
 
 MAX_TEXT = 2**27
 """The most characters in a CSV, which is twice what the largest schedule's computes take."""
@@ -14,6 +15,7 @@ MAX_TEXT = 2**27
 _ACTION = re.compile(r"([0-9]+)\s*([A-Z][A-Z_]*)\s*([0-9]*)")
 _PAIR = re.compile(r"\(([^;()]*);([^;()]*)\)\s*OVERLAP_F_B")
 _LABEL = re.compile(r"(?:rank[ _]*)?([0-9]{1,9}):?", re.IGNORECASE)
+_PARENTS = re.compile(r'(?m)^[\ufeff \t"]*# *parents:([^\r\n]*)')
 _LIKE_AN_ACTION = re.compile(r"\(?[0-9]+[A-Za-z_]+[0-9]*(?:$|\W)")
 
 
@@ -39,8 +41,19 @@ def _parse_action(text: str, own: Collection[str]) -> Action:
     return Action(int(stage), kind, int(microbatch) if microbatch else None)
 
 
-def write_csv(rows: Iterable[Iterable[Cell]]) -> str:
-    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+def write_csv(rows: Iterable[Iterable[Cell]], parents: Parents) -> str:
+    comment = f"# parents: {' '.join(map(str, parents))}\n" if has_parents(parents) else ""
+    return comment + "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def read_parents(text: str) -> list[int | None] | None:
+    """Those in a comment such as `# parents: None 0 0`, if there is one."""
+    if not (comment := _PARENTS.search(text)):
+        return None
+    words = re.findall(r'[^\s,;"\[\]]+', comment[1])
+    if wrong := [word for word in words if not re.fullmatch("None|[0-9]{1,9}", word)]:
+        raise ScheduleError(f"The comment `# parents:` takes numbers and None, not {reprlib.repr(wrong[0])}.")
+    return [None if word == "None" else int(word) for word in words]
 
 
 def read_csv(text: str, own: Collection[str] = ()) -> list[list[Cell]]:

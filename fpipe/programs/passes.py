@@ -47,13 +47,15 @@ def fuse_backward(schedule: Schedule) -> Schedule:
 
 def forward_only(schedule: Schedule) -> Schedule:
     """The forwards of `schedule` alone, in an order whose memory does not grow with the number of microbatches."""
-    return Schedule([action for action in row if action.is_compute] for row in lower(schedule, forward_only=True))
+    rows = lower(schedule, forward_only=True)
+    return Schedule(([action for action in row if action.is_compute] for row in rows), parents=schedule.parents)
 
 
 def add_transfers(schedule: Schedule, costs: Costs | None = None) -> Schedule:
     """`schedule` with its sends and receives written out, where lowering puts them under these `costs`."""
     rows = lower(schedule, costs=costs, forward_only=schedule.graph.forward_only)
-    return Schedule(([action for action in row if action.kind not in WAITS] for row in rows), schedule.kinds)
+    without_waits = ([action for action in row if action.kind not in WAITS] for row in rows)
+    return Schedule(without_waits, schedule.kinds, parents=schedule.parents)
 
 
 def compute_only(schedule: Schedule) -> Schedule:

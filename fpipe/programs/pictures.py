@@ -6,6 +6,7 @@ Each function takes a schedule, a timeline, or a dict of them by title. Those of
 import json
 import shutil
 import sys
+import textwrap
 from collections.abc import Mapping
 
 from fpipe.programs import charts
@@ -32,8 +33,11 @@ def terminal(drawn: Drawable, *, width: int | None = None, color: bool | None = 
     if scale * shortest >= 1:  # Whole columns for the shortest compute, so that equal computes look equal.
         scale = int(scale * shortest + 1e-9) / shortest
     lines = []
-    for caption, rows in parts:
+    for caption, rows, parents in parts:
         lines.append(caption)
+        if parents:
+            pairs = " ".join(f"{parent}>{child}" for child, parent in parents.items())
+            lines.append(textwrap.shorten(f"parent>child: {pairs}", max(room + margin, 24)))
         for rank, row in enumerate(rows):
             line, column, marks = "", 0, ""
             for (action, start, end), dark in charts.shaded(row):
@@ -68,13 +72,16 @@ def perfetto(drawn: Drawable, *, unit: float = 1.0) -> str:
     events, nanos = [], unit * 1e9
     for pid, (title, timeline) in enumerate(_timelines(drawn).items(), 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title or "schedule"}})
-        for rank, row in enumerate(timeline.chart().rows):
+        _, rows, parents = timeline.chart()
+        for rank, row in enumerate(rows):
             thread = {"pid": pid, "tid": len(events)}
             events.append({"ph": "M", "name": "thread_name", **thread, "args": {"name": f"rank {rank}"}})
             for action, start, end in row:
                 first, last = round(start * nanos), round(end * nanos)  # Rounded alike, so neighbours never overlap.
                 times = {"ts": first / 1000, "dur": (last - first) / 1000}
-                events.append({"ph": "X", "name": str(action), "cat": action.kind, **thread, **times})
+                parent = None if action.microbatch is None else parents.get(action.microbatch)
+                family = {} if parent is None else {"args": {"parent": parent}}
+                events.append({"ph": "X", "name": str(action), "cat": action.kind, **thread, **times, **family})
     return json.dumps({"traceEvents": events})
 
 

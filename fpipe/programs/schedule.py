@@ -1,14 +1,15 @@
 """A checked program."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Self
 
 from fpipe.programs.actions import COLLECTIVES, Action, B, Cell, F, I, Kind, Overlap, Rows, ScheduleError
+from fpipe.programs.forests import Parents
 from fpipe.programs.graph import Graph, refuse
 from fpipe.programs.kinds import ActionKind, table
-from fpipe.programs.notation import parse, read_csv, write_csv
+from fpipe.programs.notation import parse, read_csv, read_parents, write_csv
 from fpipe.programs.simulate import run, simulate
 
 Row = str | Iterable[Cell | str | None]
@@ -21,6 +22,8 @@ class Schedule:
     Args:
         rows: One for each rank: a list of actions or strings, or one string with spaces between its cells.
         kinds: The `ActionKind`s of your own that the rows use.
+        parents: For each microbatch, an earlier one or None. A stage must run a parent's F before its children's, and
+            its backward after theirs. A batch with just these parents runs in this order.
 
     >>> Schedule(["0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1"])
     <Schedule of 2 ranks, 2 stages, 2 microbatches>
@@ -29,8 +32,12 @@ class Schedule:
     actions: Rows  # for each rank
     kinds: tuple[ActionKind, ...]
     paired: frozenset[Action]  # the forwards that share a cell with the backward after them
+    parents: Parents
+    graph: Graph = field(compare=False)
 
-    def __init__(self, rows: Iterable[Row], kinds: Iterable[ActionKind] = ()) -> None:
+    def __init__(
+        self, rows: Iterable[Row], kinds: Iterable[ActionKind] = (), *, parents: Iterable[int | None] | None = None
+    ) -> None:
         if isinstance(rows, str | dict):
             raise ScheduleError("Schedule takes a list with a row for each rank. Schedule.from_csv takes text.")
         object.__setattr__(self, "kinds", tuple(kinds))
@@ -40,16 +47,18 @@ class Schedule:
         refuse(faults)
         object.__setattr__(self, "actions", tuple(tuple(_unpaired(row)) for row in cells))
         object.__setattr__(self, "paired", frozenset(c.forward for row in cells for c in row if type(c) is Overlap))
+        object.__setattr__(self, "graph", Graph(self.actions, table(self.kinds), parents))
+        object.__setattr__(self, "parents", self.graph.parents)
         run(self.graph, [0] * len(self.graph.actions))
 
     @classmethod
     def from_csv(cls, text: str, kinds: Sequence[ActionKind] = ()) -> Self:
         """Read PyTorch's notation, with or without communication, and with these `kinds` of your own."""
-        return cls(read_csv(text, _names(kinds)), kinds)
+        return cls(read_csv(text, _names(kinds)), kinds, parents=read_parents(text))
 
     def to_csv(self) -> str:
-        """The schedule in PyTorch's notation, with a line for each rank."""
-        return write_csv(self.rows)
+        """The schedule in PyTorch's notation, with a line for each rank. Parents go into a comment."""
+        return write_csv(self.rows, self.parents)
 
     @cached_property
     def rows(self) -> tuple[tuple[Cell, ...], ...]:
@@ -57,8 +66,8 @@ class Schedule:
         return tuple(map(tuple, self._cells(self.actions)))
 
     def with_actions(self, rows: Iterable[Iterable[Action]]) -> Self:
-        """A schedule with other actions for each rank, and this one's kinds."""
-        return type(self)(self._cells(rows), self.kinds)
+        """A schedule with other actions for each rank, and this one's kinds and parents."""
+        return type(self)(self._cells(rows), self.kinds, parents=self.parents)
 
     def _cells(self, rows: Iterable[Iterable[Action]]) -> Iterator[list[Cell]]:
         for row in rows:
@@ -67,10 +76,6 @@ class Schedule:
                 pairs = cells and cells[-1] in self.paired and action.kind in (B, I)
                 cells.append(Overlap(cells.pop(), action) if pairs else action)
             yield cells
-
-    @cached_property
-    def graph(self) -> Graph:
-        return Graph(self.actions, table(self.kinds))
 
     @property
     def ranks(self) -> int:
@@ -97,7 +102,8 @@ class Schedule:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.rows, self.kinds)  # The cached hash would be wrong in another process.
+        # The cached hash would be wrong in another process.
+        return partial(type(self), parents=self.parents), (self.rows, self.kinds)
 
     def __repr__(self) -> str:
         return f"<Schedule of {self.ranks} ranks, {self.stages} stages, {self.microbatches} microbatches>"

@@ -100,7 +100,7 @@ def simulate(schedule: _Checked, costs: Costs | None = None, *, scale: Sequence[
     starts, ends = run(graph, durations(graph, costs, scale), costs.latency)
     spans = list(map(Span, graph.actions, starts, ends))
     rows = [spans[first:stop] for first, stop in pairwise(graph.offsets)]
-    return Timeline(rows, [list(_held(graph, row, costs, scale)) for row in rows])
+    return Timeline(rows, [list(_held(graph, row, costs, scale)) for row in rows], graph.parents)
 
 
 def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tuple[Costs, Sequence[float]]:

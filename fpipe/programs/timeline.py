@@ -14,10 +14,12 @@ class Timeline:
     Args:
         rows: For each rank, its spans: `(action, start, end)`.
         memory: For each rank, what it holds during each span, if that is known.
+        parents: For each microbatch, its parent or None.
     """
 
     rows: Sequence[Sequence[Span]]
     memory: Sequence[Sequence[float]] | None = None
+    parents: Sequence[int | None] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", tuple(map(tuple, self.rows)))
@@ -65,9 +67,8 @@ class Timeline:
         rows = [[Span(action, start - zero, end - zero) for action, start, end in row] for row in self.rows]
         memory = f", peak memory {max(self.peak_memory):g}" if self.peak_memory else ""
         title = "".join(character if character.isprintable() else " " for character in title)
-        return Chart(
-            f"{title}{': ' if title else ''}makespan {self.makespan:g}, bubble {self.bubble:.1%}{memory}", rows
-        )
+        caption = f"{title}{': ' if title else ''}makespan {self.makespan:g}, bubble {self.bubble:.1%}{memory}"
+        return Chart(caption, rows, {child: parent for child, parent in enumerate(self.parents) if parent is not None})
 
     def _idle(self, length: float) -> float:
         return max(0.0, 1 - sum(self.busy) / (len(self.rows) * length)) if length else 0.0

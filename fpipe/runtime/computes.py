@@ -7,11 +7,23 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fpipe.core.allocations import Allocations
+from fpipe.core.carries import Carries
 from fpipe.core.packets import Packet, pack
 from fpipe.core.reducers import MetricAccumulator
 from fpipe.programs.actions import Action, B, F, I, W
-from fpipe.programs.kinds import DEFERRED, INPUT, INPUT_GRAD, OUTPUT, OUTPUT_GRAD, SAVED, WEIGHT_GRAD, value_of
-from fpipe.runtime.program import Instruction
+from fpipe.programs.kinds import (
+    CARRY,
+    DEFERRED,
+    INPUT,
+    INPUT_GRAD,
+    OUTPUT,
+    OUTPUT_GRAD,
+    PAST,
+    SAVED,
+    WEIGHT_GRAD,
+    value_of,
+)
+from fpipe.runtime.program import Instruction, different_forests
 from fpipe.runtime.step import Step
 from fpipe.vjp.segments import Backward, MicrobatchContext
 from fpipe.vjp.sums import GradAccumulator
@@ -36,9 +48,15 @@ def forward(step: Step, instruction: Instruction) -> None:
     assert microbatch is not None
     program, context = step.program, step.context
     backward, replica = program.backwards.get((slot, microbatch), Backward.NONE), program.me.replica
-    microbatch_context = MicrobatchContext(
-        step.inputs.microbatches[microbatch], backward, context.generators, (context.key, replica, microbatch)
-    )
+    if program.replicas_differ and program.assignment.grid.tp_size == 1 and context.engines.communicate():
+        raise different_forests("a stage calls collectives of its own")
+    carries = None
+    if PAST in instruction.reads or CARRY in instruction.writes:
+        past = step.read(instruction, PAST) if PAST in instruction.reads else {}
+        carries = Carries(past, {} if CARRY in instruction.writes else None)
+        step.write(instruction, CARRY, carries.own)
+    batch, stream = step.inputs.microbatches[microbatch], (context.key, replica, microbatch)
+    microbatch_context = MicrobatchContext(batch, backward, context.generators, stream, carries=carries)
     x = step.read(instruction, INPUT) if INPUT in instruction.reads else _NO_INPUT
     with Allocations() if _is_inspected(step, SAVED, action) else nullcontext() as allocations:
         y, input_pass = step.segments[slot](x, microbatch_context, step.states)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.programs.actions import Action
-from fpipe.programs.kinds import DEFERRED, INPUT_GRAD, OUTPUT, SAVED, WEIGHT_GRAD, ActionKind
+from fpipe.programs.kinds import CARRY, DEFERRED, INPUT_GRAD, OUTPUT, SAVED, WEIGHT_GRAD, ActionKind
 from fpipe.runtime.effects import Collective, Effects, Group, Wait
 from fpipe.runtime.program import Instruction
 from fpipe.runtime.step import Step
@@ -75,6 +75,8 @@ def _shown(name: str, content: Any, paths: tuple[str, ...]) -> Any:
     """A value as the user sees it."""
     if name == OUTPUT:
         return content.tree()
+    if name == CARRY:
+        return {number: carry.tree() for number, carry in content.items()}
     if name == SAVED:
         return content.allocations.tensors()
     if name == INPUT_GRAD:

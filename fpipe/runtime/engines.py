@@ -17,6 +17,7 @@ from fpipe.core.fingerprints import any_true
 from fpipe.core.packets import Packet
 from fpipe.core.pending import arrived, has_arrived, may_be_pending
 from fpipe.core.trees import flatten, fresh
+from fpipe.vjp.carrying import carrying
 from fpipe.vjp.remat import not_repeatable, rematerialised
 from fpipe.vjp.segments import Backward, Bound, Compiler, MicrobatchContext, Segment, States, chained
 from fpipe.vjp.tape import InputPass
@@ -88,16 +89,16 @@ class Engines:
         return lambda x, context, states: (inner(x, context._replace(backward=Backward.WHOLE), states)[0], None)
 
     def segment(self, stages: Sequence[Bound], *, without_backward: bool = False) -> Segment:
-        """One segment for neighbouring stages, for one step. Each with `remat` stands alone; others run together."""
+        """One segment for neighbouring stages, for one step. Each with `remat` or a carry stands alone."""
         segments = []
-        for (_, alone), run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat else None)):
+        for _, run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat or b.stage.carry else None)):
             bounds = list(run)
             segment = self._audited(bounds, without_backward)
-            if alone is not None:
-                stage = alone, bounds[0].stage.name
+            if bounds[0].stage.remat:
+                stage = bounds[0].number, bounds[0].stage.name
                 self._verdicts.pop(stage, None)  # of a step that failed
                 segment = partial(rematerialised, segment, partial(self._judge, stage))
-            segments.append(segment)
+            segments.append(partial(carrying, segment, bounds[0].number) if bounds[0].stage.carry else segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
         whole = partial(self._fetching, stages[0].number, whole)
         if self._needs_python_seeded or not self._has_run:

@@ -1,13 +1,14 @@
 """Which stages read each leaf of a tree, and which ranks hold it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fpipe.core.combining import Rules
 from fpipe.core.paths import Selection
 
 
-class TreeLayout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class TreeLayout:
     """A tree's structure, resolved against the stages."""
 
     paths: tuple[str, ...]

@@ -84,7 +84,8 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
         offer["state", me.process] = rules.offer(me.replica, step.inputs.state, state)
     shared = yield from share(offer, me.process, context.device, _END)
 
-    metrics = reduce(MetricAccumulator.merge, (shared["metrics", replica] for replica in replicas))
+    working = [replica for replica in replicas if ("metrics", replica) in shared]  # the others had no microbatches
+    metrics = reduce(MetricAccumulator.merge, (shared["metrics", replica] for replica in working))
     if grid.replicas > 1:
         pipelines = [grid.group(range(grid.ranks), [replica], [me.tp_rank]) for replica in replicas]
         offers = [{index: x for p in ranks for index, x in shared.get(("state", p), {}).items()} for ranks in pipelines]
@@ -94,5 +95,5 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
     counts, estimate = tuple(map(float, metrics.counts())), float(shared["estimate"])
     if step.grads and (factor := correction(context.start, estimate, counts)) != 1:
         internals.scale_each(list(step.grads.values()), factor)
-    saw_nan = any(shared["NaN", replica] for replica in replicas)
+    saw_nan = any(shared["NaN", replica] for replica in working)
     return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, "again" in shared)

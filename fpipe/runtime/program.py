@@ -9,8 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fpipe.core.stage import Stage
+from fpipe.errors import Error
 from fpipe.programs.actions import Action, B, F, I, Kind
-from fpipe.programs.kinds import FLOW_OF_TRANSFER, ActionKind, Value, value_of
+from fpipe.programs.forests import Parents
+from fpipe.programs.kinds import FLOW_OF_TRANSFER, ActionKind, Flow, Value, value_of
 from fpipe.runtime.effects import Group, Open
 from fpipe.runtime.grid import Grid, Member
 from fpipe.runtime.layout import TreeLayout
@@ -42,7 +44,7 @@ class Instruction(NamedTuple):
     peer: int = -1  # the other process of a transfer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Assignment:
     """A model, assigned to the ranks: which stages and leaves each holds."""
 
@@ -54,7 +56,7 @@ class Assignment:
     sharded: bool
     params: TreeLayout
     state: TreeLayout
-    trained: frozenset[int]  # the places of the leaves that get gradients
+    trained: frozenset[int] | None  # the places of the leaves that get gradients; None if only forwards run
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Program:
     assignment: Assignment
     me: Member
     row: Sequence[Action]
+    parents: Parents
+    replicas_differ: bool  # whether other replicas have other microbatches or parents, and so other rows
 
     @cached_property
     def slots(self) -> Mapping[int, range]:
@@ -89,7 +93,7 @@ class Program:
         """The trained leaves that other ranks hold too, by the processes that hold them, in the order of summing."""
         grid, holders = self.assignment.grid, self.assignment.params.holders
         ties: dict[Group, list[int]] = {}
-        for index in sorted(self.assignment.trained):
+        for index in sorted(self.assignment.trained or ()):
             if len(holders[index]) > 1 and self.me.rank in holders[index]:
                 ties.setdefault(grid.group(holders[index], [self.me.replica], [self.me.tp_rank]), []).append(index)
         return dict(sorted(ties.items()))
@@ -111,7 +115,7 @@ class Program:
         """The values that actions of the user's read."""
         kinds = self.assignment.kinds
         own = [action for action in self.row if not isinstance(action.kind, Kind)]
-        return frozenset(value_of(name, action) for action in own for name in kinds[action.kind].needs)
+        return frozenset(value_of(name, action, self.parents) for action in own for name in kinds[action.kind].needs)
 
     @cached_property
     def can_skip_computes(self) -> bool:
@@ -130,37 +134,42 @@ class Program:
 
     def _unfreed(self) -> Iterator[Instruction]:
         """The instructions, before it is known when each value dies."""
-        receiving: dict[Value, int] = {}
+        receiving: set[Value] = set()
         gathering: set[int] = set()
         last, estimated = len(self.assignment.slots) - 1, False
         for action in self.row:
             if flow := FLOW_OF_TRANSFER.get(action.kind):
-                value = flow.carried(action)
                 if action.kind is flow.receive:
-                    receiving[value] = peer = self._process_of(value[1])
-                    yield _instruction(Opcode.RECEIVE, action, writes={"ticket": _ticket(value)}, peer=peer)
-                elif action.kind is flow.send:
-                    peer = self._process_of(action.stage + flow.step)
-                    yield _instruction(Opcode.SEND, action, {"packet": value}, {"ticket": _ticket(value)}, peer)
-                else:
-                    yield _instruction(Opcode.AWAIT_SEND, action, {"ticket": _ticket(value)})
-            elif kind := self.assignment.kinds.get(action.kind):
-                reads = {name: value for name in kind.needs if 0 <= (value := value_of(name, action))[1] <= last}
-                for value in filter(receiving.__contains__, reads.values()):
-                    yield _instruction(Opcode.AWAIT_RECEIVE, action, {"ticket": _ticket(value)}, {"packet": value})
-                if action.stage in gathering:
-                    gathering.remove(action.stage)
-                    yield _instruction(Opcode.AWAIT_UNSHARD, action)
-                if action.stage == last and action.kind in (B, I) and not estimated:
-                    estimated = True
-                    yield _instruction(Opcode.ESTIMATE_COUNT, action)
-                yield _instruction(kind, action, reads, {name: value_of(name, action) for name in kind.writes})
-            else:
-                if action.kind is Kind.UNSHARD:
-                    gathering.add(action.stage)
-                yield _instruction(Opcode[action.kind], action)
-        yield _instruction(Opcode.AWAIT_REDUCTIONS, self.row[-1])
-        yield _instruction(Opcode.SUM_TIED, self.row[-1])
+                    receiving.add(flow.carried(action))
+                yield self._transfer(action, flow)
+                continue
+            kind = self.assignment.kinds.get(action.kind)
+            needs = {name: value_of(name, action, self.parents) for name in kind.needs} if kind else {}
+            reads = {name: value for name, value in needs.items() if 0 <= value[1] <= last and value[2] is not None}
+            for value in filter(receiving.__contains__, reads.values()):
+                yield _instruction(Opcode.AWAIT_RECEIVE, action, {"ticket": _ticket(value)}, {"packet": value})
+            if action.stage in gathering:
+                gathering.remove(action.stage)
+                yield _instruction(Opcode.AWAIT_UNSHARD, action)
+            elif action.kind is Kind.UNSHARD:
+                gathering.add(action.stage)
+            if action.stage == last and action.kind in (B, I, Kind.REDUCE_GRAD) and not estimated:
+                estimated = True
+                yield _instruction(Opcode.ESTIMATE_COUNT, action)
+            writes = {name: value_of(name, action) for name in kind.writes} if kind else {}
+            yield _instruction(kind or Opcode[action.kind], action, reads, writes)
+        for action in self.row[-1:]:
+            yield _instruction(Opcode.AWAIT_REDUCTIONS, action)
+            yield _instruction(Opcode.SUM_TIED, action)
+
+    def _transfer(self, action: Action, flow: Flow) -> Instruction:
+        value = flow.carried(action)
+        ticket = {"ticket": _ticket(value)}
+        if action.kind is flow.receive:
+            return _instruction(Opcode.RECEIVE, action, writes=ticket, peer=self._process_of(value[1]))
+        if action.kind is flow.send:
+            return _instruction(Opcode.SEND, action, {"packet": value}, ticket, self._process_of(value[1] + flow.step))
+        return _instruction(Opcode.AWAIT_SEND, action, ticket)
 
     def describe(self, action: Action) -> str:
         """Where an action stands in the user's terms, for a message."""
@@ -175,6 +184,13 @@ class Program:
 
 
 _MEANINGS: Mapping[str, str] = {F: "forward", B: "backward", I: "input gradient", Kind.W: "weight gradient"}
+
+
+def different_forests(cause: str) -> Error:
+    return Error(
+        f"The replicas differ in their number of microbatches or in their parents, and {cause}, which all replicas "
+        "must reach in the same order. Give them as many microbatches, with the same parents."
+    )
 
 
 def _instruction(

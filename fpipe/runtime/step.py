@@ -1,7 +1,8 @@
 """One process's step: what it is given, and what it holds between instructions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from fpipe.audit.observer import changed_in_place
 from fpipe.core import internals
 from fpipe.core.reducers import MetricAccumulator
+from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.programs.actions import Action
 from fpipe.programs.kinds import Value
 from fpipe.runtime.engines import Engines
 from fpipe.runtime.grid import Member
+from fpipe.runtime.layout import TreeLayout
 from fpipe.runtime.program import Instruction, Program
 from fpipe.runtime.recovery import Recovery
 from fpipe.runtime.seeds import Seeds, Start
@@ -48,15 +51,19 @@ class Step:
         self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate(), self._values)
         weights = Sharded if assignment.sharded else Resident
         self.weights = self.recovery.allocate(
-            lambda: weights(inputs.params, assignment.trained, program.uses, program.replicas, self.recovery)
+            lambda: weights(
+                inputs.params, assignment.trained or frozenset(), program.uses, program.replicas, self.recovery
+            )
         )
         self.seeds = self.recovery.allocate(
             lambda: Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
         )
         only_counts = context.start is None and context.trained is not None
         segment = context.engines.forward_only if only_counts else context.engines.segment
+        bound = partial(bind, assignment.stages, assignment.params, trained=context.trained)
         self.segments = {
-            slot: segment([self._bind(slot, number) for number in numbers]) for slot, numbers in program.slots.items()
+            slot: segment([bound(number, self.weights.leaves[slot]) for number in numbers])
+            for slot, numbers in program.slots.items()
         }
         stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]
         self.states = {number: assignment.state.selections[number].take(inputs.state) for number in stateful}
@@ -107,12 +114,12 @@ class Step:
         leaves += [(True, index, leaf) for index, leaf in enumerate(flatten(self.inputs.microbatches)[0])]
         return [(in_batch, index, x, internals.version(x)) for in_batch, index, x in leaves if isinstance(x, Tensor)]
 
-    def _bind(self, slot: int, number: int) -> Bound:
-        assignment = self.program.assignment
-        leaves: Mapping[int, Any] = self.weights.leaves[slot]
-        selection = assignment.params.selections[number]
-        trained = tuple([leaves[index] for index in selection.used if index in (self.context.trained or ())])
-        tied = tuple([leaves[index] for index in selection.used if assignment.params.readers[index][0] < number])
-        is_last = number == len(assignment.stages) - 1
-        gives_loss = is_last and self.context.trained is not None
-        return Bound(number, assignment.stages[number], selection.take(leaves), trained, gives_loss, tied, is_last)
+
+def bind(
+    stages: Sequence[Stage], layout: TreeLayout, number: int, leaves: Mapping[int, Any], trained: Container[int] | None
+) -> Bound:
+    """A stage with its parameters, from the leaves by place. `trained` is None in evaluation."""
+    selection, is_last = layout.selections[number], number == len(stages) - 1
+    own = tuple([leaves[index] for index in selection.used if index in (trained or ())])
+    tied = tuple([leaves[index] for index in selection.used if layout.readers[index][0] < number])
+    return Bound(number, stages[number], selection.take(leaves), own, is_last and trained is not None, tied, is_last)

@@ -3,6 +3,7 @@
 from fpipe.schedules.catalog import BY_NAME
 from fpipe.schedules.looped import gpipe, interleaved, interleaved_zb, looped_bfs, one_f_one_b, zb_h1, zb_h2
 from fpipe.schedules.search import search
+from fpipe.schedules.steer import reorder
 from fpipe.schedules.v_shaped import dualpipe_v, v_half, v_min, zbv
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "interleaved_zb",
     "looped_bfs",
     "one_f_one_b",
+    "reorder",
     "search",
     "v_half",
     "v_min",

@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from fpipe.programs.actions import ScheduleError
+from fpipe.programs.forests import Forest, least_held
 from fpipe.programs.simulate import Costs
 from fpipe.schedules.fitting import tightest
 from fpipe.schedules.greedy import ROUNDING, Problem
@@ -76,17 +77,17 @@ class _Estimate(NamedTuple):
     fullest: int
 
 
-def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float = inf) -> Partition:
+def arrange(profile: Profile, ranks: int, forest: Forest, memory_limit: float = inf) -> Partition:
     """The cut and placement with the shortest step found: a slot per rank, or two in a V or a loop."""
 
     def problem(layout: Partition) -> Problem:
-        return Problem(profile.costs(layout), layout.placement, [1] * microbatches, [memory_limit] * ranks)
+        return Problem(profile.costs(layout), layout.placement, forest, [memory_limit] * ranks)
 
     def estimate(layout: Partition) -> _Estimate:
         posed = problem(layout)
-        fits = max(posed.footprints) <= memory_limit * ROUNDING
-        weights = posed.loads if fits else posed.footprints
-        memory, bound = memory_limit if fits else max(posed.footprints), posed.bound + profile.after(layout)
+        fits = max(posed.least_limits) <= memory_limit * ROUNDING
+        weights = posed.loads if fits else posed.least_limits
+        memory, bound = memory_limit if fits else max(posed.least_limits), posed.bound + profile.after(layout)
         unevenness = sum(weight**2 for weight in weights)
         return _Estimate(memory, bound * fits, unevenness, layout, weights.index(max(weights)))
 
@@ -100,7 +101,8 @@ def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float
     starts = [estimate(Partition(bounds, p)) for p in placements for bounds in _first_cuts(profile.layers, len(p))]
     starts += map(descend, starts[:])
     if (least := min(starts).memory) > memory_limit:  # Descent can end in a local minimum, so search all cuts.
-        found = [(tightest(profile.layers.held_after_forward, p, least), p) for p in placements]
+        held = [layer * max(least_held(forest)) for layer in profile.layers.held_after_forward]
+        found = [(tightest(held, p, least), p) for p in placements]
         starts += [descend(estimate(Partition(bounds, p))) for bounds, p in found if bounds]
     if (least := min(starts).memory) > memory_limit:
         raise ScheduleError(f"No cut fits a memory limit of {memory_limit}. The least found that fits is {least}.")
@@ -108,7 +110,7 @@ def arrange(profile: Profile, ranks: int, microbatches: int, memory_limit: float
     # The bound knows nothing of waiting for memory or for other ranks. So simulate, and go on from the fastest.
     times: dict[_Estimate, float] = {}
     explored: set[_Estimate] = set()
-    candidates, budget = starts, len(starts) + min(4_000 // (ranks * microbatches), 80)
+    candidates, budget = starts, len(starts) + min(4_000 // (ranks * len(forest.work)), 80)
     while True:
         for e in sorted(candidates):
             if e.memory <= memory_limit and e not in times and e.bound < min(times.values(), default=inf):

@@ -1,10 +1,12 @@
 """A list scheduler: it plays a step forward in time, and each free rank picks its next action by a policy.
 
-A microbatch makes *hops*, which are every stage's F and then every stage's I. A hop takes its microbatches in
-order. A W fills a gap, or runs once a forward needs its memory.
+A microbatch makes *hops*, which are every stage's F and then every stage's I. An F hop takes the microbatches as
+numbered, and an I hop in the order in which their backwards become possible. A W fills a gap, or runs once a forward
+needs its memory.
 """
 
 import heapq
+import operator
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from math import inf
 from typing import NamedTuple
 
 from fpipe.programs.actions import Action, B, F, I, Kind, W
+from fpipe.programs.forests import Forest, Parents, backward_order, last_descendants, least_held
 from fpipe.programs.passes import fuse_backward
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
@@ -28,13 +31,15 @@ class Problem:
         self,
         costs: Costs,
         placement: Sequence[int],
-        scale: Sequence[float],
+        forest: Forest,
         limits: Sequence[float],
         *,
         span: bool = False,
         split: bool = True,
     ) -> None:
-        self.costs, self.placement, self.scale, self.span, self.split = costs, placement, scale, span, split
+        self.costs, self.placement, self.span, self.split = costs, placement, span, split
+        self.parents, self.scale = forest
+        self.backward_order, self.least_held = backward_order(forest.parents), least_held(forest)
         self.limits = [limit * ROUNDING for limit in limits]
         self.stages = [[s for s, rank in enumerate(placement) if rank == r] for r in range(len(limits))]
         self.ranks = [*placement, *reversed(placement)]
@@ -46,7 +51,8 @@ class Problem:
         ]
         self.period = max(self.loads)
         self.footprints = [sum(costs.held_after_forward[s] for s in own) for own in self.stages]
-        self.bound = max(self._idle(rank) + load * sum(scale) for rank, load in enumerate(self.loads))
+        self.least_limits = [footprint * max(self.least_held) for footprint in self.footprints]
+        self.bound = max(self._idle(rank) + load * sum(self.scale) for rank, load in enumerate(self.loads))
 
     def _idle(self, rank: int) -> float:
         """A rank waits for its first F. Until its first I it can run only forwards, and only those that fit."""
@@ -60,10 +66,20 @@ class Problem:
         """Keys that start a microbatch every period. At a `stretch` of 1, the fullest rank just fits its limit."""
         held, offsets = self.costs.held_after_forward, self.offsets
         needs = [sum(held[s] * (offsets[-1 - s] - offsets[s]) for s in own) for own in self.stages]
-        room = min((limit / need for limit, need in zip(self.limits, needs, strict=True) if need), default=inf)
+        ancestors = max(map(operator.sub, self.least_held, self.scale))
+        limits = [limit - footprint * ancestors for limit, footprint in zip(self.limits, self.footprints, strict=True)]
+        room = min((limit / need for limit, need in zip(limits, needs, strict=True) if need), default=inf)
         pace = stretch * min(room * self.period, 4)
         starts = list(accumulate(self.scale[:-1], initial=0))
-        return [[start * self.period + pace * offset for start in starts] for offset in offsets[:-1]]
+        # A backward is due with the forward of its last descendant, or after the backward before it.
+        turns, last, free = starts.copy(), last_descendants(self.parents), 0.0
+        for m in self.backward_order:
+            turns[m] = max(free, starts[last[m]])
+            free = turns[m] + self.scale[m]
+        return [
+            [start * self.period + pace * offset for start in (starts if hop < self.costs.stages else turns)]
+            for hop, offset in enumerate(offsets[:-1])
+        ]
 
 
 class Policy(NamedTuple):
@@ -84,9 +100,10 @@ class Trial(NamedTuple):
     starts: Keys
     rows: list[list[tuple[int, Kind, int]]]
 
-    def schedule(self, order: Sequence[int] | None = None) -> Schedule:
+    def schedule(self, parents: Parents, order: Sequence[int] | None = None) -> Schedule:
+        """`order` has each microbatch's number in the result, whose parents these are."""
         rows = ([Action(s, kind, order[m] if order else m) for s, kind, m in row] for row in self.rows)
-        return fuse_backward(Schedule(rows))
+        return fuse_backward(Schedule(rows, parents=parents))
 
 
 def play(problem: Problem, keys: Keys, policy: Policy) -> Trial:
@@ -131,7 +148,7 @@ class _Game:
         self._before = [0, *accumulate(problem.scale)]  # the size of all earlier microbatches
         self._arrivals = [[inf if hop else 0] * len(problem.scale) for hop in range(last + 2)]
         self.done = [0] * (last + 1) + [len(problem.scale)]  # how many microbatches each hop has taken
-        self.starts: list[list[float]] = [[] for _ in problem.lengths]
+        self.starts = [[0.0] * len(problem.scale) for _ in problem.lengths]
         self.ranks = [
             _Rank(
                 number, list(pairwise([-1, *own, *(last - s for s in reversed(own))])), limit, load * self._before[-1]
@@ -187,8 +204,11 @@ class _Game:
         after_f, after_i, done = self._costs.held_after_forward, self._costs.held_after_input_grad, self.done
         options = []
         for earlier, hop in rank.hops:
-            if (m := done[hop]) < done[earlier]:
-                is_forward, stage = hop < self._stages, self._last - hop
+            if done[hop] == done[earlier]:
+                continue
+            is_forward, stage = hop < self._stages, self._last - hop
+            m = done[hop] if is_forward else self._problem.backward_order[done[hop]]
+            if earlier >= self._stages or m < done[earlier]:
                 need = (after_f[hop] if is_forward else after_i[stage] - after_f[stage]) * self._scale[m]
                 if not is_forward or self._admits(rank, m, need):
                     options.append((self._keys[hop][m], -hop, m, need))
@@ -200,12 +220,14 @@ class _Game:
         own, room, done = self._problem.stages[rank.number], rank.limit - need, self.done
         if rank.held - rank.freeable > room:
             return False
-        if m <= (oldest := done[own[-1]]):
-            return True
-        for stage in own:
-            if done[stage] > oldest:
-                room -= self._costs.held_after_forward[stage] * (self._before[done[stage]] - self._before[oldest + 1])
-        return self._problem.footprints[rank.number] * max(self._scale[oldest:m]) <= room
+        most, held = -inf, self._costs.held_after_forward
+        for older in range(done[own[-1]], m):
+            if (least := self._problem.least_held[older]) > most:  # Otherwise one before it needs more room.
+                most, since = least, self._before[older + 1]
+                later = sum(held[s] * (self._before[done[s]] - since) for s in own if done[s] > older)
+                if self._problem.footprints[rank.number] * least + later > room:
+                    return False
+        return True
 
     def _run_hop(self, rank: _Rank, now: float, option: _Option) -> float:
         """Run an F or I, or a B if there is no room to defer the W. Returns when it ends."""
@@ -221,7 +243,7 @@ class _Game:
             rank.freeable += costs.held_after_input_grad[stage] * size
         rank.row.append((stage, kind, m))
         self.done[hop] += 1
-        self.starts[hop].append(now)
+        self.starts[hop][m] = now
         self._arrivals[hop + 1][m] = arrival = end + problem.delays[hop]
         if hop < self._last and (other := self.ranks[problem.ranks[hop + 1]]) is not rank:
             ready = max(arrival, other.free_at)

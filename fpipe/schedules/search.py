@@ -8,6 +8,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from fpipe.programs.actions import F, ScheduleError, W
+from fpipe.programs.forests import Forest, checked_parents, has_parents
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
@@ -41,23 +42,31 @@ def search(
     *,
     measure: Literal["makespan", "span"] = "makespan",
     scale: Sequence[float] | None = None,
+    parents: Sequence[int | None] | None = None,
     effort: float = 1,
 ) -> Schedule:
     """The fastest order found in which no rank holds more than `memory_limit`. Equal arguments give equal results.
 
-    `placement[stage]` is a rank. `measure` names the figure of the `Timeline` to minimise, and `scale` is `simulate`'s.
-    `effort` multiplies the number of orders tried. Each stage takes its microbatches in order.
+    Args:
+        costs: The times and sizes of the stages.
+        placement: The rank of each stage.
+        microbatches: How many there are. Each stage takes their forwards as numbered.
+        memory_limit: The most that a rank may hold, in the units of `costs`.
+        measure: The figure of the `Timeline` to minimise.
+        scale: For each microbatch, a factor on its times and memory.
+        parents: For each microbatch, an earlier one or None.
+        effort: A factor on the number of orders tried.
     """
-    problem = _problem(costs, placement, microbatches, memory_limit, measure, scale)
+    problem = _problem(costs, placement, microbatches, memory_limit, measure, scale, parents)
     runs = min(max(160_000 // (costs.stages * microbatches), 40), 600)
     return solve(problem, round(runs * amounts("effort", [effort])[0]))[1]
 
 
 def solve(problem: Problem, runs: int) -> tuple[float, Schedule]:
     """The best order in `runs` runs of the list scheduler or in the library, after its time."""
-    known = [(schedule, simulate(schedule, problem.costs, scale=problem.scale)) for schedule in _built_in(problem)]
+    known = [(schedule, simulate(schedule, problem.costs, scale=problem.scale)) for schedule in built_in(problem)]
     best = _tune(problem, [_starts(problem, timeline) for _, timeline in known[:2]], runs)
-    found = [(best.time, best.schedule())]
+    found = [(best.time, best.schedule(problem.parents))]
     for schedule, timeline in known:
         if max(timeline.peak_memory) <= problem.limits[0]:
             found.append(((timeline.span if problem.span else timeline.makespan) * ROUNDING, schedule))
@@ -71,6 +80,7 @@ def _problem(
     limit: float | None,
     measure: str,
     scale: Sequence[float] | None,
+    parents: Sequence[int | None] | None,
 ) -> Problem:
     placement = tuple(placement)
     ranks = len(set(placement))
@@ -81,23 +91,27 @@ def _problem(
     check_counts(ranks, microbatches, -(-costs.stages // (ranks or 1)))
     if measure not in ("makespan", "span"):
         raise ScheduleError(f"measure must be 'makespan' or 'span', not {measure!r}.")
-    scale = [1] * microbatches if scale is None else amounts("scale", scale)
+    scale = (1,) * microbatches if scale is None else amounts("scale", scale)
     if len(scale) != microbatches:
         raise ScheduleError(f"There are {microbatches} microbatches, but scale has {len(scale)} entries.")
     limit = inf if limit is None or limit == inf else amounts("memory_limit", [limit])[0]
-    problem = Problem(costs, placement, scale, [limit] * ranks, span=measure == "span")
-    if (least := max(problem.footprints) * max(scale)) > problem.limits[0]:
+    forest = Forest(checked_parents(parents, microbatches), scale)
+    problem = Problem(costs, placement, forest, [limit] * ranks, span=measure == "span")
+    if (least := max(problem.least_limits)) > problem.limits[0]:
+        ancestors = " and its ancestors" * has_parents(forest.parents)
         raise ScheduleError(
             f"No order fits a memory limit of {limit}. The least that fits is {least}, which rank "
-            f"{problem.footprints.index(max(problem.footprints))} holds for one microbatch."
+            f"{problem.least_limits.index(least)} holds for one microbatch{ancestors}."
         )
     return problem
 
 
-def _built_in(problem: Problem) -> Iterator[Schedule]:
+def built_in(problem: Problem) -> Iterator[Schedule]:
     """The library's schedules for this placement. The first two are the best to start from."""
     ranks, microbatches = len(problem.stages), len(problem.scale)
     depth = len(problem.placement) // ranks
+    if has_parents(problem.parents):
+        return
     if problem.placement == (*range(ranks),):
         yield from (make(ranks, microbatches) for make in (looped.zb_h2, looped.zb_h1, looped.one_f_one_b))
     elif problem.placement == (*range(ranks), *reversed(range(ranks))):

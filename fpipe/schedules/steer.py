@@ -1,35 +1,135 @@
-"""Reorders one step for microbatches of different sizes."""
+"""Orders a step for the microbatches that it was given: any number, of any sizes, with any parents."""
 
-from collections.abc import Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 
-from fpipe.programs.actions import I
+from fpipe.programs.actions import Action, B, F, I, Kind, ScheduleError, W, check_size
+from fpipe.programs.forests import Forest, along_ancestors, checked_parents, depth_first, has_parents, least_held
+from fpipe.programs.passes import split_backward
 from fpipe.programs.schedule import Schedule
-from fpipe.programs.simulate import Costs, simulate
+from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.schedules.greedy import ROUNDING, Policy, Problem, play
+from fpipe.schedules.search import built_in
 
 _POLICY = Policy(window=inf, gap=1, aim=0, patient=True, backfill=True)
 
 
-def steer(
-    schedule: Schedule, costs: Costs, sizes: Sequence[float], *, keep_order: bool = False
-) -> tuple[Schedule, tuple[float, ...]]:
-    """An order for microbatches of these sizes, and each one's size relative to the mean.
+def reorder(
+    schedule: Schedule,
+    parents: Iterable[int | None],
+    *,
+    work: Sequence[float] | None = None,
+    costs: Costs | None = None,
+) -> Schedule:
+    """The order in which a pipeline with this schedule runs other microbatches.
 
-    It is never slower than `schedule` in the simulator, and no rank holds more than it would under `schedule` if every
-    microbatch were the largest. Backwards are split only if `schedule` splits any. With `keep_order`, each stage takes
-    the microbatches as numbered. A schedule with kinds of the user's stays as it is.
+    Args:
+        schedule: It gives the placement, the kind of backward and the memory.
+        parents: For each microbatch, an earlier one or None.
+        work: For each microbatch, a factor on its times and memory.
+        costs: The times and sizes of the stages. Each is 1 by default.
+
+    >>> from fpipe import schedules
+    >>> reorder(schedules.one_f_one_b(1, 8), parents=[None, 0, 0]).rows
+    ((0F0, 0F1, 0B1, 0F2, 0B2, 0B0),)
     """
-    total = sum(sizes)
-    scale = tuple(size * len(sizes) / total if total else 1 for size in sizes)
-    plain = simulate(schedule, costs, scale=scale).makespan
-    if schedule.graph.forward_only or schedule.kinds:
-        return schedule, scale
-    # Short ones first and last, so that the pipeline fills and drains quickly, and neighbours are alike.
-    rising = sorted(range(len(scale)), key=scale.__getitem__)
-    order = range(len(scale)) if keep_order else [*rising[::2], *reversed(rising[1::2])]
-    limits = [peak * max(scale) for peak in simulate(schedule, costs).peak_memory]
-    split = any(action.kind is I for action in schedule.graph.actions)
-    problem = Problem(costs, schedule.placement, [scale[m] for m in order], limits, split=split)
+    count = len(parents := tuple(parents))
+    forest = Forest(checked_parents(parents, count), (1,) * count if work is None else amounts("work", work))
+    if not count or len(forest.work) != count:
+        raise ScheduleError(
+            f"There are {count} parents and {len(forest.work)} entries in `work`. Give one or more of each."
+        )
+    check_size(schedule.stages, count)
+    return steer(schedule, costs or Costs.uniform(schedule.stages), forest.relative())
+
+
+def steer(schedule: Schedule, costs: Costs, forest: Forest, *, keep_order: bool = False) -> Schedule:
+    """An order for the forest, with `schedule`'s placement. Backwards are split only if `schedule` splits any.
+
+    No rank holds more than it would under `schedule` if every microbatch were the largest, plus the ancestors of one.
+    If `schedule` is for these parents, the result is never slower in the simulator. With `keep_order`, each stage takes
+    its forwards as numbered.
+    """
+    fits = schedule.parents == forest.parents
+    is_even = len(set(forest.work)) == 1
+    if fits and (is_even or schedule.graph.forward_only or schedule.kinds or has_parents(forest.parents)):
+        return schedule
+    if schedule.graph.forward_only:
+        return forwards(schedule, forest, keep_order=keep_order)
+    order = range(len(forest.work)) if keep_order else depth_first(forest)
+    ordered = forest.renumbered(order)
+    split = _splits(schedule)
+    problem = Problem(costs, schedule.placement, ordered, _limits(schedule, costs, ordered), split=split)
     trial = play(problem, problem.periodic(1), _POLICY)
-    return trial.schedule(order) if trial.time * ROUNDING < plain else schedule, scale
+    if fits and trial.time * ROUNDING >= simulate(schedule, costs, scale=forest.work).makespan:
+        return schedule
+    found = trial.schedule(forest.parents, order)
+    if is_even:  # as in gradient accumulation, where a named schedule for this number may be faster
+        alike = [named for named in built_in(problem) if _splits(named) == split and _is_within(named, problem)]
+        found = min([found, *alike], key=lambda candidate: simulate(candidate, costs).makespan)
+    return _with_own_actions(split_backward(found) if split else found, schedule) if schedule.kinds else found
+
+
+def forwards(schedule: Schedule, forest: Forest, *, keep_order: bool) -> Schedule:
+    """The forest's forwards alone, with `schedule`'s placement."""
+    rows: list[list[Action]] = [[] for _ in range(schedule.ranks)]
+    for microbatch in range(len(forest.work)) if keep_order else depth_first(forest):
+        for stage, rank in enumerate(schedule.placement):
+            rows[rank].append(Action(stage, F, microbatch))
+    return Schedule(rows, parents=forest.parents)
+
+
+def _splits(schedule: Schedule) -> bool:
+    return any(action.kind is I for action in schedule.graph.actions)
+
+
+def _is_within(schedule: Schedule, problem: Problem) -> bool:
+    peaks = simulate(schedule, problem.costs, scale=problem.scale).peak_memory
+    return all(map(operator.le, peaks, problem.limits))
+
+
+def _limits(schedule: Schedule, costs: Costs, forest: Forest) -> list[float]:
+    """What each rank may hold. The ancestors that `schedule` was written for are in its own peak already."""
+    largest, planned = max(forest.work), max(along_ancestors(schedule.parents, [1] * schedule.microbatches))
+    least = least_held(forest)
+    ancestors = max(held - work for held, work in zip(least, forest.work, strict=True))
+    footprints = [0.0] * schedule.ranks
+    for rank, held in zip(schedule.placement, costs.held_after_forward, strict=True):
+        footprints[rank] += held
+    return [
+        max(peak - footprint * planned, footprint) * largest + footprint * ancestors
+        for peak, footprint in zip(simulate(schedule, costs).peak_memory, footprints, strict=True)
+    ]
+
+
+def kinds_in_turn(schedule: Schedule) -> list[list[str]]:
+    """For each stage, the kinds of action that every microbatch goes through, with each B as an I and a W."""
+    written: dict[tuple[int, int | None], list[str]] = defaultdict(list)
+    for stage, kind, microbatch in schedule.graph.actions:
+        if kind in schedule.graph.kinds:
+            written[stage, microbatch] += (I, W) if kind is B else (kind,)
+    for (stage, microbatch), kinds in written.items():
+        if kinds != written[stage, 0]:
+            raise ScheduleError(
+                f"Stage {stage} has actions of your own that differ between microbatches 0 and {microbatch}, so the "
+                "schedule runs only the microbatches and parents that it was written for."
+            )
+    return [written[stage, 0] for stage in range(schedule.stages)]
+
+
+def _with_own_actions(order: Schedule, schedule: Schedule) -> Schedule:
+    """`order`, with each action of the user's straight after the built-in one that it follows in `schedule`."""
+    written = kinds_in_turn(schedule)
+
+    def row(actions: Sequence[Action]) -> Iterator[Action]:
+        for action in actions:
+            kinds = written[action.stage]
+            first = 0 if action.kind is F else kinds.index(I if action.kind is B else action.kind)
+            last = kinds.index(W if action.kind is B else action.kind)
+            stop = next((n for n in range(last + 1, len(kinds)) if isinstance(kinds[n], Kind)), len(kinds))
+            group = [B, *kinds[last + 1 : stop]] if action.kind is B else kinds[first:stop]
+            yield from (action._replace(kind=kind) for kind in group)
+
+    return Schedule(map(row, order.actions), schedule.kinds, parents=order.parents)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fpipe.core.carries import Carries, CarryCall
 from fpipe.core.keys import derive, seed_all
 from fpipe.core.packets import Packet
 from fpipe.core.reducers import only_loss_differentiable
@@ -47,6 +48,7 @@ class MicrobatchContext(NamedTuple):
     generators: tuple[torch.Generator, ...]
     stream: tuple[int, int, int]  # key, replica, microbatch
     seeds_python: bool = True  # whether `random` and `np.random` are seeded too
+    carries: Carries | None = None  # if it has a parent or children
 
     def seed(self, number: int, *part: str) -> None:
         """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""
@@ -71,17 +73,22 @@ Compiler = Callable[[Sequence[Bound], bool | str], Segment]
 def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
     """Call one stage's function, with containers of its own, and with a copy of its state if it has any."""
     params, own_batch = fresh(bound.params), fresh(batch)
+    fn, carry = bound.stage.fn, None
+    if bound.stage.carry:
+        fn = carry = CarryCall(fn, x)
+        x = carry.activation
     try:
         if bound.stage.state is None:
-            y = bound.stage.fn(params, x, own_batch)
+            y = fn(params, x, own_batch)
         else:
-            y, states[bound.number] = _with_state(bound.stage.fn, params, x, own_batch, states[bound.number])
+            y, states[bound.number] = _with_state(fn, params, x, own_batch, states[bound.number])
         if not bound.is_last and (path := changed_path(own_batch, batch)) is not None:
             raise Error(
                 f"A stage changed the batch{path and f' at {path!r}'} in place, which stages on other ranks would not "
                 "see. Change a copy, such as `batch | {...}`, and pass on in the activation what later stages need."
             )
-        return only_loss_differentiable(y) if bound.gives_loss else y
+        y = only_loss_differentiable(y) if bound.gives_loss else y
+        return carry.output(y) if carry else y
     except Exception as error:
         error.add_note(f"fpipe: raised in stage {bound.number} ({bound.stage.name}).")
         raise

@@ -20,6 +20,7 @@ from fpipe.core.packets import Packet
 from fpipe.errors import Error
 from fpipe.runtime.effects import Collective, Effects, Exchange, Group, Recv, Send, T, Wait
 from fpipe.runtime.grid import Grid
+from fpipe.runtime.weights import shard_of
 from fpipe.worlds import wire
 from fpipe.worlds.world import World
 
@@ -48,6 +49,12 @@ class LocalWorld(World):
     def __init__(self, ranks: int, replicas: int, device: torch.device | None) -> None:
         grid = Grid(ranks, replicas, 1, tuple(range(ranks * replicas)))
         super().__init__(grid, [grid.member(process) for process in grid.processes], device)
+
+    def share_of(self, leaves: Sequence[Any], replica: int) -> Sequence[Any]:
+        return [shard_of(leaf, replica, self.replicas) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def joined(self, shares: Sequence[Tensor], like: Any) -> Tensor:
+        return torch.cat(list(shares)).view(like.shape)
 
     def _run(self, programs: Sequence[Effects[T]]) -> list[T]:
         return _Simulation(self.grid, programs).finish()

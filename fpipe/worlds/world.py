@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.errors import Error
@@ -30,6 +31,7 @@ class World(ABC):
         self.size, self.replicas = grid.ranks, grid.replicas
         self.process, self.rank, self.replica, _ = members[0]
         self.processes = len(grid.processes) // len(members)
+        self.own_replicas = sorted({member.replica for member in members})  # those whose batch this process passes
         self.device = device or torch.get_default_device()
         self.target = device  # where parameters are moved to; None leaves them where they are
         self._in_call = self._communicating = False
@@ -63,6 +65,14 @@ class World(ABC):
         """
         with self.guard() if label is None else nullcontext(), self._communication():
             return self._exchange(value, label or "world.exchange")
+
+    def share_of(self, leaves: Sequence[Any], replica: int) -> Sequence[Any]:
+        """What a process of one of `own_replicas` holds of sharded parameters, given this process's."""
+        return leaves
+
+    def joined(self, shares: Sequence[Tensor], like: Any) -> Tensor:
+        """The inverse of `share_of`, for the values of one leaf."""
+        return shares[0]
 
     def commit(self) -> None:  # noqa: B027
         """Promise, straight after an exchange, to run a program next. That spares it an exchange of its own.

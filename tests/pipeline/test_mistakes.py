@@ -70,8 +70,8 @@ MISTAKES = {
     ),
     "'labels' has 10 and 'tokens' has 9": given(batch=tokens() | {"tokens": tokens(9)["tokens"]}),
     "'labels' has 10 and 'texts' has 2": given(batch=tokens() | {"texts": ["a", "b"]}),
-    "3 examples cannot fill 4 microbatches": given(batch=tokens(3)),
-    "has 2 microbatches, and 4 are needed": given(batch=fp.Microbatches([tokens(), tokens()])),
+    "it has no examples": given(batch=tokens(0)),
+    "and no microbatches": given(batch=fp.Microbatches([])),
     "Cannot cut the SimpleNamespace at 'graph'": given(batch=tokens() | {"graph": types.SimpleNamespace()}),
     "'blocks.0.w' and 'blocks.5.w' are one tensor": lambda call: call["params"]["blocks"][5].update(
         w=call["params"]["blocks"][0]["w"].detach()

@@ -285,7 +285,8 @@ def test_bad_arguments_are_named():
             ({"params": params | {"spare": torch.ones(1)}}, "No stage names the parameter 'spare'"),
             ({"stages": [*stages[:2], fp.Stage(noisy, state="s"), *stages[2:]]}, "Stage 2 has state"),
             ({"microbatches": 0}, "microbatches must be"),
-            ({"microbatches": 99}, "cannot fill 99"),
+            ({"microbatches": None}, "needs microbatches="),
+            ({"batch": tokens(0)}, "The batch is empty"),
             ({"memory_limit": "1 GB"}, "memory_limit"),
             ({"world": 2}, "Expected a world"),
         ]:

@@ -13,6 +13,7 @@ import uneven_cases
 
 import fpipe as fp
 from fpipe.programs.actions import F, I
+from fpipe.programs.forests import Forest
 from fpipe.schedules import BY_NAME, search
 from fpipe.schedules.cuts import Partition, Profile, arrange
 from fpipe.schedules.steer import steer
@@ -120,7 +121,8 @@ def test_steering_is_never_slower_and_holds_no_more_than_the_largest_would(name,
         random = Random(seed)
         given = BY_NAME[name](random.randint(1, 4), random.randint(1, 9))
         costs, sizes = random_costs(random, given.stages), random.choices([0, 1, 7, 40], k=given.microbatches)
-        steered, scale = steer(given, costs, sizes, keep_order=keep_order)
+        forest = Forest(given.parents, sizes).relative()
+        steered, scale = steer(given, costs, forest, keep_order=keep_order), forest.work
         assert (steered.placement, steered.microbatches) == (given.placement, given.microbatches)
         after = fp.simulate(steered, costs, scale=scale)
         assert after.makespan <= fp.simulate(given, costs, scale=scale).makespan
@@ -132,7 +134,8 @@ def test_steering_is_never_slower_and_holds_no_more_than_the_largest_would(name,
 
 def test_steering_keeps_long_and_short_microbatches_from_stalling_each_other():
     given, costs = fp.schedules.zbv(2, 16), fp.Costs.uniform(4)
-    steered, scale = steer(given, costs, [10, 90, 15, 30, 120, 8, 40, 12, 70, 25, 9, 100, 18, 33, 60, 11])
+    scale = [10, 90, 15, 30, 120, 8, 40, 12, 70, 25, 9, 100, 18, 33, 60, 11]
+    steered = fp.schedules.reorder(given, given.parents, work=scale, costs=costs)
     assert fp.simulate(given, costs, scale=scale).bubble > 0.1
     assert fp.simulate(steered, costs, scale=scale).bubble < 0.02
 
@@ -159,13 +162,13 @@ def test_the_cut_is_near_the_best_of_all_cuts(head, limit):
         for cuts in combinations(range(1, 8), len(placement) - 1)
     ]
     best = min(step_time(profile, layout, 6, limit) for layout in layouts)
-    assert step_time(profile, arrange(profile, 2, 6, limit), 6, limit) <= 1.02 * best
+    assert step_time(profile, arrange(profile, 2, Forest.flat(6), limit), 6, limit) <= 1.02 * best
 
 
 def test_the_cut_keeps_a_costly_tie_on_one_rank_and_avoids_a_costly_boundary():
-    assert arrange(language_model(6, 2, ties=[((0, 7), 50)]), 2, 8).placement == (0, 1, 1, 0)
+    assert arrange(language_model(6, 2, ties=[((0, 7), 50)]), 2, Forest.flat(8)).placement == (0, 1, 1, 0)
     for layer in range(7):
-        layout = arrange(language_model(6, 2, transfers=[50 * (n == layer) for n in range(8)]), 2, 8)
+        layout = arrange(language_model(6, 2, transfers=[50 * (n == layer) for n in range(8)]), 2, Forest.flat(8))
         crossings = [
             layout.bounds[n] for n in range(1, len(layout.placement)) if len({*layout.placement[n - 1 : n + 1]}) > 1
         ]
@@ -186,7 +189,7 @@ def holding(held, times=None):
 
 
 def test_a_cut_that_no_single_move_leads_to_is_found():
-    assert arrange(holding([3, 8, 3, 3, 3]), 3, 4, 9).bounds == (0, 1, 2, 5)
+    assert arrange(holding([3, 8, 3, 3, 3]), 3, Forest.flat(4), 9).bounds == (0, 1, 2, 5)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -201,16 +204,16 @@ def test_a_limit_is_refused_only_if_no_cut_fits(seed):
         for placement in (down, down + down[::-1], down + down)
         for cuts in combinations(range(1, count), len(placement) - 1)
     )
-    layout = arrange(profile, ranks, 1, least)
+    layout = arrange(profile, ranks, Forest.flat(1), least)
     assert (layout.bounds[0], layout.bounds[-1], fullest(held, layout)) == (0, count, pytest.approx(least))
     if least:
         with pytest.raises(fp.Error, match="No cut fits") as caught:
-            arrange(profile, ranks, 1, least * random.choice([0, 0.999]))
+            arrange(profile, ranks, Forest.flat(1), least * random.choice([0, 0.999]))
         assert float(str(caught.value).split()[-1].rstrip(".")) == pytest.approx(least)
 
 
 def test_a_limit_that_no_cut_fits_gives_one_that_fits():
     profile = language_model(6, 5)
     with pytest.raises(fp.Error, match="The least found that fits is 40"):
-        arrange(profile, 2, 8, 39)
-    assert step_time(profile, arrange(profile, 2, 8, 40), 8, 40) < math.inf
+        arrange(profile, 2, Forest.flat(8), 39)
+    assert step_time(profile, arrange(profile, 2, Forest.flat(8), 40), 8, 40) < math.inf

@@ -1,0 +1,65 @@
+"""Runs a stage that has a carry. To the engines, the past is a part of its input and the carry a part of its output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fpipe.core import dtensors, strides
+from fpipe.core.carries import NO_PAST, Carry, CotangentSum, WithCarry
+from fpipe.core.packets import Packet, pack
+from fpipe.vjp.segments import MicrobatchContext, Segment, States
+from fpipe.vjp.sums import GradAccumulator
+from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
+
+
+def carrying(
+    inner: Segment, number: int, x: Packet, context: MicrobatchContext, states: States
+) -> tuple[Packet, InputPass | None]:
+    """Run the segment of stage `number`, which has a carry."""
+    if context.carries is None:
+        return inner(x, context, states)
+    past, kept = context.carries.past.get(number, NO_PAST), context.carries.own
+    dx, joined, targets = _joined(x, past, has_children=kept is not None)
+    both, pull = inner(joined, context._replace(carries=None), states)
+    activation, returned, _ = both.tree()
+    sums = {id(both.tensors[index]): CotangentSum() for index in both.wanted}
+    carry = past.followed_by(returned, sums)
+    if kept is not None:
+        kept[number] = carry
+    y = _wanting(pack(activation, both), sums)
+    outputs, roots = [sums[id(y.tensors[index])] for index in y.wanted], list(sums.values())
+
+    def input_pass(dy: Cotangents, grads: GradAccumulator) -> tuple[Cotangents, WeightPass]:
+        assert pull is not None
+        for total, term in zip(outputs, dy, strict=True):
+            total.add(term)
+        terms, weight_pass = pull([root.total for root in roots], grads)
+        for total, term in zip(targets, terms, strict=True):
+            total.add(term)
+        return [total.total for total in dx], weight_pass
+
+    return _apart_from(y, [*past.leaves, *carry.leaves]), pull and input_pass
+
+
+def _joined(x: Packet, past: Carry, *, has_children: bool) -> tuple[list[CotangentSum], Packet, list[CotangentSum]]:
+    """A sum for each of `x.wanted`; one packet of `x` and the past; and the sum for each of that one's `wanted`."""
+    dx = {id(x.tensors[index]): CotangentSum() for index in x.wanted}
+    sums = dx | {id(leaf): total for leaf, total in zip(past.leaves, past.sums, strict=True) if total}
+    joined = _wanting(pack(WithCarry(x.tree(), past.tree(), has_children), x), sums)
+    targets = [sums[id(joined.tensors[index])] for index in joined.wanted]
+    return list(dx.values()), joined._replace(read_only=len(joined.tensors) - len(x.tensors)), targets
+
+
+def _wanting(packet: Packet, sums: dict[int, CotangentSum]) -> Packet:
+    return packet._replace(wanted=tuple([n for n, tensor in enumerate(packet.tensors) if id(tensor) in sums]))
+
+
+def _apart_from(y: Packet, carried: Sequence[Any]) -> Packet:
+    """The next stage may change its input in place, so that must share no memory with a carry."""
+    taken = {_storage(leaf) for leaf in carried if isinstance(leaf, Tensor)}
+    return y._replace(tensors=tuple([strides.copy(t) if _storage(t) in taken else t for t in y.tensors]))
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(dtensors.local(tensor).untyped_storage().data_ptr())
