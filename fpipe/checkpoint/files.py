@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fpipe.checkpoint import checksums
-from fpipe.checkpoint.blocks import Box
+from fpipe.checkpoint.blocks import Box, whole_box
 from fpipe.checkpoint.checksums import Bytes
+from fpipe.checkpoint.sources import Source, Targets, copy_in_range
 from fpipe.errors import Error
 
 STAGING_BYTES = 8 << 20
@@ -32,6 +34,13 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     name: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.name!r} in {self.file}"
+
+    def source(self) -> Source:
+        return Source(self.shape, self.dtype, self.place, partial(read, self, whole_box(self.shape), None))
 
 
 def contents(file: Path) -> dict[str, Stored]:
@@ -53,15 +62,11 @@ def contents(file: Path) -> dict[str, Stored]:
     }
 
 
-def read(stored: Stored, source: Box, target: Box, into: Tensor) -> None:
-    """Copy the elements that two boxes share from `stored`, which holds `source`, to `into`, which holds `target`."""
-    read_checked(stored, source, [(target, into)], None)
+def read(stored: Stored, source: Box, expected: str | None, targets: Targets) -> None:
+    """Copy to each target the elements that it shares with `stored`, which holds the box `source`.
 
-
-def read_checked(stored: Stored, source: Box, targets: Sequence[tuple[Box, Tensor]], expected: str | None) -> None:
-    """`read` for each (target, into), with the checksums that `write` returned, if there are any.
-
-    Reading, unlike mapping, keeps the file's pages out of the process, so memory grows by the result alone.
+    `expected` has the checksums that `write` returned, if there are any. Reading, unlike mapping, keeps the file's
+    pages out of the process, so memory grows by the result alone.
     """
     with open(stored.file, "rb") as stream:
         reader = _Reader(stream, stored, expected)
@@ -94,7 +99,7 @@ class _Reader:
             for part in into.split(max(STAGING_BYTES // row_bytes, 1)):
                 staged = torch.empty(len(part), *row_shape, dtype=dtype, device="cpu")
                 self._fill(start, _bytes_of(staged))
-                part.copy_(staged[:, *columns])
+                copy_in_range(staged[:, *columns], part, self.stored.place)
                 start += staged.nbytes
 
     def _fill(self, start: int, buffer: Bytes) -> None:

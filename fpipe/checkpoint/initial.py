@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.checkpoint import files
-from fpipe.checkpoint.blocks import blocks, home, whole_box
-from fpipe.checkpoint.manifest import unique_paths
+from fpipe.checkpoint.hooks import through_hooks
+from fpipe.checkpoint.manifest import refuse, unique_paths
 from fpipe.checkpoint.names import Names
-from fpipe.checkpoint.pretrained import find, index
+from fpipe.checkpoint.pretrained import index, misfits
+from fpipe.checkpoint.sources import Source, Targets, copy_in_range
+from fpipe.checkpoint.unused import broken_ties, stale_buffers
 from fpipe.core import keys
-from fpipe.core.leaves import has_data, local_of, replacing, shape_of
+from fpipe.core.leaves import has_data, local_of, shape_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 
 Initialiser = Callable[[str, Tensor], object]
-Source = str | os.PathLike[str] | Initialiser
+Given = str | os.PathLike[str] | Initialiser
+_WAY_OUT = "`rename` turns a name in the files into a path of the tree, and `ignore` lists names to leave out."
 
 
 def template(shapes: Tree, stages: Sequence[Stage]) -> Tree:
@@ -34,7 +37,9 @@ def template(shapes: Tree, stages: Sequence[Stage]) -> Tree:
         own = names.saved.get(names.name(path))
         if own is None or not isinstance(leaf, Tensor) or not leaf.is_meta or own.shape != leaf.shape:
             return leaf
-        return own.to(leaf.dtype) if isinstance(shape, Tensor) else own
+        if not isinstance(shape, Tensor) or shape.dtype == own.dtype:
+            return own
+        return leaf if own.is_meta else Source.of(own, f"The buffer {path!r}").read(path, leaf)
 
     leaves, structure = flatten(shapes)
     return structure.unflatten(list(map(leaf_for, _paths(shapes, stages), leaves)))
@@ -49,7 +54,7 @@ def _paths(tree: Tree, stages: Sequence[Stage]) -> list[str]:
 
 def initialise(
     like: Tree,
-    source: Source | Sequence[Source],
+    source: Given | Sequence[Given],
     key: int = 0,
     device: torch.device | None = None,
     rename: Callable[[str], str] | None = None,
@@ -73,27 +78,42 @@ def initialise(
         raise Error(f"`key` must be an integer, not {key!r}.") from None
     leaves, structure = flatten(like)
     paths, names = _paths(like, stages), Names.of(stages)
-    wanted = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if has_data(leaf)}
-    available = index(places, rename or str, [ignore] if isinstance(ignore, str) else ignore)
-    stored = find(available, wanted, paths, stages, has_initialiser=bool(fns))
+    tree = dict(zip(paths, leaves, strict=True))
+    wanted = {path: leaf for path, leaf in tree.items() if has_data(leaf)}
+
+    stored = index(places, rename or str, [ignore] if isinstance(ignore, str) else ignore)
+    roots = sorted({names.prefix(path) for path in paths if names.name(path)})
+    modules = dict.fromkeys(stage.origin.module for stage in stages if stage.origin)
+    for module, root in product(modules, roots):
+        stored = stored if module is None else through_hooks(module, root, stored)
+    unused = {path: each for path, each in stored.items() if path not in tree}
+    found = {names.first(path): each for path, each in unused.items()} | stored  # a tied tensor has several names
+    heading = f"The weights in {', '.join(map(str, places))} do not fit this tree. {_WAY_OUT}"
+    buffers = {name: x for name, x in names.unsaved.items() if not x.is_meta} | dict(names.saved)
+    refuse([*stale_buffers(tree, unused, names, buffers), *misfits(wanted, found, unused, names, bool(fns))], heading)
 
     def create(path: str, leaf: Any) -> Any:
-        old, box = local_of(leaf), whole_box(shape_of(leaf))
-        if names.name(path) in names.saved and path not in stored and not old.is_meta:
+        if path in found:
+            return found[path].read(path, leaf, device)
+        if names.name(path) in names.saved and not local_of(leaf).is_meta:
             return leaf  # the module has initialised it
-        data = torch.empty_like(old, device=home(old, device))
-        if path in stored:
-            for target, part in blocks(path, leaf, data):
-                files.read(stored[path], box, target, part)
-        elif data.is_cpu and data.shape == box.shape and data.is_contiguous():
-            _draw(fns[0], path, key, data)
-        else:
-            whole = _draw(fns[0], path, key, torch.empty(box.shape, dtype=old.dtype, device="cpu"))
-            for target, part in blocks(path, leaf, data):
-                part.copy_(whole[target.within(box)])
-        return replacing(leaf, data)
+        return _drawn(fns[0], path, key, shape_of(leaf), local_of(leaf).dtype).read(path, leaf, device)
 
-    return structure.unflatten([create(path, x) if has_data(x) else x for path, x in zip(paths, leaves, strict=True)])
+    tree |= {path: create(path, leaf) for path, leaf in wanted.items()}
+    for path, other in broken_ties({path: tree[path] for path in wanted if path in found}, unused, names):
+        fault = f"{path!r} is tied here, but the files have other values for {other!r}. Untie it, or leave one out."
+        refuse([fault], heading)
+    return structure.unflatten(list(tree.values()))
+
+
+def _drawn(fn: Initialiser, path: str, key: int, shape: tuple[int, ...], dtype: torch.dtype) -> Source:
+    def fill(targets: Targets) -> None:
+        parts = [part for _, part in targets if part.shape == shape and part.is_cpu and part.is_contiguous()]
+        whole = _draw(fn, path, key, parts[0] if parts else torch.empty(shape, dtype=dtype, device="cpu"))
+        if not parts:
+            Source.of(whole, path).fill(targets)
+
+    return Source(shape, dtype, path, fill)
 
 
 def _draw(fn: Initialiser, path: str, key: int, tensor: Tensor) -> Tensor:
@@ -115,6 +135,6 @@ def _take(result: Tensor, tensor: Tensor, path: str) -> None:
     if result.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr():
         if result.shape != tensor.shape:
             raise Error(f"The initialiser gave {path!r} the shape {(*result.shape,)}, not {(*tensor.shape,)}.")
-        tensor.copy_(result)
+        copy_in_range(result, tensor, f"The initialiser's result for {path!r}")
     elif result is not tensor and (result.shape, result.dtype) == (tensor.shape, tensor.dtype):
         tensor.copy_(result.clone())

@@ -39,6 +39,10 @@ class Entry(NamedTuple):
     dtype: torch.dtype
     pieces: tuple[Piece, ...] = ()
 
+    @property
+    def is_blank(self) -> bool:
+        return not any(piece.file for piece in self.pieces)
+
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {self.shape}"
 

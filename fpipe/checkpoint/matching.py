@@ -1,55 +1,42 @@
 """Matches the tree that a load asks for with the one that was saved, before any data is read."""
 
 import copy
-from collections import Counter
+from collections import deque
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from fpipe.checkpoint.blocks import whole_box
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse, unique_paths
-from fpipe.checkpoint.names import Names, readers_of
-from fpipe.checkpoint.outlines import containers, outline_of, paths_of
+from fpipe.checkpoint.names import Names
+from fpipe.checkpoint.outlines import paths_of
 from fpipe.core.leaves import SIXTEEN_BITS, Elsewhere, data_of, has_data, local_of, shape_of
 from fpipe.core.origin import is_buffer
-from fpipe.core.stage import Stage, suffixes
-from fpipe.core.trees import Structure, Tree, fields_of, flatten, tree_map
+from fpipe.core.trees import Structure, Tree, children_of, containers, flatten, tree_map
 from fpipe.errors import Error, nearest
 
 
 class Match(NamedTuple):
-    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved.
-
-    `tied` has the saved leaves that a wanted leaf stands for, each with that leaf's path. They must have its values.
-    `kept` has the saved buffers that are not wanted, each with the module's own, which must have their values.
-    """
+    """For each path of the result, the leaf that gives its form, and the `Entry` or Python value that was saved."""
 
     structure: Structure
     wanted: dict[str, Any]
     found: dict[str, Any]
-    tied: dict[str, str]
-    kept: dict[str, Tensor]
 
 
-def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
+def match(like: Tree, saved: Manifest, names: Names) -> Match:
     """Raise unless every leaf of `like` can be loaded. Without `like`, all that was saved is wanted."""
     stored = dict(containers(whole := paths_of(saved.outline)))
     if like is None:
         paths, structure = flatten(whole)
-        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves, {}, {})
-    leaves, structure = flatten(like)
-    paths = unique_paths(structure)
-    asked = dict(containers(paths_of(outline_of(structure, paths))))
-    if not all(asked.values()):
-        leaves, structure = flatten(_filled(like, stored, saved))
-        paths = unique_paths(structure)
-    wanted = dict(zip(paths, leaves, strict=True))
+        return Match(structure, {path: _template(saved, path) for path in paths}, saved.leaves)
+    asked = dict(containers(like))
+    leaves, structure = flatten(like if all(map(children_of, asked.values())) else _filled(like, stored, saved))
+    wanted = dict(zip(unique_paths(structure), leaves, strict=True))
     found = saved.leaves | _older_optimizer_states(wanted, stored, saved)
-    names = Names.of(stages) if stages else _marked_names(leaves, structure)
-    unsaved = _unsaved_buffers(wanted, saved, names)
+    unsaved = _unsaved_buffers(wanted, saved, names if names.every else _marked_names(leaves, structure))
     found = {path: leaf for path, leaf in found.items() if path not in unsaved}
 
     missing = [path for path in wanted if path not in found and path not in unsaved]
@@ -62,20 +49,13 @@ def match(like: Tree, saved: Manifest, stages: Sequence[Stage] = ()) -> Match:
             if Entry in (type(here), type(there)) and not (type(here) is type(there) and here[:2] == there[:2]):
                 faults.append(f"{path!r} is {there} there, and {here} here.")
     for path, items in asked.items():
-        if isinstance(items, list) and 0 < len(items) < len(stored.get(path, ())):
+        if isinstance(items, list | deque) and 0 < len(items) < len(stored.get(path, ())):
             faults.append(
                 f"{path!r} has {len(stored[path])} entries there, and {len(items)} here. Pass an empty list to get "
                 "them all, or a dict by index to pick some."
             )
     refuse(faults, "The checkpoint does not fit this tree.")
-    unused = {path: leaf for path, leaf in saved.leaves.items() if path not in wanted and _has_values(leaf)}
-    twins = {other: names.first(other) for other in unused} | _twins(wanted, unused, stages)
-    tied = {other: path for other, path in twins.items() if has_data(wanted.get(path)) and path in saved.leaves}
-    return Match(structure, wanted, found, tied, _kept_buffers(wanted, unused, names))
-
-
-def _has_values(saved: Any) -> bool:
-    return isinstance(saved, Entry) and any(piece.file for piece in saved.pieces)
+    return Match(structure, wanted, found)
 
 
 def _marked_names(leaves: Sequence[Any], structure: Structure) -> Names:
@@ -98,35 +78,9 @@ def _unsaved_buffers(wanted: dict[str, Any], saved: Manifest, names: Names) -> s
         if path not in saved.leaves:
             return saved.version == 1
         there = saved.leaves[path]
-        return there is None if has_data(leaf) else leaf is None and isinstance(there, Entry) and not _has_values(there)
+        return there is None if has_data(leaf) else leaf is None and isinstance(there, Entry) and there.is_blank
 
     return {path for path, leaf in wanted.items() if names.name(path) in names.constant and is_unsaved(path, leaf)}
-
-
-def _kept_buffers(wanted: dict[str, Any], unused: dict[str, Entry], names: Names) -> dict[str, Tensor]:
-    """Those that were saved beside a module's parameters, all of which are wanted."""
-    counts = Counter(names.prefix(path) for path in wanted if names.name(path) in names.parameters)
-    roots = {prefix for prefix, count in counts.items() if count == len(names.parameters)}
-    buffers = {path: name for path in unused if (name := names.name(path)) in names.constant}
-    return {path: names.saved[name] for path, name in buffers.items() if names.prefix(path) in roots}
-
-
-def _twins(wanted: dict[str, Any], unused: dict[str, Entry], stages: Sequence[Stage]) -> dict[str, str]:
-    """A saved matrix that no stage names may be the untied twin of one that several hand-written stages name."""
-    readers = readers_of(stages)
-    twins: dict[str, str] = {}
-
-    @cache
-    def unnamed(root: str) -> list[str]:
-        return [other for other in unused if other.startswith(root) and not readers(other.removeprefix(root))]
-
-    for path, leaf in wanted.items() if unused else ():
-        name = next((name for name in suffixes(path) if readers(name) > 1), None)
-        if name is not None and has_data(leaf) and len(shape := shape_of(leaf)) > 1:
-            # One with the same name belongs to a second tree, such as an optimizer's slot.
-            others = [other for other in unnamed(path.removesuffix(name)) if not other.endswith(f".{name}")]
-            twins |= {other: path for other in others if unused[other].shape == shape}
-    return twins
 
 
 def _template(saved: Manifest, path: str) -> Any:
@@ -159,7 +113,7 @@ def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
 
 
 def _is_empty(node: Any) -> bool:
-    return fields_of(node) == {} or not flatten(node, lambda child: child is not node)[0]
+    return children_of(node) == {}
 
 
 def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], saved: Manifest) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import ChainMap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -26,7 +27,19 @@ FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the 
 
 
 def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
-    """Make `tree` the checkpoint in the folder `path`. Until that is complete, the previous one stays whole."""
+    """Make `tree` the checkpoint in the folder `path`. Until that is complete, the previous one stays whole.
+
+    Args:
+        path: A folder, which is made if need be. Other files in it stay.
+        tree: Tensors, numbers, strings and None, in any containers.
+        world: With one, all its processes call this together, each with its part of the tree, as in `pipe.save`.
+
+    >>> import tempfile, fpipe as fp
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fp.save(folder, {"w": torch.ones(2), "step": 7})
+    ...     fp.load(folder)
+    {'step': 7, 'w': tensor([1., 1.])}
+    """
     folder, process = Path(path), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
@@ -34,9 +47,9 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     on_all = partial(together, world, f"Cannot save to {folder}")
 
     with ExitStack() as stack:
-        offers = on_all("the leaves of a save", lambda: {path: _describe(path, x, compare) for path, x in own.items()})
+        _, offers = on_all("the leaves of a save", lambda: {p: _describe(p, x, compare) for p, x in own.items()})
         entries, writers = _merge(offers)
-        data = folder / on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))[0]
+        _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))
         mine = [
             (Piece(box, None).name(path), writers[path, box][1], part)
             for path, leaf in own.items()
@@ -44,12 +57,12 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
             for box, part in blocks(path, leaf, local_of(leaf))
             if writers.get((path, box), (None,))[0] == process
         ]
-        written = on_all("the data of a save", lambda: _write(data, mine))
+        _, written = on_all("the data of a save", lambda: _write(folder / name, mine))
 
         def commit() -> None:
-            checksums = {name: value for theirs in written for name, value in theirs.items()}
+            checksums = dict(ChainMap(*written))
             described = {path: _with_checksums(path, entry, checksums) for path, entry in entries.items()}
-            folders.commit(folder, Manifest(data.name, described, outline_of(structure, list(own))))
+            folders.commit(folder, Manifest(name, described, outline_of(structure, list(own))))
 
         on_all("the manifest of a save", lambda: None if process else commit())
 

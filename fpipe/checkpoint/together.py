@@ -15,17 +15,21 @@ def exchange(world: Any, value: T, label: str) -> list[T]:
     return world.exchange(value, label) if world else [value]
 
 
-def together(world: Any, failure: str, label: str, step: Callable[[], T]) -> list[T]:
-    """Each process's result of `step`. If it fails anywhere, all raise one error, which begins with `failure`."""
-    result: Any = None
-    cause = None
+def together(
+    world: Any, failure: str, label: str, step: Callable[[], T], tell: Callable[[T], Any] = lambda result: result
+) -> tuple[T, list[Any]]:
+    """The result of `step`, and what each process has to `tell` of its own.
+
+    If it fails anywhere, all raise one error, which begins with `failure`.
+    """
+    told, cause = None, None
     try:
-        result = step()
+        told = tell(result := step())
     except (Error, OSError, SafetensorError) as error:
         cause = error
-    results, faults = zip(*exchange(world, (result, cause and str(cause)), label), strict=True)
+    answers, faults = zip(*exchange(world, (told, cause and str(cause)), label), strict=True)
     for process, fault in enumerate(faults):
         if fault:
             where = f" (process {process})" if len(set(faults)) > 1 else ""
             raise Error(f"{failure}{where}: {fault}") from cause
-    return list(results)
+    return result, list(answers)

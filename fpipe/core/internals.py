@@ -87,6 +87,18 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def has_loading_code(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` runs more for this module than what torch's own layers do."""
+    methods = module.load_state_dict, module._load_from_state_dict
+    overridden = any(not (getattr(x, "__module__", None) or "").startswith("torch.nn.modules.") for x in methods)
+    return overridden or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries in which a module keeps its own parameters and buffers."""
+    return [module._parameters, module._buffers]
+
+
 def all_gather(group: Any, rows: Tensor, own: Tensor) -> Any:
     """Post an all-gather into one flat tensor. The public form takes a list, and copies through a second buffer."""
     return group._allgather_base(rows, own)

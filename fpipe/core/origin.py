@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Hook = Callable[[Tensor], Tensor | None]
 # Neighbouring stages as one function: `fn(begin, params, x, batch, states) -> (y, states)`. `params` is a list and
@@ -33,9 +33,12 @@ class Origin:
 
     aliases: Mapping[str, str] = field(default_factory=dict)  # from each other name of a tied tensor to its first
     saved: Mapping[str, Tensor] = field(default_factory=dict)  # buffers that are leaves or state, as they were built
-    unsaved: frozenset[str] = frozenset()  # the other buffers, which the stages keep to themselves
+    unsaved: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # the other buffers, which the stages keep to themselves
     hooks: Mapping[str, tuple[Hook, ...]] = field(default_factory=dict)  # on the parameters' gradients
     parameter_name: Callable[[Tensor], str | None] = lambda _: None  # if the tensor is one of the module's own
     samples: Mapping[str, list[Any]] = field(default_factory=dict)  # of this stage's buffers and tensor attributes
     # Given the functions of neighbouring stages: one that runs the module's Python once for all, if there is one.
     join: Callable[[Sequence[Callable[..., Any]]], Joined | None] = lambda _: None
+    module: nn.Module | None = None  # if loading must go through its `load_state_dict`

@@ -1,7 +1,7 @@
 """Pytrees: optree's containers, plus dataclasses and mappings, with dotted paths for leaves."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -100,6 +100,14 @@ def children_of(node: Tree) -> dict[Any, Tree] | None:
     if structure.spec.is_leaf():
         return None
     return {keys[0]: child for keys, child in zip(structure.keys(), children, strict=True)}
+
+
+def containers(tree: Tree, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tree]]:
+    """Each container in a tree, after its dotted path."""
+    if (children := children_of(tree)) is not None:
+        yield ".".join(keys), tree
+        for key, child in children.items():
+            yield from containers(child, (*keys, str(key)))
 
 
 def _record(cls: Any, fields: dict[Any, Any]) -> Any:

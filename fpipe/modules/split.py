@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpipe.core import internals
 from fpipe.core.cutting import unshared
 from fpipe.core.leaves import sample
 from fpipe.core.microbatches import Microbatches
@@ -82,10 +83,11 @@ def from_module(
     origin = Origin(
         _aliases(module),
         {name: values[name] for name in saved},
-        frozenset(buffers.keys() - saved),
+        {name: values.get(name, buffer) for name, buffer in buffers.items() if name not in saved},
         hooks,
         example.parameter_name,
         join=join,
+        module=module if any(map(internals.has_loading_code, module.modules())) else None,
     )
     params = {name: param.detach() for name, param in module.named_parameters()}
     params |= {name: mark_buffer(x.detach()) for name, x in buffers.items() if name in saved and name not in state}

@@ -404,8 +404,8 @@ def test_processes_load_copies_of_one_checkpoint_and_refuse_different_ones(tmp_p
 
 def test_a_save_leaves_the_data_of_a_running_load_and_the_next_removes_it(tmp_path, monkeypatch):
     save(tmp_path, at_step(1))
-    read = files.read_checked
-    monkeypatch.setattr(files, "read_checked", lambda *arguments: save(tmp_path, at_step(2)) or read(*arguments))
+    read = files.read
+    monkeypatch.setattr(files, "read", lambda *arguments: save(tmp_path, at_step(2)) or read(*arguments))
     assert_same(load(tmp_path), at_step(1))
     save(tmp_path, at_step(3))
     assert len(list(tmp_path.iterdir())) == 2
@@ -420,9 +420,9 @@ def test_without_locks_a_load_whose_data_is_removed_begins_again(tmp_path, monke
             save(tmp_path, at_step(step))
         read(*arguments)
 
-    read, steps = files.read_checked, iter([None, 2, None, 3])
+    read, steps = files.read, iter([None, 2, None, 3])
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr(files, "read_checked", read_after_a_save)
+    monkeypatch.setattr(files, "read", read_after_a_save)
     save(tmp_path, at_step(1))
     assert_same(load(tmp_path), at_step(3))
     monkeypatch.setattr("fpipe.checkpoint.loading.ATTEMPTS", 3)

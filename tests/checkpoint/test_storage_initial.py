@@ -68,8 +68,8 @@ def test_files_are_converted_renamed_and_completed(folder):
     [
         ({"base.a.w": SHAPES["a.w"]}, lambda at: at, "'base.a.w' is missing. The nearest match is 'a.w'"),
         ({"base.a.w": SHAPES["a.w"]}, lambda at: [at, normal], "`rename`"),
-        ({"a.b": SHAPES["a.w"]}, lambda at: at, r"'a.b' is torch.float32 \(5,\) in .*model-00002"),
-        ({"ids": SHAPES["ids"].float()}, lambda at: at, "'ids' is torch.int64"),
+        ({"a.b": SHAPES["a.w"]}, lambda at: at, r"'a.b' in .*model-00002.* is torch.float32 \(5,\)"),
+        ({"ids": SHAPES["ids"].float()}, lambda at: at, "'ids' in .* is torch.int64"),
         (SHAPES, lambda at: list(at.glob("*.safetensors")), "give 'a.b'"),
         (SHAPES, lambda at: at / "absent", "absent: No such file"),
         (SHAPES, lambda at: at.parent, "has no safetensors files"),

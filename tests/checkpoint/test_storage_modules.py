@@ -113,7 +113,7 @@ def test_a_saved_buffer_that_the_tree_lacks_must_equal_the_modules(tmp_path):
     with fp.local(2) as world:
         like = {"params": dict(shifted(3).named_parameters())}
         assert torch.equal(pipeline(shifted(0), world)[1].load(tmp_path, like)["params"]["0.bias"], shifted(0)[0].bias)
-        with pytest.raises(fp.Error, match=r"has the buffer 'params.0.shift', and `like` does not"):
+        with pytest.raises(fp.Error, match=r"buffer 'params.0.shift' would keep the value.*split.params"):
             pipeline(shifted(1), world)[1].load(tmp_path, like)
 
 
