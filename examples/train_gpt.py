@@ -2,6 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/train_gpt.py
 python examples/train_gpt.py --text book.txt
+python examples/train_gpt.py --context 1024 --batch 1 --max-tokens 256
 
 It needs einops: `pip install '.[examples]'` in the checkout.
 """
@@ -23,16 +24,16 @@ HEAD = 32  # the width of one attention head
 
 
 def embed(p, _, batch):
-    tokens = batch["tokens"]
-    return F.embedding(tokens, p["wte"]) + p["wpe"][: tokens.shape[1]]
+    return F.embedding(batch["input_ids"], p["wte"]) + F.embedding(batch["position_ids"], p["wpe"])
 
 
-def block(p, h, _):
+def block(p, h, _, past):
+    """`past` has the keys and values of the row's earlier pieces, or is None."""
     qkv = F.linear(F.rms_norm(h, h.shape[-1:], p["norm1"]), p["qkv"])
     q, k, v = rearrange(qkv, "b t (three head d) -> three b head t d", three=3, d=HEAD)
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    mixed, past = fp.layers.attention(q, k, v, past)
     h = h + F.linear(rearrange(mixed, "b head t d -> b t (head d)"), p["out"])
-    return h + F.linear(F.gelu(F.linear(F.rms_norm(h, h.shape[-1:], p["norm2"]), p["up"])), p["down"])
+    return h + F.linear(F.gelu(F.linear(F.rms_norm(h, h.shape[-1:], p["norm2"]), p["up"])), p["down"]), past
 
 
 def logits(p, h):
@@ -40,8 +41,12 @@ def logits(p, h):
 
 
 def head(p, h, batch):
-    labels = batch["labels"].flatten()
-    return fp.Mean(F.cross_entropy(logits(p, h).flatten(0, 1), labels, reduction="sum"), len(labels))
+    h = h.flatten(0, 1)
+    if "terms" in batch:  # from fp.pack
+        h, labels = h[batch["terms"]["index"]], batch["terms"]["label"]
+    else:
+        labels = batch["labels"].flatten()
+    return fp.Mean(F.cross_entropy(logits(p, h), labels, reduction="sum"), len(labels))
 
 
 def model(width, layers, context):
@@ -52,7 +57,7 @@ def model(width, layers, context):
     shapes |= {f"blocks.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
     stages = [
         fp.Stage(embed, {"wte": "wte", "wpe": "wpe"}),
-        *(fp.Stage(block, f"blocks.{i}") for i in range(layers)),
+        *(fp.Stage(block, f"blocks.{i}", carry=True) for i in range(layers)),
         fp.Stage(head, {"wte": "wte", "norm": "norm"}),
     ]
     return stages, {path: torch.Size(shape) for path, shape in shapes.items()}
@@ -62,12 +67,18 @@ def initialise(path, tensor):
     return tensor.fill_(1) if tensor.ndim == 1 else tensor.normal_(std=0.04)
 
 
+def inputs(tokens):
+    return {"input_ids": tokens, "position_ids": torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)}
+
+
 def batch_of(data, options, step, replica):
     """Seeded by the step, so that all ranks of a replica draw the same batch."""
     generator = torch.Generator().manual_seed(step * 1009 + replica)
     starts = torch.randint(len(data) - options.context, (options.batch, 1), generator=generator)
     window = data[starts + torch.arange(options.context + 1)].long()
-    return {"tokens": window[:, :-1], "labels": window[:, 1:]}
+    if options.max_tokens:
+        return fp.pack([{"input_ids": row} for row in window], max_tokens=options.max_tokens, width=options.width)
+    return inputs(window[:, :-1]) | {"labels": window[:, 1:]}
 
 
 @torch.no_grad()
@@ -78,9 +89,9 @@ def sample(params, options, prompt, length):
     tokens = prompt.long().to(params["wte"].device)[None]
     torch.manual_seed(0)
     for _ in range(length):
-        h = embed(params, None, {"tokens": tokens[:, -options.context :]})
+        h = embed(params, None, inputs(tokens[:, -options.context :]))
         for layer in layers:
-            h = block(layer, h, None)
+            h, _ = block(layer, h, None, None)
         tokens = torch.cat([tokens, torch.multinomial((logits(params, h[:, -1]) / 0.6).softmax(-1), 1)], 1)
     return bytes(tokens[0].tolist()).decode(errors="replace")
 
@@ -113,6 +124,7 @@ def main():
     parser.add_argument("--text", type=Path, help="a file to learn from (default: Python's help topics)")
     parser.add_argument("--schedule", default="zbv", choices=fp.schedules.BY_NAME)
     parser.add_argument("--jit", action="store_true", help="trace the stages")
+    parser.add_argument("--max-tokens", type=int, help="let fp.pack make microbatches of this size, cutting long rows")
     parser.add_argument("--device", help="cpu or cuda (default: a GPU for each rank, if this host has that many)")
     counts = {"steps": 500, "batch": 16, "microbatches": 4, "context": 64, "width": 96, "layers": 6, "replicas": 1}
     for name, default in (counts | {"sample": 300}).items():

@@ -15,6 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import sequences
 import torch
 import torch.distributed as dist
 from common import PEER, peer_slots
@@ -90,10 +91,15 @@ def our_schedule(name, transfer):
     return schedule, costs
 
 
-def race(world, transfer, peers, schedules):
-    for name in ("send_object_list", "recv_object_list"):  # The peer packs shapes with kernels, which do nothing here.
+def send_shapes_from_the_host():
+    """The peer packs them with kernels, which do nothing here."""
+    for name in ("send_object_list", "recv_object_list"):
         real = getattr(dist, name)
         setattr(dist, name, lambda *a, real=real, **k: real(*a, **k | {"device": "cpu", "use_batch": False}))
+
+
+def race(world, transfer, peers, schedules):
+    send_shapes_from_the_host()
     x = torch.zeros(MICROBATCHES * TOKENS, WIDTH, device="cuda")
     yield f"A transfer takes {transfer} of a layer's forward. Seconds for a step, and the excess over fp.simulate:"
     theirs, ours, worst = {}, {}, 0
@@ -121,6 +127,25 @@ def races(options):
         rates["STANDIN_MBPS"] = 4 * TOKENS * WIDTH / (transfer * FORWARD) / 1e6
         schedules = {name: our_schedule(name, transfer) for name in options.schedules}
         in_processes(RANKS, partial(race, transfer=transfer, peers=options.peers, schedules=schedules), **rates)
+
+
+def long_race(world, options):
+    send_shapes_from_the_host()
+    chosen = argparse.Namespace(peer=options.peers, ours=["one_f_one_b", "zb_h1", "zbv"], max_tokens=None)
+    params = sequences.parameters(LAYERS, world.device)
+    steps = sequences.long_steps(2, params, world, chosen, width=10**6)  # Attention takes no time here.
+    times = {name: min(seconds(world, step) for _ in range(3)) for name, step in steps.items()}
+    yield f"Two sequences of {sequences.LONG} tokens on {RANKS} ranks. Seconds for a step:"
+    yield from (f"  {side} {name}: {taken:.3f}" for (side, name), taken in times.items())
+    theirs, ours = (min(taken for name, taken in times.items() if name[0] == side) for side in ("peer", "fpipe"))
+    yield f"  torch's best over fpipe's best: {theirs / ours:.2f}"
+
+
+def long(options):
+    """A block's forward on a whole sequence takes 0.1 s, and the transfer of its output 0.005 s."""
+    tokens, width = sequences.LONG, sequences.WIDTH
+    rates = {"STANDIN_GFLOPS": 24 * tokens * width**2 / 0.1 / 1e9, "STANDIN_MBPS": 4 * tokens * width / 0.005 / 1e6}
+    in_processes(RANKS, partial(long_race, options=options), DISABLE_ADDMM_CUDA_LT=1, **rates)  # cuBLASLt is not timed.
 
 
 def sharded_peaks(world, leaves):
@@ -166,7 +191,7 @@ def exits(options):
 
 
 if __name__ == "__main__":
-    benchmarks = {fn.__name__: fn for fn in (races, peaks, opening, exits)}
+    benchmarks = {fn.__name__: fn for fn in (races, long, peaks, opening, exits)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=f"default: {' '.join(benchmarks)}")
     parser.add_argument("--transfers", nargs="+", type=float, default=[0.05, 0.3])

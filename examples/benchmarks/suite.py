@@ -10,7 +10,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 # The processes to start for each; 0 if it needs one, or starts its own.
 BENCHMARKS = dict.fromkeys(
-    ["split", "step", "memory", "scaling", "traces", "sharding", "real_text", "planning", "sweep"], 0
+    ["split", "step", "memory", "scaling", "traces", "sharding", "real_text", "sequences", "planning", "sweep"], 0
 )
 BENCHMARKS |= {"failures": 0, "search": 0, "lowering": 0, "optimizer": 0, "modules": 2, "checkpoints": 2, "startup": 4}
 SIDES = {

@@ -112,10 +112,14 @@ class _Attention(LinearFunction):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.blocks, ctx.scale, _, *tensors = inputs
         ctx.save_for_backward(*output, *tensors)
-        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlogsumexp: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dlogsumexp is not None:  # Only this backward reads the logsumexp.
+            raise Error("fp.layers.attention has no second derivative.")
+        if dout is None:
+            return (None,) * len(ctx.needs_input_grad)
         out, logsumexp, q, *pairs = ctx.saved_tensors
         dq, dpairs = _zeros(q, q.shape[-1]), []
         for block, k, v, sizes in _joined(ctx.blocks, pairs):

@@ -126,7 +126,8 @@ def _terms(rows: Sequence[Row], places: Mapping[int, Integers], offsets: Integer
         "row": np.repeat(np.arange(len(rows)), [len(row.labels) for row in rows]),
         "position": np.concatenate([row.positions for row in rows]),
     }
-    fields = {name: torch.cat([row.fields[name] for row in rows]) for name in rows[0].fields}
+    filled = [row.fields for row in rows if row.length] or [rows[0].fields]
+    fields = {name: torch.cat([row[name] for row in filled]) for name in filled[0]}
     counts = np.bincount(microbatch, minlength=len(offsets) - 1)
     return [
         {

@@ -28,16 +28,21 @@ class Row(NamedTuple):
 
 
 def read(rows: Sequence[Mapping[str, Any]]) -> list[Row]:
-    """The rows, which all have the same fields."""
+    """The rows. All but the empty ones have the same fields."""
     result: list[Row] = []
+    first = None
     for number, row in enumerate(rows):
         try:
             result.append(_read(row))
-            ours, first = ({name: list(x.shape[1:]) for name, x in result[i].fields.items()} for i in (-1, 0))
-            if ours != first:
-                raise Error(f"its numeric fields and their shapes for one token are {ours}, and row 0 has {first}.")
         except Error as error:
             raise Error(f"Cannot pack row {number}: {error}") from None
+        if result[-1].length:
+            shapes = {name: list(field.shape[1:]) for name, field in result[-1].fields.items()}
+            first = shapes if first is None else first
+            if shapes != first:
+                raise Error(
+                    f"Cannot pack row {number}: its numeric fields have the shapes {shapes}, not {first} as before."
+                )
     return result
 
 
@@ -61,7 +66,7 @@ def _read(row: Mapping[str, Any]) -> Row:
     if (tokens < 0).any() or (labels[sources] < 0).any():
         raise Error(f"it has a negative token. Only 'labels' may have {_IGNORED}, where there is no loss.")
     positions = kept[sources + 1]
-    numeric = {name: value for name, value in row.items() if name not in _INPUTS and _is_numeric(value)}
+    numeric = {name: value for name, value in row.items() if name not in _INPUTS and _is_field(value, len(ids))}
     fields = {name: _for_terms(name, value, len(ids), positions) for name, value in numeric.items()}
     return Row(len(ids), tokens[: sources.max(initial=-1) + 1], sources, labels[sources], positions, fields)
 
@@ -77,13 +82,13 @@ def _integers(name: str, value: Any) -> Integers:
     return array.astype(np.int64, copy=False)
 
 
-def _is_numeric(value: Any) -> bool:
-    """Other fields, such as the row's text, are left out."""
+def _is_field(value: Any, length: int) -> bool:
+    """Whether this has numbers. The rest, such as the row's text, is left out."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "iubf"
-    return isinstance(value, Tensor | int | float | list | tuple)
+    return isinstance(value, Tensor | int | float) or (length == 0 and isinstance(value, list))
 
 
 def _for_terms(name: str, value: Any, length: int, positions: Integers) -> Tensor:
@@ -92,5 +97,5 @@ def _for_terms(name: str, value: Any, length: int, positions: Integers) -> Tenso
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"its {name!r} is no array of numbers: {error}") from None
     if field.ndim and len(field) != length:
-        raise Error(f"its {name!r} has {len(field)} entries. Give one number, or an entry for each of {length} tokens.")
+        raise Error(f"its {name!r} has {len(field)} entries for {length} tokens. Remove it, or give one for each.")
     return field[torch.from_numpy(positions)] if field.ndim else field.expand(len(positions))

@@ -148,6 +148,13 @@ def test_masked_blocks_get_no_work(window, most):
     assert 0 < pairs.count < most * 1024**2
 
 
+def test_a_second_derivative_is_an_error():
+    pieces = operands([(1, 5), (3, 4)], v_width=6)
+    [dq] = torch.autograd.grad(loss_of(in_pieces(pieces)), pieces[1][0], create_graph=True)
+    with pytest.raises(fp.Error, match="no second derivative"):
+        dq.sum().backward()
+
+
 def test_meta_tensors_give_shapes():
     assert in_pieces(operands([(1, 5), (3, 4)], device="meta"))[1].shape == (3, 4, 4, 8)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from launch import job
 
 import fpipe as fp
 
@@ -51,7 +52,7 @@ def random_rows(seed):
             row["labels"] = [rng.choice([-100, rng.randrange(WORDS)]) for _ in ids]
         row |= {"weight": [rng.randint(-4, 4) / 4 for _ in ids], "reward": rng.choice([2, 0.5])}
         convert = rng.choice([torch.tensor, np.array, lambda x: x])
-        rows.append({name: convert(value) for name, value in row.items()} | {"text": "left out"})
+        rows.append({name: convert(value) for name, value in row.items()} | {"text": "left out", "tools": []})
     return rows
 
 
@@ -59,7 +60,7 @@ def dense(p, rows):
     """The loss, and for each row the loss at each label."""
     total, count, losses = 0 * p["words"].sum(), 0, []
     for row in rows:
-        row = {name: torch.as_tensor(value) for name, value in row.items() if name != "text"}
+        row = {name: torch.as_tensor(value) for name, value in row.items() if name not in ("text", "tools")}
         real = row["attention_mask"].bool()
         ids, labels = row["input_ids"][real].long(), row.get("labels", row["input_ids"])[real].long()
         losses.append(torch.zeros(len(real), dtype=torch.float64))
@@ -108,6 +109,41 @@ def test_random_rows_give_the_dense_loss_and_gradients(seed):
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
 
 
+def through_a_pipeline(world, name, seeds, jit=False, remat=False):
+    """Each replica has its own rows, and so its own forest."""
+    blocks = [fp.Stage(block, path, carry=True, remat=remat) for path in "ab"]
+    stages = [
+        fp.Stage(embed, {"words": "words", "positions": "positions"}),
+        *blocks,
+        fp.Stage(head, {"words": "words"}),
+    ]
+    pipe = fp.Pipeline(stages, fp.schedules.BY_NAME[name](world.size, 4), world, jit=jit)
+    params = pipe.shard(parameters())
+    for seed in seeds:
+        rows = [random_rows(seed + replica) for replica in range(world.replicas)]
+        batch = fp.pack(rows[world.replica], max_tokens=16, width=WIDTH)
+        (loss, nll), grads = pipe.value_and_grad(params, batch)
+        expected, _, expected_grads = differentiated(dense, parameters(), [row for own in rows for row in own])
+        torch.testing.assert_close((loss, pipe.gather(grads)), (expected, expected_grads), rtol=1e-8, atol=1e-8)
+        for values in (nll, pipe.apply(params, batch)[1]):
+            torch.testing.assert_close(batch.unpack(values, world), dense(parameters(), rows[world.replica])[1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "seeds", "options"),
+    [("zbv", [0, 5], {}), ("one_f_one_b", [7, 11], {"remat": True}), ("zb_h1", [12, 12], {"jit": True})],
+)
+def test_a_pipeline_gives_the_dense_loss_and_gradients(name, seeds, options):
+    with fp.local(2) as world:
+        through_a_pipeline(world, name, seeds, **options)
+
+
+@pytest.mark.multiprocess
+def test_replicas_get_their_own_rows_back():
+    job(4).run(through_a_pipeline, "zbv", [11], replicas=2)
+
+
 def test_prefixes_are_computed_once_at_every_depth():
     system, answers = [9] * 100, [[number] * 51 for number in range(8)]
     rows = [{"input_ids": system + [question] * 200 + answer} for question in (10, 11) for answer in answers]
@@ -150,6 +186,11 @@ def test_a_tree_may_be_deeper_than_pythons_stack():
     assert sum(len(part["terms"]["label"]) for part in batch.parts) == 1100 and len(batch.parts) > 2000
 
 
+def test_a_batch_without_terms_has_one_microbatch():
+    batch = fp.pack([{"input_ids": []}, {"input_ids": [1, 2], "labels": [-100, -100], "reward": 1}], max_tokens=8)
+    assert shapes(batch) == [(1, 1)] and batch.parts[0]["fields"]["reward"].shape == (0,)
+
+
 def test_unpack_is_differentiable_and_counts_its_values():
     batch = fp.pack([{"input_ids": [3, 2, 1]}, {"input_ids": [1, 2]}], max_tokens=8)
     labels = torch.cat([part["terms"]["label"] for part in batch.parts]).float().requires_grad_()
@@ -176,7 +217,7 @@ def test_unpack_is_differentiable_and_counts_its_values():
         ({"input_ids": [1, 2], "position_ids": [0, 0]}, "do not count"),
         ({"input_ids": [1, 2], "reward": [1, 2, 3]}, "'reward' has 3 entries"),
         ({"input_ids": [1, 2], "reward": [1, None]}, "'reward' is no array"),
-        ({"input_ids": [1, 2], "reward": None}, "row 0 has {'reward'"),
+        ({"input_ids": [1, 2], "reward": None}, "not {'reward'"),
     ],
 )
 def test_a_malformed_row_is_named(row, message):
