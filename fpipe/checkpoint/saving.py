@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     fp.save(folder, {"w": torch.ones(2), "step": 7})
     ...     fp.load(folder)
-    {'step': 7, 'w': tensor([1., 1.])}
+    {'w': tensor([1., 1.]), 'step': 7}
     """
     folder, process = Path(path), world.process if world else 0
     leaves, structure = flatten(tree)

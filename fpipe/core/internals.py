@@ -12,6 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Kernels that change a whole list of tensors in place.
+fused_sgd, fused_adam, fused_adamw = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
+multiply_each, copy_each = torch._foreach_mul_, torch._foreach_copy_
+
 
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import Dynamo, which takes seconds."""

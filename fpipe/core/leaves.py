@@ -39,6 +39,10 @@ class Shard(NamedTuple):
     Args:
         part: One item, from `extent` to `data`. The extent is a key because keys are static in every pytree library:
             each sees a single tensor here, with no type to register.
+
+    >>> shard = Shard({Extent(shape=(2, 3), start=4, stop=6): torch.ones(2)})
+    >>> shard.extent.shape, shard.data
+    ((2, 3), tensor([1., 1.]))
     """
 
     part: dict[Extent, Tensor]

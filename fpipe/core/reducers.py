@@ -45,13 +45,27 @@ class _Arithmetic:
 
 
 class Mean(_Arithmetic, NamedTuple("Mean", [("total", Any), ("count", Any)])):
-    """The sum of all totals over the sum of all counts."""
+    """The sum of all microbatches' totals over the sum of their counts. Means and sums can be scaled and added.
+
+    Args:
+        total: The sum over this microbatch. In a loss, it is a scalar tensor.
+        count: How many terms that sum has, such as the labels that are not masked. It is not differentiated.
+
+    >>> import fpipe as fp
+    >>> stage = fp.Stage(lambda w, _, x: fp.Mean((w * x).sum(), len(x)), "w")
+    >>> fp.sequential([stage], {"w": torch.tensor(1.0)}, torch.tensor([1.0, 2.0, 6.0]), microbatches=2)
+    (tensor(3.), {'w': tensor(3.)})
+    """
 
     __slots__ = ()
 
 
 class Sum(_Arithmetic, NamedTuple("Sum", [("total", Any)])):
-    """The sum of all totals."""
+    """The sum of all microbatches' totals.
+
+    Args:
+        total: The sum over this microbatch. In a loss, it is a scalar tensor.
+    """
 
     __slots__ = ()
 
@@ -63,7 +77,16 @@ class Terms(_Arithmetic, NamedTuple("Terms", [("terms", tuple[Any, ...])])):
 
 
 class Concat(NamedTuple):
-    """The values joined along dimension 0, in the batch's order. `x` may be a pytree."""
+    """All microbatches' values, joined along dimension 0 in the batch's order. It is not differentiated.
+
+    Args:
+        x: A tensor, an array or a list, with an entry for each example; or a pytree of these.
+
+    >>> import fpipe as fp
+    >>> stage = fp.Stage(lambda w, _, x: (fp.Sum((w * x).sum()), fp.Concat(x > 1)), "w")
+    >>> fp.sequential([stage], {"w": torch.tensor(1.0)}, torch.tensor([1.0, 2.0, 6.0]), microbatches=2)[0]
+    (tensor(9.), tensor([False,  True,  True]))
+    """
 
     x: Any
 

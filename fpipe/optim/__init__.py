@@ -18,7 +18,12 @@ Rate = float | Callable[[int], float]
 
 
 class Optimizer(NamedTuple):
-    """`state = init(params)`, then `params, state = update(grads, state, params)`."""
+    """`state = init(params)`, then `params, state = update(grads, state, params)`.
+
+    Args:
+        init: Makes the state for a whole tree of parameters, or for one rank's part.
+        update: Returns the new parameters and state. A leaf whose gradient is None stays as it is.
+    """
 
     init: Callable[[Tree], Tree]
     update: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
@@ -36,12 +41,18 @@ def from_torch(
     masters: bool = True,
     **options: Any,
 ) -> Optimizer:
-    """A `torch.optim` class with its `options`, as pure functions over trees.
+    """A `torch.optim` class, as pure functions over trees.
 
-    `lr` may be a function of the step. `per_path` maps glob patterns, or `(path, shape)`, to other options, among them
-    `frozen`. `clip` limits the gradients' norm, as `norm` (`pipe.global_norm`) measures it.
-    `donate` lets `update` overwrite its arguments. `elementwise` vouches that another library's class may be sharded.
-    `masters` updates each 16-bit leaf through a float32 copy in the state, with float32 slots.
+    Args:
+        algorithm: The class, such as `torch.optim.RMSprop`.
+        lr: The learning rate, or a function from the number of updates so far to it.
+        per_path: Other options for some leaves, among them `frozen`: by glob pattern, or as `fn(path, shape)`.
+        clip: The largest global norm of the gradients.
+        norm: Measures that norm. Pass `pipe.global_norm`, unless this process has the whole model.
+        donate: Lets `update` overwrite its arguments.
+        elementwise: Says that another library's class updates each element on its own, so it may run on shards.
+        masters: Whether each 16-bit leaf is updated through a float32 copy in the state, with float32 slots.
+        **options: They go to the class.
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, torch.optim.Optimizer)):
         raise Error(f"Expected an optimizer class, such as torch.optim.AdamW, not {algorithm!r}.")
@@ -53,15 +64,35 @@ def from_torch(
 
 
 def adam(lr: Rate, **options: Any) -> Optimizer:
-    """`torch.optim.Adam`. See `from_torch` for the options. The parameters go to `init`."""
+    """`torch.optim.Adam`. The parameters go to `init`.
+
+    Args:
+        lr: The learning rate, or a function from the number of updates so far to it.
+        **options: Those of `from_torch` and of the class, such as `betas`.
+    """
     return from_torch(torch.optim.Adam, lr, **options)
 
 
 def adamw(lr: Rate, **options: Any) -> Optimizer:
-    """`torch.optim.AdamW`. See `from_torch` for the options. The parameters go to `init`."""
+    """`torch.optim.AdamW`. The parameters go to `init`.
+
+    Args:
+        lr: The learning rate, or a function from the number of updates so far to it.
+        **options: Those of `from_torch` and of the class, such as `weight_decay`.
+
+    >>> optimizer, params = adamw(0.1, weight_decay=0), {"w": torch.ones(2)}
+    >>> params, state = optimizer.update({"w": torch.tensor([3.0, -3.0])}, optimizer.init(params), params)
+    >>> params
+    {'w': tensor([0.9000, 1.1000])}
+    """
     return from_torch(torch.optim.AdamW, lr, **options)
 
 
 def sgd(lr: Rate, **options: Any) -> Optimizer:
-    """`torch.optim.SGD`. See `from_torch` for the options. The parameters go to `init`."""
+    """`torch.optim.SGD`. The parameters go to `init`.
+
+    Args:
+        lr: The learning rate, or a function from the number of updates so far to it.
+        **options: Those of `from_torch` and of the class, such as `momentum`.
+    """
     return from_torch(torch.optim.SGD, lr, **options)

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors
+from fpipe.core import dtensors, internals
 from fpipe.core.leaves import (
     SIXTEEN_BITS,
     Elsewhere,
     Shard,
+    address_of,
     blank,
     data_of,
     differentiable,
@@ -34,11 +35,11 @@ PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | Non
 
 
 class _Workspace(NamedTuple):
-    """Hands out tensors for kernels. `donated` has the addresses of the arguments that will be overwritten."""
+    """Hands out tensors for kernels. With donation, `taken` has the addresses that must not be written again."""
 
     leaves: list[Any]
     paths: list[str]
-    donated: set[int] | None
+    taken: set[int] | None
 
     def take(
         self,
@@ -60,12 +61,12 @@ class _Workspace(NamedTuple):
         found = [x if x.dtype is dtype and x.is_contiguous() else x.to_dense().to(dtype).contiguous() for x in found]
         if not write:
             return found
-        if self.donated is None:
+        if self.taken is None:
             return [x.clone() for x in found]
         for index, address in enumerate(map(Tensor.data_ptr, found)):
-            if address in self.donated:
+            if address in self.taken:
                 found[index] = found[index].clone()
-            self.donated.add(address)
+            self.taken.add(address)
         return found
 
     def _plain(self, x: Any, position: int, what: str) -> Tensor:
@@ -140,7 +141,9 @@ class Adapter:
         for position, kind in plan.kinds.items():
             if gradients[position] is not None:
                 groups[kind, counts[position]].append(position)
-        workspace = _Workspace(leaves, plan.paths, set() if self.donate else None)
+        idle = (x for position, x in enumerate(leaves) if position not in plan.kinds or gradients[position] is None)
+        taken = {address_of(local_of(x)) for x in idle if has_data(x)} if self.donate else None  # a frozen reference
+        workspace = _Workspace(leaves, plan.paths, taken)
         work = [  # everything is checked before anything is overwritten
             self._batch(workspace, places, plan.settings[kind], updates, gradients, slots, masters)
             for (kind, updates), places in groups.items()
@@ -149,14 +152,11 @@ class Adapter:
             norm = self.norm(grads) if self.norm else _norm([x for x in gradients if isinstance(x, Tensor)])
             scale = (self.clip / (torch.as_tensor(norm) + 1e-6)).clamp(max=1)
             for _, batch in work:
-                torch._foreach_mul_(batch.grads, scale.to(batch.grads[0].device))
+                internals.multiply_each(batch.grads, scale.to(batch.grads[0].device))
         for places, (weights, batch) in zip(groups.values(), work, strict=True):
-            if weights is batch.params:
-                self.algorithm.step(batch, state["step"])
-            else:
-                _follow(batch.params, weights)
-                self.algorithm.step(batch, state["step"])
-                torch._foreach_copy_(weights, batch.params)
+            self.algorithm.step(batch, state["step"])
+            if weights is not batch.params:
+                internals.copy_each(weights, batch.params)
                 for position, x in zip(places, batch.params, strict=True):
                     masters[position] = with_local(leaves[position], x)
             for name, values in batch.slots.items():
@@ -190,9 +190,10 @@ class Adapter:
         shapes = [x.shape for x in weights]
         if mastered:
             for position in places:
-                if masters[position] is None:  # the leaf was wider when the state was made
+                if masters[position] is None:  # the state was made without masters, or when the leaf was wider
                     masters[position] = _blank_master(workspace.leaves[position])
             params = workspace.take(masters, places, "master weight", shapes, torch.float32)
+            _follow(params, weights)
         only_read = self.clip is None and self.algorithm.name in DIRECT and not options.get("nesterov")
         grads = workspace.take(gradients, places, "gradient", shapes, params[0].dtype, write=not only_read)
         slot_shapes = shapes if self.algorithm.name in ELEMENTWISE else None

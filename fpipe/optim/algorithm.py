@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fpipe.core import internals
+from fpipe.core.trees import flatten
 from fpipe.errors import Error
 
 Options = Mapping[str, Any]
@@ -28,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class Algorithm:
-    """Runs a torch optimizer for one step on plain tensors. Every private use of `torch.optim` is here."""
+    """Runs a torch optimizer for one step on plain tensors."""
 
     def __init__(self, cls: Any, elementwise: bool) -> None:
         self.label = cls.__name__
@@ -49,44 +51,60 @@ class Algorithm:
 
     def probe(self, options: Options, ndim: int, dtype: torch.dtype) -> dict[str, Any]:
         """The state after one step on a leaf of shape (2, 3, ...). torch makes state only during a step."""
+        shape = tuple(range(2, 2 + max(ndim, 1)))
+        leaf, state = self._try(options, [torch.ones(shape, dtype=dtype, device="cpu")])
+        if not self.name:
+            beside_another = self._try(options, [torch.full(shape, x, dtype=dtype, device="cpu") for x in (1, 100)])
+            if not all(map(_is_close, flatten((leaf, state))[0], flatten(beside_another)[0])):
+                raise Error(
+                    f"{self.label} updates a leaf by the gradients of others, so its result would depend on the cut. "
+                    "If it clips by a global norm, turn that off, and pass `clip` and `norm=pipe.global_norm`."
+                )
+        return state
+
+    def _try(self, options: Options, grads: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
+        """The first leaf and its state, after one step from ones."""
 
         def numbers() -> dict[str, Any]:
             return {k: v for k, v in (vars(optimizer) | optimizer.param_groups[0]).items() if type(v) in (int, float)}
 
-        leaf = torch.ones(tuple(range(2, 2 + max(ndim, 1))), dtype=dtype, device="cpu")
-        leaf.grad = torch.ones_like(leaf)
+        leaves = [_with_grad(torch.ones_like(grad), grad) for grad in grads]
         try:
-            optimizer = self.build([leaf], {**options, "capturable": False} if "capturable" in options else options, 0)
-            before = numbers()
-            with torch.no_grad():
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                optimizer = self.build(
+                    leaves, {**options, "capturable": False} if "capturable" in options else options, 0
+                )
+                before = numbers()
                 self.run(optimizer)
         except Exception as error:
             raise Error(f"{self.label} refuses these options or this kind of leaf: {error}") from error
-        state: dict[str, Any] = optimizer.state[leaf]
+        state: dict[str, Any] = optimizer.state[leaves[0]]
         plain = all(isinstance(value, Tensor | int | float | None) for value in state.values())
-        if not plain or len(optimizer.state) > 1 or numbers() != before:
+        if not plain or len(optimizer.state) > len(leaves) or numbers() != before:
             raise Error(f"{self.label} keeps state other than tensors and numbers for each leaf, which would be lost.")
-        return state
+        return leaves[0], state
 
     def step(self, batch: Batch, step: int) -> None:
         """Update the batch's parameters and slots, in place or by replacing entries of `batch.slots`."""
-        params = batch.params if not (self.name and batch.updates) else batch.params[:1]
-        optimizer = self.build([x.detach() for x in params], batch.options, step)
-        group, device = optimizer.param_groups[0], params[0].device
-        if batch.updates and self.name in DIRECT and group["fused"]:
+        resumes = self.name and batch.updates  # then the constructor, slow for many leaves, has no state to make
+        leaves = list(map(_with_grad, batch.params[:1] if resumes else batch.params, batch.grads))
+        optimizer = self.build(leaves, batch.options, step)
+        group = optimizer.param_groups[0]
+        if resumes and self.name in DIRECT and group["fused"]:
             return _call_kernel(batch, group)
-        if self.name and batch.updates:
-            group["params"] = [x.detach() for x in batch.params]
-        scalars_on = device if group.get("fused") or group.get("capturable") else "cpu"
-        for index, leaf in enumerate(group["params"]):
-            leaf.grad = batch.grads[index]
+        if resumes:
+            group["params"] = leaves = list(map(_with_grad, batch.params, batch.grads))
+        scalars_on = leaves[0].device if group.get("fused") or group.get("capturable") else "cpu"
+        for index, leaf in enumerate(leaves):
             for name, example in batch.example.items() if batch.updates else ():
                 value = batch.slots[name][index] if name in batch.slots else batch.updates
                 if isinstance(example, Tensor) and not example.ndim:
                     value = torch.full((), value, dtype=example.dtype, device=scalars_on)
                 optimizer.state[leaf][name] = value
         self.run(optimizer)
-        states = [optimizer.state[leaf] for leaf in group["params"]]
+        for x, leaf in zip(batch.params, leaves, strict=True) if not self.name else ():
+            x.copy_(leaf)  # which does nothing, unless the class has assigned to `.data`
+        states = [optimizer.state[leaf] for leaf in leaves]
         if any(state.keys() != batch.example.keys() for state in states):
             raise Error(f"The entries of {self.label}'s state change from step to step, so it cannot be a fixed tree.")
         for name in batch.slots:
@@ -99,12 +117,23 @@ def _call_kernel(batch: Batch, group: Options) -> None:
     if "momentum" in group:
         options |= {name: group[name] for name in ("momentum", "dampening", "nesterov")}
         buffers = batch.slots.get("momentum_buffer", [])
-        return torch._fused_sgd_(batch.params, batch.grads, buffers, is_first_step=False, **options)
+        return internals.fused_sgd(batch.params, batch.grads, buffers, is_first_step=False, **options)
     options |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
     first, second, most = (batch.slots.get(name, []) for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
     steps = [batch.params[0].new_full((), batch.updates + 1, dtype=torch.float32)] * len(first)
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel = internals.fused_adamw if group["decoupled_weight_decay"] else internals.fused_adam
     kernel(batch.params, batch.grads, first, second, most, steps, eps=group["eps"], amsgrad=group["amsgrad"], **options)
+
+
+def _with_grad(x: Tensor, grad: Tensor) -> Tensor:
+    """A tensor on the same memory, as an optimizer expects to find a parameter."""
+    leaf = x.detach().requires_grad_()
+    leaf.grad = grad
+    return leaf
+
+
+def _is_close(a: Any, b: Any) -> bool:
+    return torch.allclose(a, b, atol=0, equal_nan=True) if isinstance(a, Tensor) else bool(a == b)
 
 
 def is_array(value: Any) -> bool:

@@ -7,12 +7,29 @@ from fpipe.errors import Error
 
 
 def warmup_linear(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:
-    """A rate that rises from 0 to `peak` at step `warmup`, falls in a line to `end` at `steps`, and stays there."""
+    """A rate that rises from 0, and then falls in a line.
+
+    Args:
+        peak: The highest rate.
+        warmup: The step at which it is reached.
+        steps: The step at which the fall ends. It counts the warmup too.
+        end: The rate from then on.
+
+    >>> list(map(warmup_linear(1.0, warmup=2, steps=6), range(8)))
+    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
     return _warmup(peak, warmup, steps, end, lambda done: 1 - done)
 
 
 def warmup_cosine(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:
-    """As `warmup_linear`, but falling along half a cosine."""
+    """A rate that rises from 0, and then falls along half a cosine.
+
+    Args:
+        peak: The highest rate.
+        warmup: The step at which it is reached.
+        steps: The step at which the fall ends. It counts the warmup too.
+        end: The rate from then on.
+    """
     return _warmup(peak, warmup, steps, end, lambda done: (1 + math.cos(math.pi * done)) / 2)
 
 

@@ -262,6 +262,38 @@ def test_schedules_pass_through_their_corners():
         optim.warmup_cosine(1.0, 10, 5)
 
 
+class Assigning(Lion):
+    """In the style of older libraries."""
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if p.requires_grad:
+                p.data = p.data - self.param_groups[0]["lr"] * p.grad.data
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_class_that_assigns_to_data_updates_the_leaves(donate):
+    start, *grads = (tree(seed) for seed in range(3))
+    expected = reference(lambda p: O.SGD(p.values(), 0.1), start, grads)
+    torch.testing.assert_close(run(optim.from_torch(Assigning, 0.1, donate=donate), start, grads)[0], expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"per_path": {"reference": {"frozen": True}}}])
+def test_donation_spares_a_frozen_leaf_on_the_memory_of_a_trained_one(options):
+    opt, params = optim.sgd(1.0, donate=True, **options), dict.fromkeys(["policy", "reference"], torch.ones(2))
+    grads = {"policy": torch.ones(2), "reference": torch.ones(2) if options else None}
+    params, _ = opt.update(grads, opt.init(params), params)
+    assert (params["policy"].tolist(), params["reference"].tolist()) == ([0, 0], [1, 1])
+
+
+class Clipping(Lion):
+    """As LAMB does in some libraries."""
+
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
 class Counting(Lion):
     def step(self):
         self.param_groups[0]["k"] = self.param_groups[0].get("k", 0) + 1
@@ -278,6 +310,7 @@ class Counting(Lion):
         (lambda: optim.from_torch(O.Muon, 0.1), "'bias'.*2D"),
         (lambda: optim.from_torch(O.LBFGS, 0.1), "closure"),
         (lambda: optim.from_torch(Counting, 0.1), "would be lost"),
+        (lambda: optim.from_torch(Clipping, 0.1), "gradients of others"),
         (lambda: optim.from_torch("adam", 0.1), "optimizer class"),
     ],
 )
