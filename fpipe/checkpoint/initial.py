@@ -90,7 +90,7 @@ def initialise(
     found = {names.first(path): each for path, each in unused.items()} | stored  # a tied tensor has several names
     heading = f"The weights in {', '.join(map(str, places))} do not fit this tree. {_WAY_OUT}"
     buffers = {name: x for name, x in names.unsaved.items() if not x.is_meta} | dict(names.saved)
-    refuse([*stale_buffers(tree, unused, names, buffers), *misfits(wanted, found, unused, names, bool(fns))], heading)
+    refuse([*stale_buffers(tree, unused, names, buffers), *misfits(tree, found, unused, names, bool(fns))], heading)
 
     def create(path: str, leaf: Any) -> Any:
         if path in found:

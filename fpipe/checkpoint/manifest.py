@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fpipe.checkpoint.blocks import Box
-from fpipe.checkpoint.outlines import Outline, paths_of
-from fpipe.core.trees import Structure, flatten
+from fpipe.core.trees import Structure, Tree, children_of, fields_of, flatten
 from fpipe.errors import Error
 
 NAME = "fpipe.json"
 VERSION = 2
 DATA_FOLDER = re.compile(r"fpipe-[0-9a-f]{16}")
+Outline = Any  # a leaf's path, {"dict": [[key, outline], ...]}, {"list": [outline, ...]} or {"tuple": [outline, ...]}
 
 
 class Piece(NamedTuple):
@@ -122,6 +122,25 @@ def _decode(leaf: dict[str, Any]) -> Any:
 
 def _ints(numbers: list[Any]) -> tuple[int, ...]:
     return tuple(map(operator.index, numbers))
+
+
+def outline_of(node: Tree) -> Outline:
+    """A tree of paths as JSON. Classes are left out, since rebuilding them would run code that a file names."""
+    if isinstance(node, str):
+        return node
+    children = children_of(node) or {}
+    if fields_of(node) is None and list(children) == list(range(len(children))):
+        return {"tuple" if isinstance(node, tuple) else "list": [outline_of(child) for child in children.values()]}
+    return {"dict": [[key if isinstance(key, int) else str(key), outline_of(x)] for key, x in children.items()]}
+
+
+def paths_of(outline: Outline) -> Tree:
+    """The tree, with each leaf's path as the leaf."""
+    if isinstance(outline, str):
+        return outline
+    if "dict" in outline:
+        return {key: paths_of(child) for key, child in outline["dict"]}
+    return tuple(map(paths_of, outline["tuple"])) if "tuple" in outline else list(map(paths_of, outline["list"]))
 
 
 def unique_paths(structure: Structure) -> list[str]:

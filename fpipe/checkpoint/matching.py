@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fpipe.checkpoint.blocks import whole_box
-from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse, unique_paths
+from fpipe.checkpoint.manifest import Entry, Manifest, Piece, paths_of, refuse, unique_paths
 from fpipe.checkpoint.names import Names
-from fpipe.checkpoint.outlines import paths_of
 from fpipe.core.leaves import SIXTEEN_BITS, Elsewhere, data_of, has_data, local_of, shape_of
 from fpipe.core.origin import is_buffer
+from fpipe.core.stage import prefixes
 from fpipe.core.trees import Structure, Tree, children_of, containers, flatten, tree_map
 from fpipe.errors import Error, nearest
 
@@ -93,7 +93,7 @@ def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
     """`like`, with what was saved in each of its empty containers, such as the state of a fresh torch optimizer."""
 
     def fill(path: str, node: Any) -> Any:
-        if path not in occupied or not _is_empty(node):
+        if path not in occupied or children_of(node) != {}:
             return node
         contents = tree_map(partial(_template, saved), stored.get(path, ()))
         if isinstance(node, dict) and isinstance(contents, dict):
@@ -106,14 +106,9 @@ def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
             "form that was saved, or leave it out of `like`."
         )
 
-    splits = [path.split(".") for path in saved.leaves]
-    occupied = {".".join(keys[:count]) for keys in splits for count in range(len(keys) + 1)}
-    nodes, structure = flatten(like, _is_empty)
+    occupied = {prefix for path in saved.leaves for prefix in prefixes(path)}
+    nodes, structure = flatten(like, lambda node: children_of(node) == {})
     return structure.unflatten([fill(path, node) for path, node in zip(structure.paths(), nodes, strict=True)])
-
-
-def _is_empty(node: Any) -> bool:
-    return children_of(node) == {}
 
 
 def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], saved: Manifest) -> dict[str, Any]:
@@ -130,11 +125,8 @@ def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], save
         found, float32 = saved.leaves.get(path), has_data(leaf) and local_of(leaf).dtype == torch.float32
         narrow = isinstance(found, Entry) and found.dtype in SIXTEEN_BITS
         if found is None and f"{path}.".startswith(masters):
-            stand_ins[path] = _zeros(shape_of(leaf)) if float32 else None
+            zeros = (Piece(whole_box(shape_of(leaf)), None),) if float32 else ()
+            stand_ins[path] = Entry(shape_of(leaf), torch.float32, zeros) if float32 else None
         elif narrow and float32 and f"{path}.".startswith(slots):
             stand_ins[path] = saved.leaves[path]._replace(dtype=torch.float32)
     return stand_ins
-
-
-def _zeros(shape: tuple[int, ...]) -> Entry:
-    return Entry(shape, torch.float32, (Piece(whole_box(shape), None),))

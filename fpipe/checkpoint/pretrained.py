@@ -9,7 +9,7 @@ from typing import Any
 from fpipe.checkpoint import files
 from fpipe.checkpoint.names import Names
 from fpipe.checkpoint.sources import Source
-from fpipe.core.leaves import local_of, shape_of
+from fpipe.core.leaves import Elsewhere, has_data, local_of, shape_of
 from fpipe.errors import Error, nearest
 
 _PATTERNS = "model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"
@@ -32,13 +32,16 @@ def index(places: Sequence[Path], rename: Callable[[str], str], ignore: Sequence
 
 
 def misfits(
-    wanted: Mapping[str, Any], found: Mapping[str, Source], unused: Mapping[str, Source], names: Names, makes_up: bool
+    tree: Mapping[str, Any], found: Mapping[str, Source], unused: Mapping[str, Source], names: Names, makes_up: bool
 ) -> Iterator[str]:
     """Each way in which the files would lose or invent values, as far as names and shapes tell.
 
-    `wanted` has this process's leaves. `makes_up` says that an initialiser serves those that were not `found`.
+    `tree` has the leaves by path. `makes_up` says that an initialiser serves those that were not `found`.
     """
-    roots = set(map(names.prefix, wanted))
+    wanted, roots = {path: leaf for path, leaf in tree.items() if has_data(leaf)}, set(map(names.prefix, tree))
+    for path, leaf in tree.items():
+        if path in found and path not in wanted and not isinstance(leaf, Elsewhere):
+            yield f"{found[path].place} is a tensor, and {path!r} is {leaf!r} here."
     unknown = [path for path in unused if not names.name(path) or names.prefix(path) not in roots]
     for path in unused:
         if path.rpartition(".")[2] == "_extra_state":

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
 from fpipe.checkpoint.blocks import Box, blocks
-from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
-from fpipe.checkpoint.outlines import outline_of
+from fpipe.checkpoint.manifest import Entry, Manifest, Piece, outline_of, refuse
 from fpipe.checkpoint.together import together
 from fpipe.core.leaves import Elsewhere, alike, has_data, is_blank, local_of, sample, shape_of
 from fpipe.core.trees import Tree, flatten
@@ -48,21 +47,14 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
 
     with ExitStack() as stack:
         _, offers = on_all("the leaves of a save", lambda: {p: _describe(p, x, compare) for p, x in own.items()})
-        entries, writers = _merge(offers)
+        entries = _merge(offers)
         _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))
-        mine = [
-            (Piece(box, None).name(path), writers[path, box][1], part)
-            for path, leaf in own.items()
-            if has_data(leaf)
-            for box, part in blocks(path, leaf, local_of(leaf))
-            if writers.get((path, box), (None,))[0] == process
-        ]
-        _, written = on_all("the data of a save", lambda: _write(folder / name, mine))
+        _, written = on_all("the data of a save", lambda: _write(folder / name, own, entries, process))
 
         def commit() -> None:
             checksums = dict(ChainMap(*written))
             described = {path: _with_checksums(path, entry, checksums) for path, entry in entries.items()}
-            folders.commit(folder, Manifest(name, described, outline_of(structure, list(own))))
+            folders.commit(folder, Manifest(name, described, outline_of(structure.unflatten(list(own)))))
 
         on_all("the manifest of a save", lambda: None if process else commit())
 
@@ -81,9 +73,9 @@ def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]
     return Entry(shape_of(leaf), data.dtype), marks
 
 
-def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str, Box], tuple[int, str]]]:
-    """The global leaves, and each box's process and file. Of several holders, the least loaded one writes."""
-    entries, writers, faults, loads = {}, {}, [], [0] * len(offers)
+def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The global leaves. A file's name begins with the process that writes it: of a box's holders, the least loaded."""
+    entries, faults, loads = {}, [], [0] * len(offers)
     for path in dict.fromkeys(path for offer in offers for path in offer):
         if absent := [index for index, offer in enumerate(offers) if path not in offer]:
             faults.append(f"{path!r} is not in the tree of process {absent[0]}.")
@@ -102,17 +94,17 @@ def _merge(offers: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[tuple[str
                 holders.setdefault(box, {})[index] = mark
         if sum(box.size for box in holders) != math.prod(entry.shape):
             faults.append(f"The parts of {path!r} do not make up the whole leaf.")
+        pieces = []
         for box, marks in holders.items():
             index = min(marks, key=loads.__getitem__)
             if not all(alike(marks[index], mark) for mark in marks.values()):
                 faults.append(f"The copies of {path!r} differ between processes {list(marks)}.")
-            if marks[index] is not None:
-                writers[path, box] = index, f"{index}-{loads[index] // FILE_BYTES}.safetensors"
-                loads[index] += box.size * entry.dtype.itemsize
-        pieces = tuple(Piece(box, writers.get((path, box), (0, None))[1]) for box in holders)
-        entries[path] = entry._replace(pieces=pieces)
+            is_stored = marks[index] is not None
+            pieces.append(Piece(box, f"{index}-{loads[index] // FILE_BYTES}.safetensors" if is_stored else None))
+            loads[index] += box.size * entry.dtype.itemsize * is_stored
+        entries[path] = entry._replace(pieces=tuple(pieces))
     refuse(faults, "Cannot save this tree. Each process must pass its part of one tree to `pipe.save`.")
-    return entries, writers
+    return entries
 
 
 def _with_checksums(path: str, entry: Any, checksums: dict[str, str]) -> Any:
@@ -122,13 +114,16 @@ def _with_checksums(path: str, entry: Any, checksums: dict[str, str]) -> Any:
     return Entry(entry.shape, entry.dtype, pieces)
 
 
-def _write(data: Path, parts: list[tuple[str, str, Tensor]]) -> dict[str, str]:
-    """Write each (name, file, tensor) durably, and return the checksums by name."""
+def _write(data: Path, own: dict[str, Any], entries: dict[str, Any], process: int) -> dict[str, str]:
+    """Write this process's pieces durably, and return their checksums by name."""
     if not data.is_dir():
         raise Error("this process cannot see what process 0 wrote. All need one path on a shared file system.")
     grouped: dict[Path, dict[str, Tensor]] = {}
-    for name, file, part in parts:
-        grouped.setdefault(data / file, {})[name] = part
+    for path, leaf in own.items():
+        parts = dict(blocks(path, leaf, local_of(leaf))) if has_data(leaf) else {}
+        for piece in entries[path].pieces if parts else ():
+            if piece.file and piece.file.startswith(f"{process}-"):
+                grouped.setdefault(data / piece.file, {})[piece.name(path)] = parts[piece.box]
     checksums: dict[str, str] = {}
 
     def written() -> Iterator[Path]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fpipe.core.origin import OptionalPath
-from fpipe.core.stage import Stage
+from fpipe.core.stage import Stage, prefixes
 from fpipe.core.trees import Structure, Tree, children_of, flatten
 from fpipe.errors import Error, nearest
 
@@ -87,9 +87,7 @@ def select(requests: Iterable[tuple[str, Tree]], structure: Structure, tree_name
         found, inner = flatten(shape.unflatten(picked))
         selections.append(Selection(tuple(found), inner))
     if faults:
-        known = {
-            ".".join(parts[:n]) for p in structure.paths() for parts in [p.split(".")] for n in range(len(parts) + 1)
-        }
+        known = {prefix for path in structure.paths() for prefix in prefixes(path)}
         names = sorted(known, key=lambda name: (name.count("."), name))
         lines = [
             f"{who} names {name!r}, which is not in the {tree_name}.{nearest(name, names)}" for who, name in faults[:4]

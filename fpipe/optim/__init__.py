@@ -1,6 +1,7 @@
 """Optimizers as pairs of pure functions. The arithmetic is `torch.optim`'s."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
-from fpipe.optim.adapter import Adapter, PerPath
+from fpipe.optim.adapter import Adapter
 from fpipe.optim.algorithm import Algorithm
+from fpipe.optim.plans import PerPath, survey
 from fpipe.optim.rates import warmup_cosine, warmup_linear
 
 __all__ = ["Optimizer", "adam", "adamw", "from_torch", "sgd", "warmup_cosine", "warmup_linear"]
@@ -59,7 +61,8 @@ def from_torch(
     if clip is not None and not clip > 0:
         raise Error(f"`clip` must be positive or None, not {clip}.")
     runner = Algorithm(algorithm, elementwise)
-    adapter = Adapter(runner, {"lr": lr, **options}, per_path or {}, clip, norm, donate, masters)
+    plan = partial(survey, runner, {"lr": lr, **options}, per_path or {}, masters)
+    adapter = Adapter(runner, plan, clip, norm, donate)
     return Optimizer(adapter.init, adapter.update)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,19 @@ DIRECT = {"Adam", "AdamW", "SGD"}
 _FUSED = {"Adam": ("cpu", "cuda"), "AdamW": ("cpu", "cuda"), "SGD": ("cpu", "cuda"), "Adagrad": ("cpu",)}
 
 
-class Batch(NamedTuple):
-    """Leaves with the same options, kind and number of updates behind them, as tensors that may be overwritten."""
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """How one kind of leaf is updated."""
 
     options: Options
-    example: dict[str, Any]
+    example: dict[str, Any]  # torch's state for such a leaf
+    mastered: bool  # whether the algorithm runs on a float32 copy
+
+
+class Batch(NamedTuple):
+    """Leaves with the same setting and number of updates behind them, as tensors that may be overwritten."""
+
+    setting: Setting
     updates: int
     params: list[Tensor]
     grads: list[Tensor]
@@ -69,11 +78,10 @@ class Algorithm:
             return {k: v for k, v in (vars(optimizer) | optimizer.param_groups[0]).items() if type(v) in (int, float)}
 
         leaves = [_with_grad(torch.ones_like(grad), grad) for grad in grads]
+        options = {**options, "capturable": False} if "capturable" in options else options  # which needs a GPU
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                optimizer = self.build(
-                    leaves, {**options, "capturable": False} if "capturable" in options else options, 0
-                )
+                optimizer = self.build(leaves, options, 0)
                 before = numbers()
                 self.run(optimizer)
         except Exception as error:
@@ -86,9 +94,10 @@ class Algorithm:
 
     def step(self, batch: Batch, step: int) -> None:
         """Update the batch's parameters and slots, in place or by replacing entries of `batch.slots`."""
+        examples = batch.setting.example
         resumes = self.name and batch.updates  # then the constructor, slow for many leaves, has no state to make
         leaves = list(map(_with_grad, batch.params[:1] if resumes else batch.params, batch.grads))
-        optimizer = self.build(leaves, batch.options, step)
+        optimizer = self.build(leaves, batch.setting.options, step)
         group = optimizer.param_groups[0]
         if resumes and self.name in DIRECT and group["fused"]:
             return _call_kernel(batch, group)
@@ -96,7 +105,7 @@ class Algorithm:
             group["params"] = leaves = list(map(_with_grad, batch.params, batch.grads))
         scalars_on = leaves[0].device if group.get("fused") or group.get("capturable") else "cpu"
         for index, leaf in enumerate(leaves):
-            for name, example in batch.example.items() if batch.updates else ():
+            for name, example in examples.items() if batch.updates else ():
                 value = batch.slots[name][index] if name in batch.slots else batch.updates
                 if isinstance(example, Tensor) and not example.ndim:
                     value = torch.full((), value, dtype=example.dtype, device=scalars_on)
@@ -105,10 +114,10 @@ class Algorithm:
         for x, leaf in zip(batch.params, leaves, strict=True) if not self.name else ():
             x.copy_(leaf)  # which does nothing, unless the class has assigned to `.data`
         states = [optimizer.state[leaf] for leaf in leaves]
-        if any(state.keys() != batch.example.keys() for state in states):
+        if any(state.keys() != examples.keys() for state in states):
             raise Error(f"The entries of {self.label}'s state change from step to step, so it cannot be a fixed tree.")
         for name in batch.slots:
-            batch.slots[name] = [s[name] if is_array(batch.example[name]) else _number(s[name]) for s in states]
+            batch.slots[name] = [s[name] if is_array(examples[name]) else _number(s[name]) for s in states]
 
 
 def _call_kernel(batch: Batch, group: Options) -> None:

@@ -71,6 +71,7 @@ def test_files_are_converted_renamed_and_completed(folder):
         ({"a.b": SHAPES["a.w"]}, lambda at: at, r"'a.b' in .*model-00002.* is torch.float32 \(5,\)"),
         ({"ids": SHAPES["ids"].float()}, lambda at: at, "'ids' in .* is torch.int64"),
         (SHAPES, lambda at: list(at.glob("*.safetensors")), "give 'a.b'"),
+        (SHAPES | {"a.b": None}, lambda at: at, "is a tensor, and 'a.b' is None here"),
         (SHAPES, lambda at: at / "absent", "absent: No such file"),
         (SHAPES, lambda at: at.parent, "has no safetensors files"),
         (SHAPES, lambda at: __file__, "not a safetensors file"),
