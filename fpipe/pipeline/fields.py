@@ -31,8 +31,8 @@ def check_fields(forward: Callable[[Microbatches], object], batch: Tree, count: 
         if not accepts(chosen, [_UNUSABLE]) and accepts(chosen, []):
             raise Error(
                 f"The entries at {min(chosen) or 'the top'!r} of the batch could be examples or fields: they are of "
-                "one kind, and the stages take any number of them. Stack examples into one tensor, and put fields in "
-                f"a dict. {WAY_OUT}"
+                "one kind, and the stages take any number of them. Stack examples into one tensor. Put fields in a "
+                f"dict, or unpack them in a stage, as in `a, b = batch`. {WAY_OUT}"
             )
 
 
