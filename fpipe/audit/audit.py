@@ -1,126 +1,218 @@
-"""Has stages watched the first time that they run, and again when they do something new."""
+"""Has stages watched the first time that they run, when they do something new, and from time to time."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from fpipe.audit.breaches import Size, StageCall, Watched, compare, examine_backward, observe
-from fpipe.audit.probes import UNKNOWN, Conduct, custom_code
+from fpipe.audit.breaches import Size, StageCall, Watched, compare, examine_backward, observe, try_leftovers
+from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
+from fpipe.audit.leftovers import Leftovers, restored
+from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
 from fpipe.audit.trails import Trail
+from fpipe.audit.tripwires import Tripwires
 from fpipe.core import internals, keys
 from fpipe.core.packets import Packet
+from fpipe.core.trees import flatten
+from fpipe.errors import Error
 from fpipe.vjp.tape import Tape
 
-_MOST_WATCHED = 32  # calls; a graph that never repeats must not be watched for ever
+_MOST_WATCHED = 32  # calls in search of a new size; a graph that never repeats must not be watched for ever
+_FIRST_REVIEW, _LONGEST_GAP = 16, 256  # steps
+_LARGE = 1 << 20  # bytes of an array that are not worth reading in every step
+_UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
+_KERNELS = frozenset({"numpy", "data_ptr", "ops", "triton"})  # names for ways to compute that leave no trail
 
 
 class Audit:
     """What one pipeline has learnt about some neighbouring stages, either in training or in evaluation.
 
     A watched call is a real one. Stages run again only to settle a suspicion, or to probe a backward with custom code.
-    If such code turns up in a call that was not watched, the step runs again, with each call probed until one has it.
+    If the cheap checks of the other calls find something new, the step runs again, with each call watched and probed.
     """
 
-    def __init__(self, trained: Mapping[int, Tensor]) -> None:
+    def __init__(self, trained: Mapping[int, Tensor], leftovers: Leftovers) -> None:
         """`trained` has the pipeline's trained leaves in this process, by address."""
-        self.conduct = Conduct()
         self.passed = False
-        self.trail = Trail()  # of the real backwards
-        self.unprobed: set[Hashable] = set()  # custom code and marks of the trail that no probe has met
-        self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
-        self.may_write_unseen = False  # whether the code names a way to write that raises no version counter
+        self.communicates = False
         self.draws_in_python = False  # from `random` or `np.random`
-        self._trained = trained
-        self._code: set[Hashable] = set()
+        self.trail = Trail()  # of the real backwards; it knows what probes have met
+        self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
+        self._trained, self._leftovers = trained, leftovers
+        self._conduct = Conduct()
+        self._code: set[Hashable] = set()  # that is custom
+        self._tripwires = Tripwires()
+        self._guards: list[Guard[str]] = []  # of this step
+        self._has_arrays = False
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
-        self._watched = 0
-        self.communicates = False
-        self._probed = self._came_late = False  # in this step
+        self._budget = _MOST_WATCHED
+        self._steps, self._next_review = 0, _FIRST_REVIEW
+        self._due = True  # whether the next call is watched
+        self._watches_all = self._again = self._finished = self._unprobed = False  # in this step
+        self._leftovers_met = 0
+        self._may_try_leftovers = False
+
+    @property
+    def conduct(self) -> Conduct:
+        """That of the backward. Code that has turned up unwatched is taken to overwrite all that it can."""
+        return (
+            self._conduct | Conduct(overwrites_outputs=True, overwrites_operands=True)
+            if self._unprobed
+            else self._conduct
+        )
 
     @property
     def has_custom_code(self) -> bool:
-        return bool(self._code)
+        return bool(self._code) or self._unprobed
 
     @property
-    def is_steady(self) -> bool:
-        """Whether the next call goes unwatched."""
-        return self.passed and not self.unprobed and not (self._unwatched and self._watched < _MOST_WATCHED)
+    def is_due(self) -> bool:
+        """Whether the next call must be watched."""
+        return self._due or self._watches_all
 
-    def begin(self) -> None:
-        """Begin a step."""
-        self._probed = self._came_late = False
+    def begin(self, *, knows_more: bool) -> None:
+        """Begin a step. `knows_more` says that all processes have just learnt of leftovers."""
+        self._watches_all = self._again or (self._watches_all and not self._finished)
+        self._again = self._finished = self._unprobed = False
+        self._due |= knows_more
+        self._may_try_leftovers = knows_more
+        self._tripwires.disarm()
+        self._guards.clear()
 
-    def finish(self, only_forwards: bool) -> bool:
-        """End a step, and say whether it must run again."""
-        # Then every call was probed, and none had that code.
-        if self._probed and self.unprobed and not self._came_late and not only_forwards:
-            self._give_up()
-            self._came_late = True
-        if self._code:
-            self._note_late(self.trail.news())
-        return self._came_late
+    @contextmanager
+    def checking(self, call: StageCall) -> Iterator[None]:
+        """The cheap checks around a call. Most are set before a step's first call, and read when the step ends."""
+        is_first = not self._tripwires.is_armed
+        if is_first:
+            self._tripwires.arm(call, _UNVERSIONED)
+            self._count_step()
+        self._due |= self._leftovers_met != len(self._leftovers.known)
+        guard = None
+        if self._due or self._has_arrays or self._names(_UNVERSIONED):
+            guard = self._guard(named_parameters(call.bounds), by_norm=True) if is_first else None
+            self._guard(named_batch(call.context.batch), by_norm=False)
+        if self._is_opaque():
+            self.trail.note_switches(self._switches(call, captured=is_first))
+        yield
+        if guard:
+            guard.compare()  # Gathered shards are gone when the step ends.
+        if is_first:
+            self._again |= self._tripwires.tripped()  # A later stage may take away what this one has left.
+
+    def finish(self, *, sharded: bool) -> bool:
+        """End a step, raise what its guards have found, and say whether it must run again."""
+        while self._guards:
+            guard = self._guards.pop()
+            if not (sharded and guard.by_norm):
+                guard.compare()
+            for name in guard.changed():
+                raise changed_in_place(name)
+        self._again |= self._tripwires.tripped()
+        self._tripwires.disarm()
+        if self._code and self.trail.news() and self._conduct != UNKNOWN:
+            self._again = True
+            if self._watches_all or not self._may_run_again():  # No probe can meet it.
+                self._conduct = UNKNOWN
+        self._finished = True
+        return self._again
 
     def run(self, call: StageCall) -> tuple[Packet, Tape | None]:
-        """Make the call, and audit it unless the stages are steady."""
-        if not self.is_steady:
-            return self.watch(call)
-        start = internals.nodes_made()
+        """Make the call, and watch it if that is due."""
+        if self.is_due or (self._unwatched and self._budget):
+            self._budget -= not self.is_due
+            y, tape = self.watch(call)
+            self._again |= self._conduct.draws  # which needs each stage to run on its own
+            return y, tape
+        start, compiled = internals.nodes_made(), internals.graphs_compiled()
         y, tape = call.record(call.x, call.context, call.states, None)
+        self._due = internals.graphs_compiled() != compiled
         if tape and (size := (internals.nodes_made() - start, tape.hooked)) not in self._sizes:
             self._sizes.add(size)
             self._unwatched.add(size)
-            self._note_late(self._new(custom_code(tape, tape.survey(tape.roots))))
+            if self._conduct != UNKNOWN and custom_code(tape, tape.survey(tape.roots)) - self._code:
+                self._again = self._unprobed = True
         return y, tape
 
     def watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
         """Make the call, and audit it."""
-        with keys.python_borrowed():
-            return self._watch(call._replace(context=call.context._replace(seeds_python=True)))
+        try:
+            with keys.python_borrowed():
+                return self._watch(call._replace(context=call.context._replace(seeds_python=True)))
+        except Error:
+            self._watches_all = True  # in case the caller goes on
+            raise
 
     def _watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
         spare, first = call.copied(), self._observe(call)
-        self._watched += 1
         self.communicates |= first.observer.communicates
         self.draws_in_python |= first.observer.python_drew()
-        self.may_write_unseen |= first.may_write_unseen
-        self._note(self._new(first.code))
+        self._tripwires.excuse(first.changes)
+        is_new = not first.code <= self._code
+        self._code |= first.code
         with internals.without_dispatch_modes():
+            if first.leftovers and (self._may_run_again() or self._may_try_leftovers):
+                try_leftovers(spare.copied(), first)
             if first.is_suspect and self._may_run_again():
-                compare(first, self._observe(spare.copied()))
-            self._probed |= bool(self.unprobed)
-            if self.unprobed and first.code:
-                self.conduct |= examine_backward(spare, first, trail := Trail())
-                self.trail.known |= (marks := trail.news())
-                self.unprobed -= first.code | marks
-        self.passed = True
+                with restored((change.holder.node, change.key) for _, change in first.left):
+                    left = compare(first, self._observe(spare.copied()))
+                for stage, change in left:
+                    self._leftovers.add(stage, change)
+            if first.code and (is_new or self._watches_all or (self._due and self._is_opaque())):
+                self._probe(spare, first, is_new=is_new)
+        self.passed, self._due, self._may_try_leftovers = True, False, False
+        self._leftovers_met = len(self._leftovers.known)
         return first.y, first.tape
 
-    def _new(self, code: set[Hashable]) -> set[Hashable]:
-        new = code - self._code
-        self._code |= new
-        return new
+    def _probe(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
+        if self._conduct != UNKNOWN and self._may_run_again():
+            self._conduct |= examine_backward(call, first, trail := Trail())
+            trail.note_switches(self._switches(call, captured=True) if self._is_opaque() else ())
+            self.trail.known |= trail.news()
+        elif is_new:
+            self._conduct = UNKNOWN
 
-    def _note(self, news: set[Hashable]) -> None:
-        if self.conduct != UNKNOWN:
-            self.unprobed |= news
-        if self.unprobed and not self._may_run_again():
-            self._give_up()
+    def _guard(self, values: Mapping[str, Any], *, by_norm: bool) -> Guard[str]:
+        """Arrays have no version counters, and code that names no way around them cannot fool those of tensors."""
+        guarded: dict[str, Any] = {
+            name: x for name, x in values.items() if type(x) is np.ndarray and (self._due or x.nbytes < _LARGE)
+        }
+        self._has_arrays |= bool(guarded)
+        if self._names(_UNVERSIONED):
+            guarded |= {name: x for name, x in values.items() if isinstance(x, Tensor)}
+        self._guards.append(guard := Guard(guarded, by_norm=by_norm))
+        return guard
 
-    def _note_late(self, news: set[Hashable]) -> None:
-        self._came_late |= bool(news) and self.conduct != UNKNOWN
-        self._note(news)
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps == self._next_review:
+            self._next_review += min(self._steps, _LONGEST_GAP)
+            self._due, self._budget = True, _MOST_WATCHED
 
-    def _give_up(self) -> None:
-        """Assume the worst of the code that has not been probed."""
-        self.conduct, self.unprobed = UNKNOWN, set()
+    def _names(self, names: frozenset[str]) -> bool:
+        return not names.isdisjoint(self._tripwires.names)
+
+    def _is_opaque(self) -> bool:
+        """Whether the backward has custom code that leaves no trail."""
+        return bool(self._code) and (any(map(is_opaque, self._code)) or self._names(_KERNELS))
 
     def _may_run_again(self) -> bool:
         """Stages that call collectives may only in their first call, when their partners do the same."""
         return not (self.passed and self.communicates)
 
     def _observe(self, call: StageCall) -> Watched:
-        watched = observe(call, self._trained)
+        watched = observe(call, self._trained, self._leftovers)
         self._sizes.add(watched.size)
         self._unwatched.discard(watched.size)
         return watched
+
+    def _switches(self, call: StageCall, *, captured: bool) -> Iterator[tuple[Hashable, Any]]:
+        """With names: the fields of the batch, the leaves of the state, and perhaps what the stages capture."""
+        if captured:
+            yield from self._tripwires.entries()
+        if isinstance(call.context.batch, Mapping):
+            yield from call.context.batch.items()
+        for bound in call.bounds:
+            yield from (((bound.number, at), x) for at, x in enumerate(flatten(call.states.get(bound.number))[0]))

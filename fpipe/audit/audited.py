@@ -1,6 +1,7 @@
 """Runs neighbouring stages in the way that their audit has found to be right."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ import torch
 
 from fpipe.audit.audit import Audit
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.norms import Norms
 from fpipe.audit.spies import Spy
 from fpipe.core import internals, jitted, strides
 from fpipe.core.packets import Packet
@@ -29,45 +29,31 @@ class Audits(NamedTuple):
 class Audited:
     """A segment, for one step, of stages that share a `jit` setting. `traced` is None if that is off."""
 
-    def __init__(
-        self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None, norms: MutableMapping[int, Norms]
-    ) -> None:
-        """What is put into `norms` is checked when the step ends."""
+    def __init__(self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None) -> None:
         self._bounds, self._audits, self._traced = bounds, audits, traced
         self._record = recorder(bounds)
         self._is_first_step = not audits.training.passed
-        self._norms = norms
-        norms.pop(bounds[0].number, None)  # of a step that failed
-        audits.training.begin()
 
     def __call__(self, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
         audit = self._audits.evaluation if context.backward is Backward.NONE else self._audits.training
-        norms = None
-        if audit.may_write_unseen and (first := self._bounds[0].number) not in self._norms:
-            norms = self._norms[first] = Norms(self._bounds)
-        start = internals.nodes_made()
-        y, pull = self._forward(audit, StageCall(self._bounds, self._record, x, context, states))
-        if norms:
-            norms.compare()  # Gathered shards are gone when the step ends.
+        call, start = StageCall(self._bounds, self._record, x, context, states), internals.nodes_made()
+        with audit.checking(call):
+            y, pull = self._forward(audit, call)
         if pull and audit.has_custom_code and internals.nodes_made() != start:  # A trace runs none of that code.
             pull = partial(_trailed, audit, pull)
-        if pull and (audit.conduct.overwrites_outputs or audit.unprobed):
+        if pull and audit.conduct.overwrites_outputs:
             return y.copied(), partial(_on_copies, pull)
         return y, pull
 
     def _forward(self, audit: Audit, call: StageCall) -> _Forward:
         _, _, x, context, states = call
-        if self._traced and (audit.unprobed or not audit.passed):
-            _audit_aside(audit, call)
+        if (self._traced or audit.conduct.draws) and audit.is_due:
+            _audit_aside(audit, call, traced=bool(self._traced))
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)
         if self._traced and not audit.conduct.overwrites_operands:
             return self._replay(self._traced, audit, call)
-        spare = None if audit.is_steady else call.copied()
         y, tape = audit.run(call)
-        if spare and audit.conduct.draws:
-            states.update(spare.states)
-            return self._forward(audit, spare._replace(states=states))
         return _with_pull(audit, self._bounds[0].number, context, y, tape)
 
     def _replay(self, traced: Segment, audit: Audit, call: StageCall) -> _Forward:
@@ -85,7 +71,7 @@ class Audited:
         if self._is_first_step or not nodes:
             return result
         conduct = audit.conduct
-        _audit_aside(audit, call._replace(states=before))
+        _audit_aside(audit, call._replace(states=before), traced=True)
         if audit.conduct == conduct:
             return result
         call.states.update(before)
@@ -96,9 +82,9 @@ class Audited:
         return [(bound.number, recorder([bound])) for bound in self._bounds]
 
 
-def _audit_aside(audit: Audit, call: StageCall) -> None:
-    """Audit a call whose result comes from a trace."""
-    with jitted.marked(), torch.compiler.set_stance("force_eager"):
+def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> None:
+    """Audit a call whose result comes from another run."""
+    with jitted.marked(traced), torch.compiler.set_stance("force_eager") if traced else nullcontext():
         audit.watch(call.copied())
 
 
@@ -115,7 +101,7 @@ def _with_pull(audit: Audit, number: int, context: MicrobatchContext, y: Packet,
     defer = context.backward is Backward.SPLIT
     if not audit.has_custom_code:
         return y, partial(tape.pull, defer=defer)
-    defer &= not (audit.conduct.overwrites_operands or audit.conduct.draws or audit.unprobed)
+    defer &= not (audit.conduct.overwrites_operands or audit.conduct.draws)
 
     def pull(dy: Cotangents, sums: GradAccumulator) -> tuple[Cotangents, WeightPass]:
         context.seed(number, "backward")

@@ -4,16 +4,20 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 
-from fpipe.audit import captures
-from fpipe.audit.observer import Memory, Observer
+from fpipe.audit import captures, leftovers
+from fpipe.audit.captures import Captures, Change, Snapshot, slot
+from fpipe.audit.leftovers import Leftover, Leftovers
+from fpipe.audit.observer import Memory, Observer, storage_of
 from fpipe.audit.probes import Conduct, custom_code, probe
 from fpipe.audit.spies import Spy
 from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
 from fpipe.core.fingerprints import any_differs, fingerprint, tolerance
 from fpipe.core.packets import Packet
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.vjp.segments import Bound, MicrobatchContext, Recorder, States
 from fpipe.vjp.tape import Tape
@@ -21,6 +25,8 @@ from fpipe.vjp.tape import Tape
 Size = tuple[int, bool]  # how many autograd nodes a call made, and whether it registered hooks
 _Written = Mapping[UntypedStorage, Memory]
 
+# Names for ways to make a generator, which may be left unseeded.
+_ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
 _RANDOM_CHECKPOINT = "a checkpoint, in a stage that draws from Python's or NumPy's generator"
 _DRAW_SO = (
     "Draw from the default generators of torch, `random` or `np.random`, which the `key` sets, or seed yours in each "
@@ -41,6 +47,9 @@ class StageCall(NamedTuple):
         """The same call, to be made without an effect on this one."""
         return self._replace(x=self.x.copied(), states=dict(self.states))
 
+    def captures(self) -> Captures:
+        return captures.find({bound.number: bound.stage.fn for bound in self.bounds})
+
 
 class Watched(NamedTuple):
     """What a call was seen to do. The fields from `may_draw` on are breaches only if the next call does the same."""
@@ -49,62 +58,80 @@ class Watched(NamedTuple):
     tape: Tape | None
     size: Size
     observer: Observer
+    leftovers: list[tuple[Any, Leftover]]  # those that were known and that its code can reach, with their holders
+    changes: list[Change]  # in what it captures
     code: set[Hashable]  # in the backward, that is not torch's own
     generators: list[Any]  # other than the default ones
     states: dict[int, Any]  # of those, after the call
-    may_write_unseen: bool  # in a later call
     may_draw: bool  # from one of those, or from a new one
     written: _Written
     replaced: list[Tensor]  # captured tensors that it read, and then assigned others in place of
+    left: list[tuple[int, Change]]  # with their stages: assignments of what it has made, to places not known for that
     untracked: Mapping[int, Tensor]  # by id: leaves of the graph whose gradients would be dropped
     aliases: Mapping[int, Tensor]  # by id: constants with the memory of a trained parameter
 
     @property
     def is_suspect(self) -> bool:
-        return bool(self.may_draw or self.written or self.replaced or self.untracked or self.aliases)
+        return bool(self.may_draw or self.written or self.replaced or self.left or self.untracked or self.aliases)
 
 
-def observe(call: StageCall, trained: Mapping[int, Tensor]) -> Watched:
+def observe(call: StageCall, trained: Mapping[int, Tensor], known: Leftovers) -> Watched:
     """Make the call. `trained` has the pipeline's trained leaves in this process, by address."""
-    roots = [*(bound.stage.fn for bound in call.bounds), call.context.batch]
-    captured = captures.find(roots)
-    before = keys.states_of(_own(captured.generators, call.context))
-    observer, start = Observer(call.bounds, call.context), internals.nodes_made()
+    captured = call.captures()
+    found = known.within(captured)
+    in_reach = _own([*captured.generators, *captures.find({0: call.context.batch}).generators], call.context)
+    before, observer, start = keys.states_of(in_reach), Observer(call.bounds, call.context), internals.nodes_made()
+    changes: list[tuple[int, Change]] = []
+    running: list[tuple[int, Snapshot]] = []
+
+    def enter(bound: Bound | None, activation: Tree = None) -> None:
+        with internals.outside_transforms():
+            changes.extend((number, change) for number, snapshot in running for change in snapshot.changes())
+            running[:] = [(bound.number, Snapshot(captured))] if bound else []
+        if bound:
+            observer.enter(bound, activation)
+
     with Spy(observer):
-        y, tape = call.record(call.x, call.context, call.states, observer.enter)
+        y, tape = call.record(call.x, call.context, call.states, enter)
     size = internals.nodes_made() - start, bool(tape and tape.hooked)
+    enter(None)
 
-    generators = _own([*captured.generators, *observer.generators.values()], call.context)
+    generators = _own([*in_reach, *observer.generators.values()], call.context)
     states = keys.states_of(generators)
-    may_draw = captured.makes_one or states != before
-    read = captured.tensors.keys() & observer.strangers.keys()
-    replaced = [captured.tensors[key] for key in read and read - captures.find(roots).tensors.keys()]
-    unseen, written = captured.may_write_unseen, observer.written()
-    watched = Watched(y, tape, size, observer, set(), generators, states, unseen, may_draw, written, replaced, {}, {})
-    if tape is None:
-        return watched
-
-    survey = tape.survey(tape.roots)
-    code = custom_code(tape, survey)
-    if (survey.reentrant or observer.hooks_saved_tensors) and observer.python_drew():
+    # A known leftover, such as a log's running total, may change in any way as long as no result depends on it.
+    places = {slot(node, leftover.key) for node, leftover in found}
+    news = [(number, change) for number, change in changes if change.slot not in places]
+    logs = {storage_of(change.old) for _, change in changes if change.slot in places and isinstance(change.old, Tensor)}
+    survey = tape and tape.survey(tape.roots)
+    code = custom_code(tape, survey) if tape and survey else set()
+    if survey and (survey.reentrant or observer.hooks_saved_tensors) and observer.python_drew():
         code.add(_RANDOM_CHECKPOINT)
-    constants = [tensor for tensor in observer.strangers.values() if not tensor.requires_grad]
-    return watched._replace(
-        code=code,
-        untracked={id(leaf): leaf for leaf in survey.foreign if leaf.numel() and not observer.has_made(leaf)},
+    foreign = [leaf for leaf in (survey.foreign if survey else ()) if leaf.numel() and not observer.has_made(leaf)]
+    constants = [tensor for tensor in observer.strangers.values() if tape and not tensor.requires_grad]
+    return Watched(
+        *(y, tape, size, observer, found, [change for _, change in changes], code, generators, states),
+        may_draw=states != before or not _ENTROPY.isdisjoint(captured.names),
+        written={storage: memory for storage, memory in observer.written().items() if storage not in logs},
+        replaced=[old for _, (_, _, old, new) in news if old is not new and id(old) in observer.strangers],
+        left=[(number, change) for number, change in news if any(map(observer.has_computed, flatten(change.new)[0]))],
+        untracked={id(leaf): leaf for leaf in foreign},
         aliases={id(tensor): tensor for tensor in constants if tensor.data_ptr() in trained},
     )
 
 
-def compare(first: Watched, second: Watched) -> None:
-    """Judge two calls with the same arguments. What both have touched was made by neither."""
+def compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
+    """Judge two calls with the same arguments. What both have touched was made by neither.
+
+    Returns what the first has left, apart from caches, which the second leaves alone.
+    """
     _refuse_writes(first.written, second.written)
     if first.replaced and second.replaced:  # a cache is replaced once
         raise _changed_capture(tuple(first.replaced[0].shape))
     for key in first.untracked.keys() & second.untracked.keys():
         raise Error(
             f"A stage captures a tensor of shape {tuple(first.untracked[key].shape)} that requires grad, and would "
-            "get none. To train it, name it in the stage's params. Else detach it."
+            "get none. To train it, name it in the stage's params. If another stage made it, pass it on in the "
+            "activation. Else detach it."
         )
     for key in first.aliases.keys() & second.aliases.keys():
         raise Error(
@@ -113,9 +140,41 @@ def compare(first: Watched, second: Watched) -> None:
         )
     if keys.states_of(first.generators) != first.states:
         raise _own_generator()
-    results = [list(map(fingerprint, watched.y.tensors)) for watched in (first, second)]
-    if any_differs(results[0], results[1], 10 * tolerance(first.observer.dtypes)):
-        raise Error(f"A stage gave another result when it ran again. It must be a pure function. {_DRAW_SO}")
+    again = {change.place[:length] for change in second.changes for length in range(len(change.place) + 1)}
+    left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, flatten(c.new)[0]))]
+    if _differs(first, second.y):
+        if left:
+            raise leftovers.depends_on(Leftover.of(*each) for each in left)
+        raise Error(
+            "A stage gave another result when it ran again. It must be a pure function. If it takes a value from "
+            f"another stage, pass it on in the activation. {_DRAW_SO}"
+        )
+    return left
+
+
+def try_leftovers(call: StageCall, first: Watched) -> None:
+    """Make a call like `first`, in which each stage finds NaN in place of the leftovers."""
+    found = first.leftovers
+
+    def enter(bound: Bound, activation: Tree) -> None:
+        for node, leftover in found:
+            leftovers.plant(node, leftover)
+
+    refusal = leftovers.depends_on(leftover for _, leftover in found)
+    with leftovers.restored((node, leftover.key) for node, leftover in found):
+        try:
+            y, _ = call.record(call.x, call.context, call.states, enter)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise refusal from error
+    if _differs(first, y):
+        raise refusal
+
+
+def _differs(first: Watched, y: Packet) -> bool:
+    ours, theirs = ([fingerprint(x) for t in each.tensors for x in (t, t != t)] for each in (first.y, y))
+    return any_differs(ours, theirs, 10 * tolerance(first.observer.dtypes))
 
 
 def examine_backward(call: StageCall, first: Watched, trail: Trail) -> Conduct:

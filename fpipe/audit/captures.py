@@ -1,4 +1,4 @@
-"""Finds the random generators and the tensors that a stage captures, among what its code names.
+"""Finds what a stage captures from outside, among what its code names, and tells what has changed there.
 
 No mode sees a draw from a generator of NumPy's or Python's, or an assignment to an attribute.
 """
@@ -6,64 +6,148 @@ No mode sees a draw from a generator of NumPy's or Python's, or an assignment to
 import random
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import keys
+from fpipe.core import internals, keys
 
-_KINDS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+Path = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
+GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
-_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers"
-_ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
-_UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
+_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+_NAMESPACES = "__globals__", "__dict__"
 _ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
 
 
+class Holder(NamedTuple):
+    """Something that a stage can assign to: a dict, a list, a deque, a closure's cell or a class."""
+
+    node: Any
+    path: Path
+    names: set[str] | None = None  # if it holds globals or attributes: those that the code uses
+
+    def place(self, key: Hashable) -> Path:
+        """The same in all processes and steps."""
+        return *self.path, *slot(self.node, key)[1:]
+
+    def entries(self) -> dict[Hashable, Any]:
+        if self.names is None:
+            return _contents(self.node)
+        namespace = _mapping(self.node)
+        return {name: namespace[name] for name in namespace.keys() & self.names}
+
+
 class Captures(NamedTuple):
-    generators: list[Any]
-    tensors: dict[int, Tensor]  # by id
-    makes_one: bool  # whether the code names a way to make a generator, which it may leave unseeded
-    may_write_unseen: bool  # whether it names a way to write that raises no version counter
+    holders: dict[int, Holder]  # by the node's id
+    generators: list[Any]  # other than Python's and NumPy's default ones
+    names: set[str]  # that the code uses, and those of the objects' packages
+
+    def reaches(self, node: Any, key: Hashable) -> bool:
+        holder = self.holders.get(id(node))
+        return holder is not None and (holder.names is None or key in holder.names)
 
 
-def find(roots: Iterable[Any]) -> Captures:
+class Change(NamedTuple):
+    """An entry that was assigned, changed in place or drawn from."""
+
+    holder: Holder
+    key: Hashable  # None for an entry that was appended to a list
+    old: Any
+    new: Any
+
+    @property
+    def place(self) -> Path:
+        return self.holder.place(self.key)
+
+    @property
+    def slot(self) -> Hashable:
+        return slot(self.holder.node, self.key)
+
+
+class Snapshot:
+    """What the holders hold at some time."""
+
+    def __init__(self, captures: Captures) -> None:
+        self.entries = [(holder, holder.entries()) for holder in captures.holders.values()]
+        self.objects = {id(x): x for _, held in self.entries for x in held.values() if type(x) not in _ATOMS}
+        self._stamps = {key: _stamp(value) for key, value in self.objects.items()}
+
+    def changes(self) -> Iterator[Change]:
+        for holder, before in self.entries:
+            for key, value in holder.entries().items():
+                if (old := before.get(key)) is not value or _stamp(value) != self._stamps.get(id(value)):
+                    is_appended = key not in before and isinstance(holder.node, list | deque)
+                    yield Change(holder, None if is_appended else key, old, value)
+
+
+def find(roots: Mapping[Any, Any]) -> Captures:
     """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
-    queue, names = deque(roots), set(_CALLED_FOR_YOU)
-    unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # attributes that no code has named yet
+    queue: deque[tuple[Path, Any]] = deque(((key,), root) for key, root in roots.items())
+    names, holders = set(_CALLED_FOR_YOU), dict[int, Holder]()
+    unnamed: defaultdict[str, list[tuple[Path, Any]]] = defaultdict(list)  # attributes that no code has named yet
     seen: dict[int, Any] = {}
-    tensors: dict[int, Tensor] = {}
     while queue and len(seen) < _MOST_OBJECTS:
-        node = queue.popleft()
-        if issubclass(type(node), Tensor):
-            tensors[id(node)] = node
+        path, node = queue.popleft()
         if id(node) in seen or issubclass(type(node), (Tensor, *_ATOMS)):
             continue
         seen[id(node)] = node
-        if type(node) is FunctionType and not _is_library(node.__module__):
-            used = set(_names(node.__code__))
-            queue += [node.__globals__[name] for name in used if name in node.__globals__]
-            queue += [value for name in used - names for value in unnamed.pop(name, ())]
+        if type(node) is FunctionType and _package(node.__module__) not in _LIBRARIES:
+            used, scope = set(_names(node.__code__)), node.__globals__
+            queue += [((*path, "__globals__", name), scope[name]) for name in used & scope.keys()]
+            queue += [entry for name in used - names for entry in unnamed.pop(name, ())]
             names |= used
-        queue += _contents(node)
-        for name, value in _attributes(node):
-            (queue if name in names else unnamed[name]).append(value)
+            holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
+        queue += [((*path, key), child) for key, child in _contents(node).items()]
+        if issubclass(type(node), (dict, list, deque, CellType)):
+            holders[id(node)] = Holder(node, path)
+        if (attributes := _attributes(node)) is not None:
+            holders.setdefault(id(attributes), Holder(attributes, (*path, "__dict__"), names))
+            for name, value in list(_mapping(attributes).items()):
+                (queue if name in names else unnamed[name]).append(((*path, "__dict__", name), value))
     defaults = keys.python_generators()
-    generators = [node for node in seen.values() if issubclass(type(node), _KINDS) and node not in defaults]
-    from_the_system = any(isinstance(generator, random.SystemRandom) for generator in generators)
-    return Captures(generators, tensors, from_the_system or bool(_ENTROPY & names), bool(_UNVERSIONED & names))
+    generators = [node for node in seen.values() if issubclass(type(node), GENERATORS) and node not in defaults]
+    system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
+    return Captures(holders, generators, names | system | {_package(type(node).__module__) for node in seen.values()})
 
 
-def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
+    """Tells an entry from all others that exist now. Those of a list count as one."""
+    return (id(node),) if isinstance(node, list | deque) else (id(node), key)
+
+
+def follow(node: Any, path: Path) -> Any:
+    """Where the keys of a holder's path lead in this process, from the stages' functions; None if nowhere."""
+    children: Callable[[Any], Mapping[Any, Any]] = _mapping
+    for key in path:
+        if node is None:
+            break
+        if key in _NAMESPACES:
+            node, children = getattr(node, "__globals__", None) if key == "__globals__" else _attributes(node), _mapping
+        else:
+            node, children = children(node).get(key), _contents
+    return node
+
+
+def _stamp(value: Any) -> Any:
+    """A value that a write to a tensor or a draw from a generator changes."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return internals.version(value)
+    return keys.states_of([value]) if issubclass(kind, GENERATORS) else None
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -71,32 +155,43 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+        elif isinstance(constant, str) and not {"getattr", "setattr"}.isdisjoint(code.co_names):
+            yield constant
 
 
-def _contents(node: Any) -> list[Any]:
-    """What is reached without a name."""
+def _contents(node: Any) -> dict[Any, Any]:
+    """What is reached without a name. Of a long container, that is its end."""
     kind = type(node)
+    if issubclass(kind, dict):  # A subclass's own methods may do anything, such as import a library.
+        return dict(islice(reversed(dict.items(node)), _MOST_ITEMS))
+    for base in list, tuple, deque:
+        if issubclass(kind, base):
+            end = range(max(0, (length := base.__len__(node)) - _MOST_ITEMS), length)
+            return {index: base.__getitem__(node, index) for index in end}
+    if kind is CellType:
+        with suppress(ValueError):  # not assigned yet
+            return {"cell_contents": node.cell_contents}
+        return {}
     if kind is FunctionType:
-        found = [node.__defaults__, node.__kwdefaults__]
-        for cell in node.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
-                found.append(cell.cell_contents)
-        return found
+        cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
+        return {0: node.__defaults__, 1: node.__kwdefaults__, **dict(cells)}
     if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
-        return [getattr(node, "__self__", None), getattr(node, "__func__", None)]
+        return {name: getattr(node, name, None) for name in ("__self__", "__func__")}
     if issubclass(kind, partial):
-        return [node.func, node.args, node.keywords]
-    for base, items in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
-        if issubclass(kind, base):  # A subclass's own methods may do anything, such as import a library.
-            return list(islice(items(node), _MOST_ITEMS))
-    return list(node.__bases__) if issubclass(kind, type) else [kind]
+        return dict(enumerate([node.func, node.args, node.keywords]))
+    return dict(enumerate(node.__bases__ if issubclass(kind, type) else [kind]))
 
 
-def _attributes(node: Any) -> list[tuple[str, Any]]:
+def _attributes(node: Any) -> Any:
+    """The dict that holds an object's attributes. A class holds its own."""
     if issubclass(type(node), type):
-        return [] if _is_library(node.__module__) else list(vars(node).items())
+        return None if _package(node.__module__) in _LIBRARIES else node
     try:
         found = object.__getattribute__(node, "__dict__")  # runs none of the object's own code
     except AttributeError:
-        return []
-    return [] if type(node) is ModuleType and _is_library(found.get("__name__")) else list(found.items())
+        return None
+    return None if type(node) is ModuleType and _package(found.get("__name__")) in _LIBRARIES else found
+
+
+def _mapping(namespace: Any) -> Mapping[Any, Any]:
+    return vars(namespace) if isinstance(namespace, type) else namespace

@@ -1,24 +1,21 @@
 """Watches one call of some stages: what it writes, what it draws from, and what it differentiates."""
 
 import weakref
-import zlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import derivatives
+from fpipe.audit.guards import changed_in_place, named_batch, named_parameters
 from fpipe.audit.spies import operands_of
 from fpipe.core import dtensors, internals, keys
 from fpipe.core.cutting import check_broadcast
 from fpipe.core.fingerprints import any_differs, fingerprint, plain
-from fpipe.core.paths import Finder
 from fpipe.core.pending import Pending, has_arrived
 from fpipe.core.trees import Tree, flatten
-from fpipe.errors import Error
 from fpipe.vjp.segments import Bound, MicrobatchContext
 
 _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
@@ -84,22 +81,18 @@ class Observer:
         self.in_forward = True
         self.hooks_saved_tensors = False  # as a checkpoint does
         self._turn = context
-        self._python_drew = False
+        self._python_drew = self._read_a_number = False
         self._seeded: Any = None  # the states of Python's generators when the stage began
-        self._arrays: list[tuple[str, Any, int]] = []  # NumPy's, with their names and checksums
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._memory: dict[UntypedStorage, Memory] = {}
         self._inputs: set[Hashable] = set()
-        named = list(_named_leaves(context.batch, ""))
-        self._batch, self._paths = {id(leaf): leaf for _, leaf in named}, {id(leaf): path for path, leaf in named}
+        batch = named_batch(context.batch)
+        self._names = {id(leaf): name for name, leaf in batch.items()}
         self._pending: dict[int, str] = {}
         self._shared: set[int] = set()
         with internals.outside_transforms():
-            for bound in bounds:
-                for path, leaf in parameters(bound):
-                    self._given(leaf, f"the parameter {path!r}")
-            for leaf in self._batch.values():
-                self._given(leaf, self._name_in_batch(leaf))
+            for name, leaf in (named_parameters(bounds) | batch).items():
+                self._given(leaf, name)
 
     def enter(self, bound: Bound, activation: Tree) -> None:
         """Note that a stage begins. It may change its activation."""
@@ -109,7 +102,7 @@ class Observer:
             self._turn.seed(bound.number)
             self._seeded = keys.python_state()
             self._inputs = derivatives.edges_of(tensors)
-            self._shared = set(map(id, [*self._batch.values(), *bound.tied]))
+            self._shared = {*self._names, *map(id, bound.tied)}
             for tensor in tensors:
                 self._result(tensor)
 
@@ -119,12 +112,23 @@ class Observer:
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether the call was seen to make this tensor, or was given it."""
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         return (
             storage is not None
             and id(tensor) not in self.strangers
             and (storage in self._made or storage in self._memory)
         )
+
+    def was_given(self, leaf: Any) -> bool:
+        """Whether this is a tensor of the batch or of the parameters."""
+        memory = self._memory.get(storage_of(leaf)) if isinstance(leaf, Tensor) else None  # type: ignore[arg-type]
+        return bool(memory and memory.name) or type(leaf) is Pending
+
+    def has_computed(self, leaf: Any) -> bool:
+        """Whether this value may come from the call's arguments."""
+        if not isinstance(leaf, Tensor):
+            return type(leaf) is float and self._read_a_number
+        return self.was_given(leaf) or self.has_made(leaf) or leaf.grad_fn is not None
 
     def written(self) -> Mapping[UntypedStorage, Memory]:
         """What the call changed and may have captured. A change to a parameter or the batch is an error."""
@@ -133,9 +137,8 @@ class Observer:
             given = [memory for memory in changed.values() if memory.name]
             for memory in given:
                 memory.restore()
-        names = [str(memory.name) for memory in given]
-        if names := names + [name for name, array, checksum in self._arrays if _checksum(array) != checksum]:
-            raise changed_in_place(names[0])
+        if given:
+            raise changed_in_place(str(given[0].name))
         return changed
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -144,11 +147,12 @@ class Observer:
         self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
         if self.in_forward and func in derivatives.DIFFERENTIATE:
             derivatives.check(func, args, kwargs, self._inputs, self._shared)
-        check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_in_batch)
+        check_broadcast(func, [x for x in operands if isinstance(x, Tensor)], self._name_of)
         for operand in operands:
             self._operand(operand)
 
     def after(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self._read_a_number |= type(result) is float
         for operand in filter(has_arrived, operands_of([*args, *kwargs.values()])):
             if name := self._pending.pop(id(operand), None):
                 self._given(operand.moved, name)
@@ -156,16 +160,13 @@ class Observer:
             if isinstance(tensor, Tensor):
                 self._result(tensor)
 
-    def _name_in_batch(self, leaf: Tensor) -> str:
-        path = self._paths.get(id(leaf))
-        return f"the batch at {path!r}" if path else "the batch"
+    def _name_of(self, leaf: Tensor) -> str:
+        return self._names.get(id(leaf), "the batch")
 
     def _given(self, tensor: Any, name: str) -> None:
-        if isinstance(tensor, np.ndarray):
-            self._arrays.append((name, tensor, _checksum(tensor)))
-        elif type(tensor) is Pending:
+        if type(tensor) is Pending:
             self._pending[id(tensor)] = name
-        elif (storage := _storage(tensor)) is not None:
+        elif isinstance(tensor, Tensor) and (storage := storage_of(tensor)) is not None:
             self._watch(tensor, storage, name)
 
     def _operand(self, operand: Any) -> None:
@@ -173,7 +174,7 @@ class Observer:
             self.generators[id(operand)] = operand
             return
         self.communicates |= dtensors.is_dtensor(operand)
-        if (storage := _storage(operand)) is None or storage in self._made:
+        if (storage := storage_of(operand)) is None or storage in self._made:
             return
         memory = self._memory.get(storage)
         if memory is None or id(operand) not in memory.views:
@@ -182,7 +183,7 @@ class Observer:
 
     def _result(self, tensor: Tensor) -> None:
         self.dtypes.add(tensor.dtype)
-        if (storage := _storage(tensor)) in self._memory:
+        if (storage := storage_of(tensor)) in self._memory:
             self._memory[storage].add(tensor)
         elif storage is not None:
             self._made.add(storage)
@@ -196,11 +197,7 @@ class Observer:
         return memory
 
 
-def changed_in_place(what: str) -> Error:
-    return Error(f"A stage changed {what} in place. Change a clone, or pass what should change as state.")
-
-
-def _storage(tensor: Tensor) -> UntypedStorage | None:
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
     if type(tensor) is Pending or (dense := plain(tensor)) is None or not dense.numel():
         return None
     try:
@@ -208,22 +205,3 @@ def _storage(tensor: Tensor) -> UntypedStorage | None:
         return storage if storage.data_ptr() else None
     except (NotImplementedError, RuntimeError):  # the wrappers of `torch.func` have none
         return None
-
-
-def _checksum(array: Any) -> int:
-    return zlib.crc32(array.tobytes()) if array.size <= _HUGE else 0
-
-
-def _named_leaves(tree: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
-    leaves, structure = flatten(tree)
-    for path, leaf in zip(structure.paths(), leaves, strict=True):
-        if isinstance(leaf, Tensor | np.ndarray):
-            yield ".".join(filter(None, (prefix, path))), leaf
-
-
-def parameters(bound: Bound) -> Iterator[tuple[str, Any]]:
-    """The stage's tensors, with their paths in the whole tree."""
-    prefixes, structure = flatten(bound.stage.params)
-    own = Finder(bound.params)
-    for place, prefix in zip(structure.paths(), prefixes, strict=True):
-        yield from _named_leaves(own.find(place), prefix or "")

@@ -50,6 +50,11 @@ def custom_code(tape: Tape, survey: GraphSurvey) -> set[Hashable]:
     return found
 
 
+def is_opaque(code: Hashable) -> bool:
+    """Whether this name is of code whose calls no mode sees: compiled, in C++, a custom operator or a checkpoint."""
+    return code[0].startswith("torch.") if isinstance(code, tuple) else "CppNode" in str(code)
+
+
 def _is_custom(node: Any) -> bool:
     function = internals.function_of(node)
     return not (function is None or issubclass(function, LinearFunction) or function.__module__.startswith(_TRUSTED))

@@ -7,7 +7,7 @@ again within the backward, as that of a reentrant checkpoint does, whose nodes n
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -31,11 +31,18 @@ class Trail:
         self._terms: dict[Hashable, Tensor] = {}  # whether each was ever not zero, on its device
 
     def news(self) -> set[Hashable]:
-        """The marks that were not known, and now are. This waits for the device if a new term has been met."""
+        """The marks since the last time that are not known. This waits for the device if a new term has been met."""
         found = self._calls | {mark for mark, flag in self._terms.items() if any_true([flag])}
         self._calls, self._terms = set(), {}
-        self.known |= found
-        return found
+        return found - self.known
+
+    def note_switches(self, values: Iterable[tuple[Hashable, Any]]) -> None:
+        """Mark which of these named scalars are zero. They may switch a term on in code that leaves no trail."""
+        for name, value in values:
+            if isinstance(value, Tensor) and value.numel() == 1:
+                self._note_term(name, value)
+            elif value is None or type(value) in (bool, int, float):
+                self._calls.add((name, bool(value)))
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
         pass
@@ -50,12 +57,13 @@ class Trail:
             self._calls.add(mark)
         if any(word in name for word in _SUMS):
             for index, term in enumerate(operands_of([*args, *(kwargs[key] for key in kwargs if key != "out")])):
-                self._note_term((site, name, "term", index), term)
+                if isinstance(term, Tensor) and term.is_floating_point():
+                    self._note_term((site, name, "term", index), term)
 
-    def _note_term(self, mark: Hashable, term: Any) -> None:
-        if mark not in self.known and isinstance(term, Tensor):
+    def _note_term(self, mark: Hashable, term: Tensor) -> None:
+        if mark not in self.known:
             with internals.outside_transforms():
-                if (dense := plain(term)) is not None and dense.is_floating_point():
+                if (dense := plain(term)) is not None:
                     flag = dense.any()
                     self._terms[mark] = flag | self._terms.get(mark, flag).to(flag.device)
 

@@ -1,5 +1,6 @@
 """The private names of torch that fpipe uses. Tests check that each means what is assumed here."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
@@ -187,6 +188,12 @@ def sequence_number(node: Any) -> int:
 def nodes_made() -> int:
     """A number that rises with each autograd node that this thread makes."""
     return torch.autograd._get_sequence_nr()
+
+
+def graphs_compiled() -> int:
+    """A number that rises whenever `torch.compile` compiles."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
 
 
 def in_backward() -> bool:

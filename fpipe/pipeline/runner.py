@@ -90,7 +90,7 @@ class Runner:
         jit: bool | str,
         costs: Costs | None,
     ) -> None:
-        self._stages, self._engines = with_jit(stages, jit), Engines()
+        self._stages, self._engines = with_jit(stages, jit), Engines(stages)
         self._schedule, self._world, self._has_costs = schedule, world, costs is not None
         self._ranks = frozenset(member.rank for member in world.members)
         # Whether to learn the loss's counts before a backward. A user's action must see gradients at their true scale.
@@ -211,7 +211,9 @@ class Runner:
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
         programs = self._programs.get(self._assignment(*layouts, start and context.trained), forests)
+        news: list[bytes] | None = []
         while True:
+            self._engines.begin(news or ())
             if isinstance(context.timer, ActionTimer):
                 context.timer.restart()
             with keys.borrowed(context.device) as generators:
@@ -220,7 +222,7 @@ class Runner:
                     outcomes = self._world.run([interpret(p, context, inputs[p.me.replica]) for p in programs])
                 finally:
                     torch.clear_autocast_cache()  # It holds a cast of each of this step's leaves.
-            if not outcomes[0].again:
+            if (news := outcomes[0].again) is None:
                 return outcomes
             del outcomes
 

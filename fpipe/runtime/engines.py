@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fpipe.audit.audit import Audit
 from fpipe.audit.audited import Audited, Audits
-from fpipe.audit.norms import Norms
+from fpipe.audit.leftovers import Leftovers
 from fpipe.core import keys
 from fpipe.core.fingerprints import any_true
 from fpipe.core.packets import Packet
 from fpipe.core.pending import arrived, has_arrived, may_be_pending
+from fpipe.core.stage import Stage
 from fpipe.core.trees import flatten, fresh
 from fpipe.vjp.carrying import carrying
 from fpipe.vjp.remat import not_repeatable, rematerialised
@@ -29,12 +30,12 @@ _WRONG_DEVICE = re.compile("cpu|cuda tensor|is_cuda", re.IGNORECASE)
 class Engines:
     """The eager and the traced engine of one pipeline, and the audits of its stages."""
 
-    def __init__(self) -> None:
+    def __init__(self, stages: Sequence[Stage] = ()) -> None:
+        self.leftovers = Leftovers([stage.fn for stage in stages])
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
         self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
         self._started: set[int] = set()  # the first stages of the segments that have run on a device
-        self._norms: dict[int, Norms] = {}  # by a segment's first stage
         # To seed Python's and NumPy's generators takes as long as a small layer. Once a step has shown that no stage
         # draws from them, later steps only check that.
         self._has_run = self._needs_python_seeded = False
@@ -54,16 +55,19 @@ class Engines:
         """Whether every stage has been watched once."""
         return all(any(audit.passed for audit in audits) for audits in self._audits.values())
 
-    def finish(self, *, sharded: bool = False, only_forwards: bool = False) -> bool:
+    def begin(self, news: Sequence[bytes] = ()) -> None:
+        """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
+        self.leftovers.learn(news)
+        for audits in self._audits.values():
+            for audit in audits:
+                audit.begin(knows_more=bool(news))
+
+    def finish(self, *, sharded: bool = False) -> bool:
         """End a rank's row, and raise any verdict that was put off. True says that the step must run again.
 
-        Under `fp.local`, other ranks may still be gathering shards, or with `only_forwards` be running forwards.
+        Under `fp.local`, other ranks may still be gathering shards or running forwards.
         """
-        while self._norms:
-            norms = self._norms.popitem()[1]
-            if not sharded:
-                norms.compare()
-            norms.check()
+        again = [audit.finish(sharded=sharded) for audits in self._audits.values() for audit in audits]
         verdicts, self._verdicts = self._verdicts, {}
         for stage, differed in verdicts.items():
             if any_true([differed]):
@@ -73,7 +77,7 @@ class Engines:
             audit.draws_in_python or audit.has_custom_code for audits in self._audits.values() for audit in audits
         )
         self._has_run = True
-        return any([drew_unseeded, *(audits.training.finish(only_forwards) for audits in self._audits.values())])
+        return drew_unseeded or any(again) or bool(self.leftovers.news)
 
     def forward_only(self, stages: Sequence[Bound]) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.
@@ -141,13 +145,13 @@ class Engines:
 
     def _audited(self, bounds: Sequence[Bound], without_backward: bool) -> Segment:
         if (key := (bounds[0].number, bounds[-1].number)) not in self._audits:
-            self._audits[key] = Audits(Audit(self._trained), Audit(self._trained))
+            self._audits[key] = Audits(*[Audit(self._trained, self.leftovers) for _ in Audits._fields])
         if not self._audits[key].training.passed:
             self._trained |= {x.data_ptr(): x for bound in bounds for x in bound.trained if type(x) is Tensor}
         # A trace with custom code is checked in its backward.
         option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
         self._needs_python_seeded |= bool(option)
-        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None, self._norms)
+        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
 
     @cached_property
     def _tracer(self) -> Compiler:

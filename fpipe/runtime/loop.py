@@ -30,7 +30,8 @@ class Outcome(NamedTuple):
     estimate: float = 0  # what stood for 1 / count
     nonlinear: bool = False  # whether any stage's backward is not linear in its cotangent
     saw_nan: bool = False  # whether any microbatch's total was NaN
-    again: bool = False  # whether a stage did something new, so that the step must run again
+    # None unless a stage did something new, so that the step must run again. Then what `Engines.begin` takes.
+    again: list[bytes] | None = None
 
 
 def interpret(program: Program, context: StepContext, inputs: Inputs) -> Effects[Outcome]:
@@ -59,7 +60,7 @@ def interpret(program: Program, context: StepContext, inputs: Inputs) -> Effects
     yield Close()
     yield from step.recovery.raise_failure(_END)
     step.check_unchanged()
-    again = context.engines.finish(sharded=program.assignment.sharded, only_forwards=context.start is None)
+    again = context.engines.finish(sharded=program.assignment.sharded)
     return (yield from _conclude(step, again=again))
 
 
@@ -76,7 +77,7 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
     rules, replicas, state = step.program.assignment.state.rules, range(grid.replicas), step.new_state()
     offer: dict[Any, Any] = {"nonlinear": True} if context.engines.nonlinear else {}
     if again:
-        offer["again"] = True
+        offer["again", me.process] = list(context.engines.leftovers.news)
     if step.metrics is not None and not me.tp_rank:
         offer["estimate"] = step.seeds.estimate
         offer["metrics", me.replica], offer["NaN", me.replica] = step.metrics, step.seeds.saw_nan()
@@ -84,6 +85,8 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
         offer["state", me.process] = rules.offer(me.replica, step.inputs.state, state)
     shared = yield from share(offer, me.process, context.device, _END)
 
+    requests = [news for key, news in shared.items() if key[0] == "again"]
+    news = [item for request in requests for item in request] if requests else None
     working = [replica for replica in replicas if ("metrics", replica) in shared]  # the others had no microbatches
     metrics = reduce(MetricAccumulator.merge, (shared["metrics", replica] for replica in working))
     if grid.replicas > 1:
@@ -91,9 +94,9 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
         offers = [{index: x for p in ranks for index, x in shared.get(("state", p), {}).items()} for ranks in pipelines]
         state = rules.combine(offers, state)
     if context.start is None:
-        return Outcome(metrics, step.grads, state, again="again" in shared)
+        return Outcome(metrics, step.grads, state, again=news)
     counts, estimate = tuple(map(float, metrics.counts())), float(shared["estimate"])
     if step.grads and (factor := correction(context.start, estimate, counts)) != 1:
         internals.scale_each(list(step.grads.values()), factor)
     saw_nan = any(shared["NaN", replica] for replica in working)
-    return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, "again" in shared)
+    return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, news)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.audit.observer import changed_in_place
+from fpipe.audit.guards import changed_in_place
 from fpipe.core import internals
 from fpipe.core.reducers import MetricAccumulator
 from fpipe.core.stage import Stage

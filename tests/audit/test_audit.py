@@ -352,6 +352,7 @@ def is_nonlinear(*layers, dtype=torch.float32, jit=False):
         stage = fp.Stage(lambda w, x, _, layer=layer: layer(x @ w), "", jit=jit)
         again = True
         while again:
+            engines.begin()
             segment = engines.segment([Bound(0, stage, w, (w,), False)])
             for microbatch in range(2):
                 with keys.borrowed(w.device) as generators:
