@@ -12,7 +12,7 @@ from functools import partial
 
 from torch import Tensor
 
-from fpipe.core import internals, jitted, strides
+from fpipe.core import jitted
 from fpipe.core.packets import Packet
 from fpipe.core.pending import has_arrived
 from fpipe.core.trees import flatten
@@ -56,7 +56,6 @@ class Variant:
         self._changes = 0  # between steps, since a trace last outlived its step
         self._pause = 0  # calls to leave unwatched
         self._refused = False
-        self._passed_on: set[int] = set()  # the places of the inputs that the last eager call returned unchanged
 
     def may_replay(self, bound: Bound, context: MicrobatchContext) -> bool:
         """Whether there is a trace, and this step has checked it."""
@@ -121,29 +120,17 @@ class Variant:
         return self.replay(bound, x, context, states, inputs)
 
     def _eagerly(self, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> Forward:
+        """The stage gets a copy of its input, which an earlier stage's trace may hold."""
         if self._refused or self._pause:
             self._pause = max(0, self._pause - 1)
             with jitted.marked():
-                return self._on_copy(bound, x, context, states)
+                return eager([bound])(x.copied(), context, states)
         watch, before = Watch(bound, context), dict(states)
-        y, input_pass = self._on_copy(watch.stage(), x, context, states)
+        y, input_pass = eager([watch.stage()])(x.copied(), context, states)
         self._judge_forward(watch, bound, x, context, before)
         if input_pass is None or not watch.python_in_backward:
             return y, input_pass
         return y, partial(self._watched_backward, watch, bound, input_pass)
-
-    def _on_copy(self, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> Forward:
-        """An earlier stage's trace may hold the input, so the stage gets a copy of all that it does not pass on."""
-        given = tuple([t if place in self._passed_on else strides.copy(t) for place, t in enumerate(x.tensors)])
-        versions = list(map(internals.version, given))
-        y, input_pass = eager([bound])(x._replace(tensors=given), context, states)
-        returned = {tensor.data_ptr() for tensor in y.tensors}
-        self._passed_on = {
-            place
-            for place, t in enumerate(given)
-            if t.data_ptr() in returned and internals.version(t) == versions[place]
-        }
-        return y, input_pass
 
     def _python_in_backward(self) -> bool:
         return self._reference is not None and self._reference.python_in_backward

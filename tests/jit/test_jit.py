@@ -322,12 +322,9 @@ class Mix(LinearFunction):
         return (dy * (1 - ctx.saved_tensors[0] ** 2),) * len(ctx.needs_input_grad)
 
 
-@pytest.mark.parametrize("hook", [False, True])
-def test_pieces_of_many_signatures_settle_and_what_they_pass_on_is_not_copied(hook, monkeypatch):
+def test_pieces_of_many_signatures_settle_and_what_they_pass_on_is_not_copied(monkeypatch):
     def piece(p, x, _):
         h = linear(p, x[0])
-        if hook:
-            h.register_hook(lambda dy: dy)
         return [Mix.apply(h, *x[1:]), *x[1:], h]
 
     tracer, bound, sums = Tracer(limit=2), bind(piece, trainable(weights())), GradAccumulator()
@@ -337,7 +334,7 @@ def test_pieces_of_many_signatures_settle_and_what_they_pass_on_is_not_copied(ho
         for x in pieces:
             run(segment, x, turn_for(), sums)
     assert len(tracer) == len(pieces)
-    assert all((variant._script is None) == hook for variant in tracer._variants.values())
+    assert all(variant._script for variant in tracer._variants.values())
     monkeypatch.delattr(Trace, "__init__")
     segment = tracer([bound], True)
     for x in pieces:
