@@ -18,6 +18,8 @@ def gallery():
     """The text of each picture, by its file's name."""
     drawn = {name: build(RANKS, MICROBATCHES) for name, build in fp.schedules.BY_NAME.items()}
     drawn["sharded"] = fp.Schedule(lower(fp.schedules.interleaved(2, 4, stages_per_rank=4), sharded=True))
+    drawn["recompute"] = fp.passes.recompute(fp.schedules.one_f_one_b(RANKS, RANKS), memory_limit=2)
+    drawn["forest"] = fp.schedules.reorder(fp.schedules.zb_h1(RANKS, RANKS), [None, 0, 1, 2, None, 4, 4, 4, 4])
     return {f"{name}.svg": pictures.svg({name: timeline(schedule)}) for name, schedule in drawn.items()}
 
 

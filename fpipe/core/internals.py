@@ -77,6 +77,11 @@ def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use a storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
 def hooks_registered() -> int:
     """A number that rises whenever a hook is put on a tensor, a node or a module."""
     return RemovableHandle.next_id

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.offloading import Offloadable
 from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree, tree_map
 from fpipe.errors import Error
@@ -129,13 +130,17 @@ class Trace:
         self._cotangents = [outputs[index].like for index in y.wanted]
         return inputs, outputs + recorder.values(list(after.tensors))
 
-    def __call__(self, inputs: list[Tensor]) -> tuple[Packet, Tree, tape.InputPass]:
+    def __call__(
+        self, inputs: list[Tensor], offloadable: Offloadable | None = None
+    ) -> tuple[Packet, Tree, tape.InputPass]:
         """Run the forward on the tensors of the input, batch, state and parameters. Gives the new state second."""
         held = self._forward(inputs + self._captured, None)
         y, after, (middle, end) = self._y, self._after, self._sizes
         y = Packet(tuple(held[:middle]), y.form, y.wanted, y.aliased)
         state = after and after._replace(tensors=tuple(held[middle:end])).tree()
         del held[:end]
+        if offloadable:  # A trained leaf stays itself, since its sum is found by it.
+            held = [x if getattr(x, "requires_grad", True) else offloadable.keep(x) for x in held]
         return y, state, partial(self._input_pass, held, stamp_of(held, self._exposed))
 
     def _input_pass(

@@ -69,7 +69,8 @@ class Variant:
             self._ran_in != self._history.step or bound.number not in self._ran
         ):  # its backward may come before that of the stage that was watched
             return self._python_in_backward()
-        return bound.stage.remat and context.stream in self._ran[bound.number]  # to round as its first run did
+        runs_twice = bound.stage.remat or context.reruns is not None
+        return runs_twice and context.stream in self._ran[bound.number]  # to round as its first run did
 
     def replay(
         self, bound: Bound, x: Packet, context: MicrobatchContext, states: States, inputs: list[Tensor]
@@ -79,7 +80,7 @@ class Variant:
         assert trace is not None
         if trace.random:
             context.seed(bound.number)
-        y, after, input_pass = trace(inputs)
+        y, after, input_pass = trace(inputs, context.offloadable)
         if bound.stage.state is not None:
             states[bound.number] = after
         if context.backward is Backward.NONE:
@@ -125,6 +126,7 @@ class Variant:
             self._pause = max(0, self._pause - 1)
             with jitted.marked():
                 return eager([bound])(x.copied(), context, states)
+        context = context._replace(offloadable=None)  # Its hooks would show in what the call is compared by.
         watch, before = Watch(bound, context), dict(states)
         y, input_pass = eager([watch.stage()])(x.copied(), context, states)
         self._judge_forward(watch, bound, x, context, before)

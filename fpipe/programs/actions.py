@@ -20,6 +20,9 @@ class Kind(StrEnum):
     B = "B"
     I = "I"  # noqa: E741
     W = "W"
+    R = "R"  # the forward again, so that F need hold only its input
+    OFFLOAD = "OFFLOAD"  # what F holds goes to the host
+    FETCH = "FETCH"  # and comes back
     SEND_F = "SEND_F"
     RECV_F = "RECV_F"
     SEND_B = "SEND_B"
@@ -32,6 +35,7 @@ class Kind(StrEnum):
 
 
 F, B, I, W = Kind.F, Kind.B, Kind.I, Kind.W  # noqa: E741
+R, OFFLOAD, FETCH = Kind.R, Kind.OFFLOAD, Kind.FETCH
 SENDS = frozenset({Kind.SEND_F, Kind.SEND_B})
 RECEIVES = frozenset({Kind.RECV_F, Kind.RECV_B})
 WAITS = frozenset({Kind.WAIT_F, Kind.WAIT_B})
@@ -48,7 +52,7 @@ class Action(NamedTuple):
 
     @property
     def is_compute(self) -> bool:
-        """Whether it takes the rank's time: F, B, I, W or a kind of the user's."""
+        """Whether it takes the rank's time: anything but a transfer or a collective."""
         return self.kind not in _COMMUNICATION
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, W
+from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, R, W
 
 # A light and a dark shade for each compute. A rank's stages take them in turn.
 _FILLS: Mapping[str, tuple[str, str]] = {
@@ -12,8 +12,9 @@ _FILLS: Mapping[str, tuple[str, str]] = {
     B: ("#a5dba0", "#2f7d3a"),
     I: ("#ffd08a", "#b85f00"),
     W: ("#d7bdf0", "#7a4aab"),
+    R: ("#f5b5b0", "#b5392e"),
 }
-_OWN_FILLS = "#d9d9d9", "#555555"  # for the user's kinds
+_OWN_FILLS = "#d9d9d9", "#555555"  # for the other kinds
 MARKS: Mapping[str, str] = {Kind.UNSHARD: "U", Kind.RESHARD: "R", Kind.REDUCE_GRAD: "G"}
 _LEFT, _ROW, _ARC = 56, 22, 14  # Pixels.
 
@@ -51,7 +52,10 @@ def svg(charts: Sequence[Chart], width: int) -> str:
     kinds = {span.action.kind for chart in charts for row in chart.rows for span in row}
     if kinds & COLLECTIVES:
         parts.append(_text(_LEFT + 580, y + 10, "U unshard, R reshard, G reduce gradient"))
-    if own := sorted(kind for kind in kinds if not isinstance(kind, Kind)):
+    if R in kinds:
+        y += 18
+        parts += _legend(_LEFT, y, _FILLS[R], "R forward again")
+    if own := sorted(kind for kind in kinds if Action(0, kind).is_compute and kind not in _FILLS):
         y += 18
         parts += _legend(_LEFT, y, _OWN_FILLS, ", ".join(own))
     size = f'width="{width}" height="{y + 20}"'

@@ -4,7 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain, islice, product
 
-from fpipe.programs.actions import COLLECTIVES, Action, B, F, I, Kind, Rows, ScheduleError, W, check_size
+from fpipe.programs.actions import (
+    COLLECTIVES,
+    FETCH,
+    OFFLOAD,
+    Action,
+    B,
+    F,
+    I,
+    Kind,
+    R,
+    Rows,
+    ScheduleError,
+    W,
+    check_size,
+)
 from fpipe.programs.forests import checked_parents
 from fpipe.programs.kinds import (
     BACKWARD,
@@ -113,6 +127,11 @@ class Graph:
                 if not has((stage, kind, microbatch)):
                     yield f"{lacks} {Action(stage, kind, microbatch)}."
             for microbatch in range(0 if self.forward_only else self.microbatches):
+                if (offload := self.number.get((stage, OFFLOAD, microbatch))) is not None:
+                    if has((stage, R, microbatch)):
+                        yield f"{self.describe(offload)} has nothing to move: {stage}R{microbatch} recomputes it."
+                    elif not has((stage, FETCH, microbatch)):
+                        yield f"{lacks} {Action(stage, FETCH, microbatch)}."
                 whole, *halves = keys = (stage, B, microbatch), (stage, I, microbatch), (stage, W, microbatch)
                 found = tuple(map(has, keys))
                 if found == (False, False, False):
@@ -142,7 +161,7 @@ class Graph:
         writer = self.writer((name, stage, microbatch))
         if fault := self._order(writer, n):
             yield fault
-        if isinstance(kind, Kind):  # What the built-in actions lack is reported as missing.
+        if kind in (B, I, W):  # What these lack is reported as missing.
             return
         if writer is None:
             yield f"{self.describe(n)} needs {name!r}, which no action writes for its stage and microbatch."

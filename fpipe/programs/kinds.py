@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from fpipe.programs.actions import Action, B, F, I, Kind, ScheduleError, W
+from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, Kind, R, ScheduleError, W
 from fpipe.programs.forests import Parents
 
 # The values of one stage and microbatch.
@@ -14,6 +14,7 @@ SAVED = "saved"  # the activations that its backward needs
 INPUT_GRAD = "input_grad"  # the gradient of its input
 DEFERRED = "deferred"  # what I leaves for W
 WEIGHT_GRAD = "weight_grad"  # the gradient of its parameters
+ON_HOST = "on_host"  # the activations that OFFLOAD has moved
 CARRY = "carry"  # what the stage hands to the microbatch's children
 # The parent's carry.
 PAST = "past"
@@ -105,6 +106,9 @@ BUILT_IN = (
         cost=lambda costs, stage: costs.input_grad[stage],
     ),
     ActionKind(W, uses_up=[DEFERRED], writes=[WEIGHT_GRAD], cost=lambda costs, stage: costs.weight_grad[stage]),
+    ActionKind(R, reads=[SAVED], cost=lambda costs, stage: costs.forward[stage]),
+    ActionKind(OFFLOAD, reads=[SAVED], writes=[ON_HOST]),
+    ActionKind(FETCH, reads=[SAVED], uses_up=[ON_HOST]),
 )
 _BUILT_IN_VALUES = frozenset(name for kind in BUILT_IN for name in (*kind.needs, *kind.writes))
 
@@ -136,6 +140,6 @@ def table(declared: Iterable[ActionKind]) -> dict[str, ActionKind]:
         kinds[kind.name] = kind
         written.update(kind.writes)
     for kind in list(kinds.values())[len(BUILT_IN) :]:
-        if unknown := set(kind.needs) - written:
+        if unknown := set(kind.needs) - (written := written - {ON_HOST}):
             raise ScheduleError(f"{kind.name} needs {min(unknown)!r}. The values of a stage are {sorted(written)}.")
     return kinds

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from fpipe.programs.actions import WAITS, Action, B, I, Kind, W
 from fpipe.programs.kinds import BACKWARD
 from fpipe.programs.lower import lower
+from fpipe.programs.memory import offload, recompute
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
+
+__all__ = ["add_transfers", "compute_only", "forward_only", "fuse_backward", "offload", "recompute", "split_backward"]
 
 
 def split_backward(schedule: Schedule) -> Schedule:

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping
 
 from fpipe.programs import charts
-from fpipe.programs.actions import COLLECTIVES, B, F, I, Kind, W
+from fpipe.programs.actions import COLLECTIVES, B, F, I, R, W
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import simulate
 from fpipe.programs.timeline import Timeline
@@ -18,8 +18,8 @@ from fpipe.programs.timeline import Timeline
 Drawable = Schedule | Timeline | Mapping[str, Schedule | Timeline]
 
 # A light and a dark colour for each compute. A rank's stages take them in turn.
-_ANSI: Mapping[str, tuple[int, int]] = {F: (153, 25), B: (151, 28), I: (222, 130), W: (183, 97)}
-_OWN_ANSI = 252, 240  # for the user's kinds
+_ANSI: Mapping[str, tuple[int, int]] = {F: (153, 25), B: (151, 28), I: (222, 130), W: (183, 97), R: (217, 124)}
+_OWN_ANSI = 252, 240  # for the other kinds
 
 
 def terminal(drawn: Drawable, *, width: int | None = None, color: bool | None = None) -> str:
@@ -45,7 +45,7 @@ def terminal(drawn: Drawable, *, width: int | None = None, color: bool | None = 
                 first, stop = max(column, round(start * scale)), round(end * scale)
                 if kind in COLLECTIVES:
                     marks = marks.ljust(first) + charts.MARKS[kind]
-                elif not isinstance(kind, Kind) and stop <= first:
+                elif action.is_compute and kind not in _ANSI and stop <= first:
                     marks = marks.ljust(first) + "+"
                 elif action.is_compute and stop > first:
                     label = f"{kind.lower() if dark else kind}{microbatch}"

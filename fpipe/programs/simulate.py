@@ -6,10 +6,9 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Protocol, Self
 
-from fpipe.programs.actions import WAITS, ScheduleError
+from fpipe.programs.actions import FETCH, OFFLOAD, WAITS, B, F, I, R, ScheduleError, W
 from fpipe.programs.charts import Span
 from fpipe.programs.graph import Graph, refuse
-from fpipe.programs.kinds import DEFERRED, SAVED
 from fpipe.programs.timeline import Timeline
 
 
@@ -31,6 +30,7 @@ class Costs:
         held_after_forward: What a microbatch holds from its F.
         held_after_input_grad: What it holds from the end of its I until its W.
         latency: One number: the time that a value takes to another rank.
+        held_before_recompute: What a microbatch holds from the end of its F until its R, if it has one; 0 by default.
     """
 
     forward: Sequence[float]
@@ -39,10 +39,13 @@ class Costs:
     held_after_forward: Sequence[float]
     held_after_input_grad: Sequence[float]
     latency: float = 0
+    held_before_recompute: Sequence[float] = ()
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)[:-1]):
+        for name in (field.name for field in fields(self) if field.name != "latency"):
             values = amounts(name, getattr(self, name))
+            if name == "held_before_recompute":
+                values = values or (0,) * self.stages
             object.__setattr__(self, name, values)
             if len(values) != self.stages:
                 raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {name}.")
@@ -58,12 +61,13 @@ class Costs:
         held_after_forward: float = 1,
         held_after_input_grad: float = 1,
         latency: float = 0,
+        held_before_recompute: float = 0,
     ) -> Self:
-        """The same costs for every stage."""
+        """The same costs for each of `stages` stages. The other arguments are those of `Costs`, as single numbers."""
         f, i, w, after_f, after_i = (
             [cost] * stages for cost in (forward, input_grad, weight_grad, held_after_forward, held_after_input_grad)
         )
-        return cls(f, i, w, after_f, after_i, latency)
+        return cls(f, i, w, after_f, after_i, latency, [held_before_recompute] * stages)
 
     @property
     def stages(self) -> int:
@@ -164,13 +168,21 @@ def _cycles(graph: Graph, blocked: dict[int, tuple[int, int]]) -> Iterator[str]:
 
 
 def _held(graph: Graph, row: Sequence[Span], costs: Costs, scale: Sequence[float]) -> Iterator[float]:
-    """The memory that a rank holds during each span. What an action writes takes the place of what it uses up."""
-    sizes = {SAVED: costs.held_after_forward, DEFERRED: costs.held_after_input_grad}
+    """The memory that a rank holds during each span. What a backward leaves takes the place of what it uses up."""
+    whole, nothing = costs.held_after_forward, [0] * costs.stages
+    after: dict[str, Sequence[float]] = {F: whole, R: whole, FETCH: whole, I: costs.held_after_input_grad}
+    after |= dict.fromkeys((B, W, OFFLOAD), nothing)
+    sizes: dict[tuple[int, int | None], float] = {}
     held: float = 0
-    for (stage, name, microbatch), _, _ in row:
-        kind, size = graph.kinds.get(name), scale[microbatch or 0]
-        freed = [sizes[value][stage] * size for value in (kind.uses_up if kind else ()) if value in sizes]
-        made = sum(sizes[value][stage] * size for value in (kind.writes if kind else ()) if value in sizes)
-        yield held if freed else held + made
+    for (stage, kind, microbatch), _, _ in row:
+        if kind not in after:
+            yield held
+            continue
+        before, factor = sizes.get((stage, microbatch), 0), scale[microbatch or 0]
+        yield held - before + whole[stage] * factor if kind in (F, R, FETCH) else held
         if not graph.forward_only:
-            held += made - sum(freed)
+            column = (
+                costs.held_before_recompute if kind is F and (stage, R, microbatch) in graph.number else after[kind]
+            )
+            sizes[stage, microbatch] = column[stage] * factor
+            held += sizes[stage, microbatch] - before

@@ -1,4 +1,4 @@
-"""The handlers of F, B, I and W."""
+"""The handlers of the built-in computes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fpipe.core.allocations import Allocations
 from fpipe.core.carries import Carries
+from fpipe.core.offloading import Offloadable
 from fpipe.core.packets import Packet, pack
 from fpipe.core.reducers import MetricAccumulator
-from fpipe.programs.actions import Action, B, F, I, W
+from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, R, W
 from fpipe.programs.kinds import (
     CARRY,
     DEFERRED,
@@ -36,6 +37,8 @@ class Saved(NamedTuple):
     input_pass: InputPass
     cotangents: int  # how many it takes
     allocations: Allocations | None  # only if an action of the user's reads them
+    reruns: list[Callable[[], object]] | None
+    offloadable: Offloadable | None
 
 
 class Deferred(NamedTuple):
@@ -56,14 +59,18 @@ def forward(step: Step, instruction: Instruction) -> None:
         carries = Carries(past, {} if CARRY in instruction.writes else None)
         step.write(instruction, CARRY, carries.own)
     batch, stream = step.inputs.microbatches[microbatch], (context.key, replica, microbatch)
-    microbatch_context = MicrobatchContext(batch, backward, context.generators, stream, carries=carries)
+    reruns: list[Callable[[], object]] | None = [] if (slot, microbatch) in program.recomputed else None
+    offloadable = Offloadable(step.copy_stream) if (slot, microbatch) in program.offloaded else None
+    microbatch_context = MicrobatchContext(
+        batch, backward, context.generators, stream, carries=carries, reruns=reruns, offloadable=offloadable
+    )
     x = step.read(instruction, INPUT) if INPUT in instruction.reads else _NO_INPUT
     with Allocations() if _is_inspected(step, SAVED, action) else nullcontext() as allocations:
         y, input_pass = step.segments[slot](x, microbatch_context, step.states)
     y = step.weights.outliving(slot, y)
     step.write(instruction, OUTPUT, y)
     if input_pass is not None:
-        step.write(instruction, SAVED, Saved(input_pass, len(y.wanted), allocations))
+        step.write(instruction, SAVED, Saved(input_pass, len(y.wanted), allocations, reruns, offloadable))
     if slot + 1 == len(program.assignment.slots):
         metrics = MetricAccumulator.of(y.tree(), (replica, microbatch))
         step.metrics = metrics if step.metrics is None else step.metrics.merge(metrics)
@@ -83,11 +90,28 @@ def weight_gradient(step: Step, instruction: Instruction) -> None:
     _weight_gradient(step, instruction, step.read(instruction, DEFERRED))
 
 
+def recompute(step: Step, instruction: Instruction) -> None:
+    reruns = step.read(instruction, SAVED).reruns
+    while reruns:
+        reruns.pop(0)()
+
+
+def offload(step: Step, instruction: Instruction) -> None:
+    step.read(instruction, SAVED).offloadable.offload()
+
+
+def fetch(step: Step, instruction: Instruction) -> None:
+    step.read(instruction, SAVED).offloadable.fetch()
+
+
 HANDLERS: Mapping[str, Callable[[Step, Instruction], None]] = {
     F: forward,
     B: backward,
     I: input_gradient,
     W: weight_gradient,
+    R: recompute,
+    OFFLOAD: offload,
+    FETCH: fetch,
 }
 
 
@@ -95,7 +119,9 @@ def _input_gradient(step: Step, instruction: Instruction) -> Deferred:
     """A packet of cotangents has those that are not zero, and its `wanted` says which they are."""
     action = instruction.action
     assert action.microbatch is not None
-    input_pass, count, _ = step.read(instruction, SAVED)
+    input_pass, count, _, _, offloadable = step.read(instruction, SAVED)
+    if offloadable:
+        offloadable.wait()
     is_last = OUTPUT_GRAD not in instruction.reads
     packet = step.seeds.cotangents(action.microbatch) if is_last else step.read(instruction, OUTPUT_GRAD)
     given = dict(zip(packet.wanted, packet.tensors, strict=True))

@@ -92,16 +92,19 @@ class Engines:
         inner = self.segment(bounds, without_backward=True)
         return lambda x, context, states: (inner(x, context._replace(backward=Backward.WHOLE), states)[0], None)
 
-    def segment(self, stages: Sequence[Bound], *, without_backward: bool = False) -> Segment:
-        """One segment for neighbouring stages, for one step. Each with `remat` or a carry stands alone."""
+    def segment(self, stages: Sequence[Bound], *, without_backward: bool = False, recomputes: bool = False) -> Segment:
+        """One segment for neighbouring stages, for one step. Each with `remat` or a carry stands alone.
+
+        `recomputes` says that some of its microbatches have an R.
+        """
         segments = []
         for _, run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat or b.stage.carry else None)):
             bounds = list(run)
             segment = self._audited(bounds, without_backward)
-            if bounds[0].stage.remat:
+            if bounds[0].stage.remat or recomputes:
                 stage = bounds[0].number, bounds[0].stage.name
                 self._verdicts.pop(stage, None)  # of a step that failed
-                segment = partial(rematerialised, segment, partial(self._judge, stage))
+                segment = partial(rematerialised, segment, partial(self._judge, stage), always=bounds[0].stage.remat)
             segments.append(partial(carrying, segment, bounds[0].number) if bounds[0].stage.carry else segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
         whole = partial(self._fetching, stages[0].number, whole)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fpipe.core.stage import Stage
 from fpipe.errors import Error
-from fpipe.programs.actions import Action, B, F, I, Kind
+from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, Kind, R
 from fpipe.programs.forests import Parents
 from fpipe.programs.kinds import FLOW_OF_TRANSFER, ActionKind, Flow, Value, value_of
 from fpipe.runtime.effects import Group, Open
@@ -111,6 +111,15 @@ class Program:
         return {(s, m): Backward.WHOLE if kind is B else Backward.SPLIT for s, kind, m in self.row if kind in (B, I)}
 
     @cached_property
+    def recomputed(self) -> frozenset[tuple[int, int | None]]:
+        """The slots and microbatches that have an R."""
+        return frozenset((slot, microbatch) for slot, kind, microbatch in self.row if kind is R)
+
+    @cached_property
+    def offloaded(self) -> frozenset[tuple[int, int | None]]:
+        return frozenset((slot, microbatch) for slot, kind, microbatch in self.row if kind is OFFLOAD)
+
+    @cached_property
     def inspected(self) -> frozenset[Value]:
         """The values that actions of the user's read."""
         kinds = self.assignment.kinds
@@ -183,7 +192,15 @@ class Program:
         return self.assignment.grid.process(self.assignment.placement[slot], self.me.replica, self.me.tp_rank)
 
 
-_MEANINGS: Mapping[str, str] = {F: "forward", B: "backward", I: "input gradient", Kind.W: "weight gradient"}
+_MEANINGS: Mapping[str, str] = {
+    F: "forward",
+    B: "backward",
+    I: "input gradient",
+    Kind.W: "weight gradient",
+    R: "second forward",
+    OFFLOAD: "offload",
+    FETCH: "fetch",
+}
 
 
 def different_forests(cause: str) -> Error:

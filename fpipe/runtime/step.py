@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,11 @@ class Step:
             lambda: Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
         )
         only_counts = context.start is None and context.trained is not None
-        segment = context.engines.forward_only if only_counts else context.engines.segment
+        segment = (
+            context.engines.forward_only
+            if only_counts
+            else partial(context.engines.segment, recomputes=bool(program.recomputed))
+        )
         bound = partial(bind, assignment.stages, assignment.params, trained=context.trained)
         self.segments = {
             slot: segment([bound(number, self.weights.leaves[slot]) for number in numbers])
@@ -81,6 +85,11 @@ class Step:
         """Keep a value if a later instruction reads it."""
         if name in instruction.writes and not self.recovery.failed:
             self._values[instruction.writes[name]] = content
+
+    @cached_property
+    def copy_stream(self) -> "torch.cuda.Stream | None":
+        """For copies to the host and back."""
+        return torch.cuda.Stream(self.context.device) if self.context.device.type == "cuda" else None
 
     def new_state(self) -> dict[int, Any]:
         """The leaves of the state that this rank's stages have returned, by place."""

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from fpipe.programs.actions import ScheduleError
 from fpipe.programs.forests import Forest, least_held
+from fpipe.programs.memory import ROUNDING
 from fpipe.programs.simulate import Costs
 from fpipe.schedules.fitting import tightest
-from fpipe.schedules.greedy import ROUNDING, Problem
+from fpipe.schedules.greedy import Problem
 from fpipe.schedules.search import solve
 
 Bounds = tuple[int, ...]  # Where each slot begins, and where the last one ends.

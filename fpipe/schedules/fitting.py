@@ -6,7 +6,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from math import inf
 
-from fpipe.schedules.greedy import ROUNDING
+from fpipe.programs.memory import ROUNDING
 
 Cuts = tuple[int, ...]
 

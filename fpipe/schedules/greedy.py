@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from fpipe.programs.actions import Action, B, F, I, Kind, W
 from fpipe.programs.forests import Forest, Parents, backward_order, last_descendants, least_held
+from fpipe.programs.memory import ROUNDING
 from fpipe.programs.passes import fuse_backward
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 
 Keys = Sequence[Sequence[float]]  # By hop and microbatch: the time at which the action is due.
-ROUNDING = 1 + 1e-9
 
 
 class Problem:
@@ -38,7 +38,7 @@ class Problem:
         split: bool = True,
     ) -> None:
         self.costs, self.placement, self.span, self.split = costs, placement, span, split
-        self.parents, self.scale = forest
+        self.forest, (self.parents, self.scale) = forest, forest
         self.backward_order, self.least_held = backward_order(forest.parents), least_held(forest)
         self.limits = [limit * ROUNDING for limit in limits]
         self.stages = [[s for s, rank in enumerate(placement) if rank == r] for r in range(len(limits))]
@@ -53,6 +53,18 @@ class Problem:
         self.footprints = [sum(costs.held_after_forward[s] for s in own) for own in self.stages]
         self.least_limits = [footprint * max(self.least_held) for footprint in self.footprints]
         self.bound = max(self._idle(rank) + load * sum(self.scale) for rank, load in enumerate(self.loads))
+
+    def within(self, limits: Sequence[float]) -> "Problem":
+        return Problem(self.costs, self.placement, self.forest, limits, span=self.span, split=self.split)
+
+    def least_recomputing(self) -> list[float]:
+        """For each rank, a limit that is enough if it recomputes everything."""
+        whole, inputs = self.costs.held_after_forward, self.costs.held_before_recompute
+        return [
+            sum(min(inputs[s], whole[s]) for s in own) * max(self.least_held)
+            + max(0, *(whole[s] - inputs[s] for s in own)) * max(self.scale)
+            for own in self.stages
+        ]
 
     def _idle(self, rank: int) -> float:
         """A rank waits for its first F. Until its first I it can run only forwards, and only those that fit."""

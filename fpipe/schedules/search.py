@@ -1,5 +1,6 @@
 """The search for an order: the list scheduler, started from the built-in schedules and tuned by hill climbing."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from math import inf
@@ -7,13 +8,14 @@ from operator import itemgetter
 from random import Random
 from typing import Literal, NamedTuple
 
-from fpipe.programs.actions import F, ScheduleError, W
-from fpipe.programs.forests import Forest, checked_parents, has_parents
+from fpipe.programs.actions import Action, B, F, R, ScheduleError, W
+from fpipe.programs.forests import Forest, checked_parents, has_parents, last_descendants
+from fpipe.programs.memory import ROUNDING, Limit, limits_by_rank, relieved
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
 from fpipe.schedules import looped, v_shaped
-from fpipe.schedules.greedy import ROUNDING, Keys, Policy, Problem, Trial, play
+from fpipe.schedules.greedy import Keys, Policy, Problem, Trial, play
 from fpipe.schedules.phases import check_counts
 
 _EAGER = Policy(inf, 0, 0, False, False)
@@ -25,6 +27,7 @@ _POLICIES = (
     Policy(0, 1, 0, False, False),
     _EAGER,
 )
+_SLACKS = 1.3, 1.7, 2.5, 4, inf  # how many times the limit an order holds before it is given its Rs
 _SHARES = 0.5, 0.7, 0.8, 0.9, 0.95
 
 
@@ -38,11 +41,12 @@ def search(
     costs: Costs,
     placement: Sequence[int],
     microbatches: int,
-    memory_limit: float | None = None,
+    memory_limit: Limit = None,
     *,
     measure: Literal["makespan", "span"] = "makespan",
     scale: Sequence[float] | None = None,
     parents: Sequence[int | None] | None = None,
+    recompute: bool = False,
     effort: float = 1,
 ) -> Schedule:
     """The fastest order found in which no rank holds more than `memory_limit`. Equal arguments give equal results.
@@ -51,33 +55,69 @@ def search(
         costs: The times and sizes of the stages.
         placement: The rank of each stage.
         microbatches: How many there are. Each stage takes their forwards as numbered.
-        memory_limit: The most that a rank may hold, in the units of `costs`.
+        memory_limit: The most that a rank may hold, in the units of `costs`; or a list with a limit for each rank.
         measure: The figure of the `Timeline` to minimise.
         scale: For each microbatch, a factor on its times and memory.
         parents: For each microbatch, an earlier one or None.
+        recompute: Whether the order may have R actions, for the stages and microbatches where they pay.
         effort: A factor on the number of orders tried.
     """
     problem = _problem(costs, placement, microbatches, memory_limit, measure, scale, parents)
+    _check_room(problem, recompute=recompute)
     runs = min(max(160_000 // (costs.stages * microbatches), 40), 600)
-    return solve(problem, round(runs * amounts("effort", [effort])[0]))[1]
+    return solve(problem, round(runs * amounts("effort", [effort])[0]), recompute=recompute)[1]
 
 
-def solve(problem: Problem, runs: int) -> tuple[float, Schedule]:
-    """The best order in `runs` runs of the list scheduler or in the library, after its time."""
+def solve(problem: Problem, runs: int, *, recompute: bool = False) -> tuple[float, Schedule]:
+    """The best order in `runs` runs of the list scheduler or in the library, after its time.
+
+    With `recompute`, orders that hold more are tried too, and are then given the Rs that they need.
+    """
     known = [(schedule, simulate(schedule, problem.costs, scale=problem.scale)) for schedule in built_in(problem)]
-    best = _tune(problem, [_starts(problem, timeline) for _, timeline in known[:2]], runs)
-    found = [(best.time, best.schedule(problem.parents))]
+    seeds, found = [_starts(problem, timeline) for _, timeline in known[:2]], []
+    if all(map(operator.le, problem.least_limits, problem.limits)):
+        best = _tune(problem, seeds, runs)
+        found.append((best.time, best.schedule(problem.parents)))
+    if recompute and min(problem.limits) < inf and not (found and found[0][0] <= problem.bound * ROUNDING):
+        roomy = [*_with_more_room(problem, seeds, runs // len(_SLACKS)), *(schedule for schedule, _ in known)]
+        fitted = [relieved(schedule, problem.limits, problem.costs, problem.scale, R) for schedule in roomy]
+        known += [(schedule, simulate(schedule, problem.costs, scale=problem.scale)) for schedule in fitted]
     for schedule, timeline in known:
-        if max(timeline.peak_memory) <= problem.limits[0]:
+        if all(map(operator.le, timeline.peak_memory, problem.limits)):
             found.append(((timeline.span if problem.span else timeline.makespan) * ROUNDING, schedule))
     return min(found, key=itemgetter(0))
+
+
+def _with_more_room(problem: Problem, seeds: list[Keys], runs: int) -> Iterator[Schedule]:
+    """Orders for higher limits, and the one with a single microbatch under way, which holds least."""
+    for slack in _SLACKS:
+        limits = [max(limit * slack, least) for limit, least in zip(problem.limits, problem.least_limits, strict=True)]
+        yield _tune(problem.within(limits), seeds, runs).schedule(problem.parents)
+    last = last_descendants(problem.parents)
+    turns = [(m, F, m) for m in range(len(last))] + [(last[m], B, m) for m in problem.backward_order]
+    turns.sort(key=itemgetter(0))
+    rows = (
+        [Action(stage, kind, m) for _, kind, m in turns for stage in (own if kind is F else reversed(own))]
+        for own in problem.stages
+    )
+    yield Schedule(rows, parents=problem.parents)
+
+
+def _check_room(problem: Problem, *, recompute: bool) -> None:
+    needs = problem.least_recomputing() if recompute else problem.least_limits
+    if lacking := [rank for rank, limit in enumerate(problem.limits) if needs[rank] > limit]:
+        rank, ancestors = max(lacking, key=needs.__getitem__), " and its ancestors" * has_parents(problem.parents)
+        raise ScheduleError(
+            f"No order fits a memory limit of {problem.limits[rank]:g}. The least that fits is {needs[rank]}, which "
+            f"rank {rank} holds for one microbatch{ancestors}."
+        )
 
 
 def _problem(
     costs: Costs,
     placement: Sequence[int],
     microbatches: int,
-    limit: float | None,
+    limit: Limit,
     measure: str,
     scale: Sequence[float] | None,
     parents: Sequence[int | None] | None,
@@ -94,16 +134,8 @@ def _problem(
     scale = (1,) * microbatches if scale is None else amounts("scale", scale)
     if len(scale) != microbatches:
         raise ScheduleError(f"There are {microbatches} microbatches, but scale has {len(scale)} entries.")
-    limit = inf if limit is None or limit == inf else amounts("memory_limit", [limit])[0]
     forest = Forest(checked_parents(parents, microbatches), scale)
-    problem = Problem(costs, placement, forest, [limit] * ranks, span=measure == "span")
-    if (least := max(problem.least_limits)) > problem.limits[0]:
-        ancestors = " and its ancestors" * has_parents(forest.parents)
-        raise ScheduleError(
-            f"No order fits a memory limit of {limit}. The least that fits is {least}, which rank "
-            f"{problem.least_limits.index(least)} holds for one microbatch{ancestors}."
-        )
-    return problem
+    return Problem(costs, placement, forest, limits_by_rank(limit, ranks), span=measure == "span")
 
 
 def built_in(problem: Problem) -> Iterator[Schedule]:

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 
-from fpipe.programs.actions import Action, B, F, I, Kind, ScheduleError, W, check_size
+from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, Kind, R, ScheduleError, W, check_size
 from fpipe.programs.forests import Forest, along_ancestors, checked_parents, depth_first, has_parents, least_held
+from fpipe.programs.memory import ROUNDING, holding_all, is_within, relieved
 from fpipe.programs.passes import split_backward
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
-from fpipe.schedules.greedy import ROUNDING, Policy, Problem, play
+from fpipe.schedules.greedy import Policy, Problem, play
 from fpipe.schedules.search import built_in
 
 _POLICY = Policy(window=inf, gap=1, aim=0, patient=True, backfill=True)
@@ -46,7 +47,7 @@ def reorder(
 
 
 def steer(schedule: Schedule, costs: Costs, forest: Forest, *, keep_order: bool = False) -> Schedule:
-    """An order for the forest, with `schedule`'s placement. Backwards are split only if `schedule` splits any.
+    """An order for the forest, with `schedule`'s placement. It splits, recomputes or offloads only if that does.
 
     No rank holds more than it would under `schedule` if every microbatch were the largest, plus the ancestors of one.
     If `schedule` is for these parents, the result is never slower in the simulator. With `keep_order`, each stage takes
@@ -59,17 +60,24 @@ def steer(schedule: Schedule, costs: Costs, forest: Forest, *, keep_order: bool 
     if schedule.graph.forward_only:
         return forwards(schedule, forest, keep_order=keep_order)
     order = range(len(forest.work)) if keep_order else depth_first(forest)
-    ordered = forest.renumbered(order)
-    split = _splits(schedule)
-    problem = Problem(costs, schedule.placement, ordered, _limits(schedule, costs, ordered), split=split)
+    ordered, kinds = forest.renumbered(order), _kinds(schedule)
+    by = next((kind for kind in (R, FETCH) if kind in kinds), None)
+    limits = _limits(holding_all(schedule) if by else schedule, costs, costs.held_after_forward, ordered)
+    problem = Problem(costs, schedule.placement, ordered, limits, split=I in kinds)
     trial = play(problem, problem.periodic(1), _POLICY)
-    if fits and trial.time * ROUNDING >= simulate(schedule, costs, scale=forest.work).makespan:
+    if fits and not by and trial.time * ROUNDING >= simulate(schedule, costs, scale=forest.work).makespan:
         return schedule
-    found = trial.schedule(forest.parents, order)
+    candidates = [trial.schedule(forest.parents, order)]
     if is_even:  # as in gradient accumulation, where a named schedule for this number may be faster
-        alike = [named for named in built_in(problem) if _splits(named) == split and _is_within(named, problem)]
-        found = min([found, *alike], key=lambda candidate: simulate(candidate, costs).makespan)
-    return _with_own_actions(split_backward(found) if split else found, schedule) if schedule.kinds else found
+        alike = [named for named in built_in(problem) if (I in _kinds(named)) == problem.split]
+        candidates += [named for named in alike if is_within(named, limits, costs, forest.work)]
+    if by:
+        limits = _limits(schedule, costs, costs.held_before_recompute, ordered)
+        candidates = [schedule] * fits + [relieved(each, limits, costs, forest.work, by) for each in candidates]
+    found = candidates[0]
+    if len(candidates) > 1:
+        found = min(candidates, key=lambda each: simulate(each, costs, scale=forest.work).makespan)
+    return _with_own_actions(split_backward(found) if problem.split else found, schedule) if schedule.kinds else found
 
 
 def forwards(schedule: Schedule, forest: Forest, *, keep_order: bool) -> Schedule:
@@ -81,23 +89,20 @@ def forwards(schedule: Schedule, forest: Forest, *, keep_order: bool) -> Schedul
     return Schedule(rows, parents=forest.parents)
 
 
-def _splits(schedule: Schedule) -> bool:
-    return any(action.kind is I for action in schedule.graph.actions)
+def _kinds(schedule: Schedule) -> set[str]:
+    return {action.kind for action in schedule.graph.actions}
 
 
-def _is_within(schedule: Schedule, problem: Problem) -> bool:
-    peaks = simulate(schedule, problem.costs, scale=problem.scale).peak_memory
-    return all(map(operator.le, peaks, problem.limits))
+def _limits(schedule: Schedule, costs: Costs, held: Sequence[float], forest: Forest) -> list[float]:
+    """What each rank may hold, if an ancestor holds `held` at each stage.
 
-
-def _limits(schedule: Schedule, costs: Costs, forest: Forest) -> list[float]:
-    """What each rank may hold. The ancestors that `schedule` was written for are in its own peak already."""
+    The ancestors that `schedule` was written for are in its own peak already.
+    """
     largest, planned = max(forest.work), max(along_ancestors(schedule.parents, [1] * schedule.microbatches))
-    least = least_held(forest)
-    ancestors = max(held - work for held, work in zip(least, forest.work, strict=True))
+    ancestors = max(map(operator.sub, least_held(forest), forest.work))
     footprints = [0.0] * schedule.ranks
-    for rank, held in zip(schedule.placement, costs.held_after_forward, strict=True):
-        footprints[rank] += held
+    for rank, size in zip(schedule.placement, held, strict=True):
+        footprints[rank] += size
     return [
         max(peak - footprint * planned, footprint) * largest + footprint * ancestors
         for peak, footprint in zip(simulate(schedule, costs).peak_memory, footprints, strict=True)
@@ -108,7 +113,7 @@ def kinds_in_turn(schedule: Schedule) -> list[list[str]]:
     """For each stage, the kinds of action that every microbatch goes through, with each B as an I and a W."""
     written: dict[tuple[int, int | None], list[str]] = defaultdict(list)
     for stage, kind, microbatch in schedule.graph.actions:
-        if kind in schedule.graph.kinds:
+        if kind in schedule.graph.kinds and kind not in (R, OFFLOAD, FETCH):
             written[stage, microbatch] += (I, W) if kind is B else (kind,)
     for (stage, microbatch), kinds in written.items():
         if kinds != written[stage, 0]:
@@ -125,6 +130,9 @@ def _with_own_actions(order: Schedule, schedule: Schedule) -> Schedule:
 
     def row(actions: Sequence[Action]) -> Iterator[Action]:
         for action in actions:
+            if action.kind in (R, OFFLOAD, FETCH):
+                yield action
+                continue
             kinds = written[action.stage]
             first = 0 if action.kind is F else kinds.index(I if action.kind is B else action.kind)
             last = kinds.index(W if action.kind is B else action.kind)

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fpipe.core.carries import Carries, CarryCall
 from fpipe.core.keys import derive, seed_all
+from fpipe.core.offloading import Offloadable
 from fpipe.core.packets import Packet
 from fpipe.core.reducers import only_loss_differentiable
 from fpipe.core.stage import Stage
@@ -49,6 +51,8 @@ class MicrobatchContext(NamedTuple):
     stream: tuple[int, int, int]  # key, replica, microbatch
     seeds_python: bool = True  # whether `random` and `np.random` are seeded too
     carries: Carries | None = None  # if it has a parent or children
+    reruns: list[Callable[[], object]] | None = None  # if an R follows: each segment adds its forward's second run
+    offloadable: Offloadable | None = None  # if an OFFLOAD follows
 
     def seed(self, number: int, *part: str) -> None:
         """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""
@@ -140,7 +144,7 @@ def recorder(stages: Sequence[Bound]) -> Recorder:
 
         if context.backward is Backward.NONE:
             return tape.call(run, x).detached(), None
-        with torch.enable_grad():
+        with torch.enable_grad(), context.offloadable.hooks() if context.offloadable else nullcontext():
             return tape.record(run, leaves, x, plain, strict=True)
 
     return record

@@ -10,9 +10,11 @@ import optree
 import pytest
 import test_calls
 import test_counts
+import test_forests
 import test_hard_cases
 import test_pipeline
 import test_replicas
+import test_saving_memory
 import test_semantics
 import torch
 import torch.nn.functional as F
@@ -66,6 +68,36 @@ def test_the_hard_cases():
 @pytest.mark.parametrize("replicas", [2, 4])
 def test_replicas_equal_the_joined_batch(replicas, sharded):
     gpus(4).run(test_replicas.check_equal_to_joined_batch, sharded, ["zbv"], replicas=replicas)
+
+
+@pytest.mark.parametrize(("replicas", "sharded"), [(1, False), (2, True)])
+def test_forests_and_any_number_of_microbatches(replicas, sharded):
+    gpus(4).run(test_forests.check_forests, ["zbv", "one_f_one_b"], [3, 4], sharded, replicas=replicas)
+    gpus(4).run(test_forests.check_any_number, sharded, replicas=replicas)
+
+
+@pytest.mark.parametrize("kind", test_saving_memory.PASSES)
+def test_recomputing_and_offloading(kind):
+    gpus(2).run(test_saving_memory.check_equal_to_autograd, kind, ["zbv", "gpipe"], {})
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_offloading_frees_the_device(jit):
+    def stage(w, _, x):
+        for _ in range(8):
+            x = (x @ w).tanh()
+        return fp.Sum(x.sum())
+
+    w, x, peaks = torch.eye(64, device="cuda"), torch.ones(8, 512, 64, device="cuda"), []
+    for order in schedule("gpipe", 1, 8), fp.passes.offload(schedule("gpipe", 1, 8), 1):
+        with fp.local(1) as world:
+            pipe = fp.Pipeline([fp.Stage(stage, "")], order, world, jit=jit)
+            pipe.value_and_grad(w, x)
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            pipe.value_and_grad(w, x)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[1] < peaks[0] / 3
 
 
 def large_leaves(world, sharded):
