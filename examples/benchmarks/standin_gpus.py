@@ -15,6 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import common
 import sequences
 import torch
 import torch.distributed as dist
@@ -148,6 +149,24 @@ def long(options):
     in_processes(RANKS, partial(long_race, options=options), DISABLE_ADDMM_CUDA_LT=1, **rates)  # cuBLASLt is not timed.
 
 
+def host_times(world):
+    """Kernels take no time, so a step lasts as long as the host needs to launch them."""
+    send_shapes_from_the_host()
+    for width in (128, 1024):
+        stages, params, batch = common.problem(width, 8, 4, 8, world.device)
+        batch = {name: torch.zeros(x.shape).to(x.device) for name, x in batch.items()}  # No kernel would fill it.
+        steps = {
+            "torch": common.peer_step("one_f_one_b", params, batch, world, 8),
+            "fpipe": common.our_step("one_f_one_b", stages, params, batch, world, 8),
+        }
+        listed = ", ".join(f"{name} {taken * 1e3:.1f} ms" for name, taken in common.race(steps, 3).items())
+        yield f"The host's time for a 1F1B step of 8 blocks of width {width}: {listed}"
+
+
+def host(_):
+    in_processes(2, host_times, DISABLE_ADDMM_CUDA_LT=1)
+
+
 def sharded_peaks(world, leaves):
     """Four replicas, and four stages of 128 MiB on a rank."""
     width = int((128 * MIB / 4 / leaves) ** 0.5)
@@ -191,7 +210,7 @@ def exits(options):
 
 
 if __name__ == "__main__":
-    benchmarks = {fn.__name__: fn for fn in (races, long, peaks, opening, exits)}
+    benchmarks = {fn.__name__: fn for fn in (races, host, long, peaks, opening, exits)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=f"default: {' '.join(benchmarks)}")
     parser.add_argument("--transfers", nargs="+", type=float, default=[0.05, 0.3])
