@@ -153,11 +153,11 @@ def host_times(world):
     """Kernels take no time, so a step lasts as long as the host needs to launch them."""
     send_shapes_from_the_host()
     for width in (128, 1024):
-        stages, params, batch = common.problem(width, 8, 4, 8, world.device)
-        batch = {name: torch.zeros(x.shape).to(x.device) for name, x in batch.items()}  # No kernel would fill it.
+        stages, params, batch = common.problem(width, 8, 16, 8, world.device)
+        on_host = {name: torch.zeros(x.shape) for name, x in batch.items()}  # Its checksum would need kernels.
         steps = {
             "torch": common.peer_step("one_f_one_b", params, batch, world, 8),
-            "fpipe": common.our_step("one_f_one_b", stages, params, batch, world, 8),
+            "fpipe": common.our_step("one_f_one_b", stages, params, on_host, world, 8),
         }
         listed = ", ".join(f"{name} {taken * 1e3:.1f} ms" for name, taken in common.race(steps, 3).items())
         yield f"The host's time for a 1F1B step of 8 blocks of width {width}: {listed}"

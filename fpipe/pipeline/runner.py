@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -76,6 +77,11 @@ class Result(NamedTuple):
     nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
 
+def _on_this_thread() -> AbstractContextManager[Any]:
+    """To wake a GPU's autograd thread for each backward would take as long as several launches."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 class Runner:
     """Keeps what is the same in every step: lowered programs, resolved paths and traces."""
 
@@ -119,7 +125,7 @@ class Runner:
 
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
         world, train = self._world, call.name != "apply"
-        with world.guard(), torch.inference_mode(False), torch.no_grad():
+        with world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
             leaves, structure, layout = self.parameters(params)
             check_held(layout, leaves, self._ranks, sharded=self.sharded and world.processes > 1, exactly=train)
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)

@@ -107,17 +107,18 @@ class Engines:
                 segment = partial(rematerialised, segment, partial(self._judge, stage), always=bounds[0].stage.remat)
             segments.append(partial(carrying, segment, bounds[0].number) if bounds[0].stage.carry else segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
-        whole = partial(self._fetching, stages[0].number, whole)
-        if self._needs_python_seeded or not self._has_run:
-            self._python_state = None
-            return whole
-        self._python_state = keys.python_state()
-        return lambda x, context, states: whole(x, context._replace(seeds_python=False), states)
+        self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
+        return partial(self._forward, stages[0].number, whole)
+
+    def _forward(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
+        if self._python_state is not None:
+            context = context._replace(seeds_python=False)
+        if may_be_pending(context.generators):
+            return self._fetching(first, inner, x, context, states)
+        return inner(x, context, states)
 
     def _fetching(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
         """Run a segment with plain tensors for the leaves of the batch that it has read before."""
-        if not may_be_pending(context.generators):
-            return inner(x, context, states)
         leaves, structure = flatten(context.batch)
         places = {(first, index): leaf for index, leaf in enumerate(leaves)}
 

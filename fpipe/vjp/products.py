@@ -10,13 +10,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from fpipe.core import dtensors, internals
-from fpipe.core.trees import flatten
 from fpipe.vjp.graphs import Candidate, GraphSurvey, Node
 from fpipe.vjp.sums import GradAccumulator
 
 # Takes the other operand and the cotangent. It adds to a sum, or returns the weight operand's cotangent.
 _Compute = Callable[[Tensor, Tensor, GradAccumulator], Tensor | None]
-_LARGE_WEIGHT = 1 << 17  # elements
+_LARGE_ON_CPU, _LARGE_ON_DEVICE = 1 << 17, 1 << 22  # elements of a weight
 
 
 class Product(NamedTuple):
@@ -58,10 +57,12 @@ def product(found: GraphSurvey, hooked: bool, candidate: Candidate) -> Product |
         return None
     if (packed := internals.packed(node, saved)) is None:
         held, unpack = internals.saved(node, saved).detach(), None
-    elif tensors := [part for part in flatten(packed[1])[0] if isinstance(part, Tensor)]:
-        held, unpack = tensors[0], partial(packed[0], packed[1])
-    else:  # A hook that keeps only a handle may recompute, as a checkpoint's does, or work only once.
-        return None
+    else:
+        hook, value = packed
+        tensors = [part for part in (value if isinstance(value, tuple) else [value]) if isinstance(part, Tensor)]
+        if not tensors:  # A hook that keeps only a handle may recompute, as a checkpoint's does, or work only once.
+            return None
+        held, unpack = tensors[0], partial(hook, value)
     if hooked or leaf.is_complex() or (cast and (unpack or held.is_complex() or held.device != leaf.device)):
         direct = False
     if saved == "indices":
@@ -81,7 +82,8 @@ def product(found: GraphSurvey, hooked: bool, candidate: Candidate) -> Product |
 
 def large_product(found: GraphSurvey, candidate: Candidate) -> Product | None:
     """The product, if to add straight to its sum saves more time than Python takes to do that."""
-    if candidate.direct and found.leaves[candidate.leaves[0]].numel() >= _LARGE_WEIGHT:
+    leaf = found.leaves[candidate.leaves[0]]
+    if candidate.direct and leaf.numel() >= (_LARGE_ON_CPU if leaf.is_cpu else _LARGE_ON_DEVICE):
         job = product(found, False, candidate)
         if job and not job.edge and not job.unpack:
             return job

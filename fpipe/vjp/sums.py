@@ -10,6 +10,8 @@ from fpipe.core import dtensors, internals
 from fpipe.core.functions import LinearFunction
 from fpipe.core.leaves import wide
 
+Loan = tuple[Tensor, Tensor, int]  # a leaf, its sum, and the sum's version
+
 
 class GradAccumulator:
     """A gradient sum for each leaf. A sum owns its memory."""
@@ -70,26 +72,28 @@ class GradAccumulator:
         else:  # index_add_ uses atomics there, and its result would vary from run to run
             total.index_put_((indices,), rows.to(total.dtype), accumulate=True)
 
-    def lend(self, leaves: Iterable[Tensor]) -> dict[Tensor, int]:
+    def lend(self, leaves: Iterable[Tensor]) -> list[Loan]:
         """Make each leaf's sum its `.grad` where that is possible, so that autograd adds to it in place.
 
-        Vectors are left out, since `add` takes them all in one kernel. The result is for `take_back`.
+        Vectors are left out, since `add` takes them all in one kernel.
         """
-        versions = {}
+        loans = []
         for leaf in leaves:
             if leaf.ndim > 1 and type(total := self._sums.get(leaf)) is Tensor and total.dtype is leaf.dtype:
-                leaf.grad, versions[leaf] = total, internals.version(total)
-        return versions
+                leaf.grad = total
+                loans.append((leaf, total, internals.version(total)))
+        return loans
 
-    def take_back(self, versions: dict[Tensor, int]) -> int:
-        """Undo `lend`, and count the sums that were added to."""
-        changed = 0
-        for leaf, version in versions.items():
-            total, grad, leaf.grad = self._sums[leaf], leaf.grad, None
-            if grad is not total and grad is not None:  # A custom backward has added out of place.
-                total.copy_(grad.detach())
-            changed += internals.version(total) != version
-        return changed
+
+def take_back(loans: Iterable[Loan]) -> int:
+    """Undo `lend`, and count the sums that were added to."""
+    changed = 0
+    for leaf, total, version in loans:
+        grad, leaf.grad = leaf.grad, None
+        if grad is not total and grad is not None:  # A custom backward has added out of place.
+            total.copy_(grad.detach())
+        changed += internals.version(total) != version
+    return changed
 
 
 class AddsToSum(LinearFunction):

@@ -15,7 +15,7 @@ from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.vjp.graphs import GraphSurvey, Node, survey
 from fpipe.vjp.products import Product, divide, large_product, product
-from fpipe.vjp.sums import AddsToSum, GradAccumulator
+from fpipe.vjp.sums import AddsToSum, GradAccumulator, take_back
 
 Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; None is zero
 WeightPass = Callable[[GradAccumulator], None]
@@ -131,7 +131,7 @@ class Tape(NamedTuple):
         try:
             internals.backward(roots, dy, targets, retain)
         finally:
-            reached = sums.take_back(loans) + _collect(self.leaves.values(), sums)
+            reached = take_back(loans) + _collect(self.leaves.values(), sums)
         return reached
 
     def _targets(self, found: GraphSurvey, products: Iterable[Node], leaves: list[Tensor]) -> list[Any]:

@@ -31,7 +31,7 @@ def by_autograd(fn, params, parts):
 @pytest.mark.slow
 def test_random_stages_that_share_their_sums_equal_autograd(large, monkeypatch):
     """Many of these graphs have the size of an earlier one, and are not walked."""
-    monkeypatch.setattr(products, "_LARGE_WEIGHT", large)
+    monkeypatch.setattr(products, "_LARGE_ON_CPU", large)
     own, plain = ({k: v.requires_grad_() for k, v in random_stage(0)[1].items()} for _ in range(2))
     sums, sizes = GradAccumulator(), set()
     for seed in range(400):
