@@ -8,6 +8,7 @@ packing    the time to pack and to order a step, at 1 and 10 times the rows
 """
 
 import argparse
+import statistics
 from functools import partial
 
 import torch
@@ -58,12 +59,12 @@ def our_step(name, params, world, carry=True):
     cuts = [1 + slot * layers // schedule.stages for slot in range(1, schedule.stages)]
     pipe = fp.Pipeline(stages, schedule, world, cuts=cuts)
     own = pipe.shard(params)
-    return lambda batch: pipe.value_and_grad(own, batch, key=0)[0]
+    return lambda batch, **call: pipe.value_and_grad(own, batch, key=0, **call)[0]
 
 
 def packed_steps(rows, params, world, options, max_tokens, width=WIDTH):
-    def step(run, limit):
-        return run(fp.pack(rows, max_tokens=limit, width=width))
+    def step(run, limit, **call):
+        return run(fp.pack(rows, max_tokens=limit, width=width), **call)
 
     return {
         ("fpipe", f"{name}/{limit}"): partial(step, our_step(name, params, world), limit)
@@ -168,7 +169,7 @@ def prompts(params, world, options):
 def long_steps(count, params, world, options, width=WIDTH):
     ids = torch.randint(WORDS, (count, LONG))
     rows = [{"input_ids": row} for row in ids]
-    return dense_steps(ids, 1, params, world, options) | packed_steps(rows, params, world, options, [256], width)
+    return dense_steps(ids, 1, params, world, options) | packed_steps(rows, params, world, options, [256, 384], width)
 
 
 def long(params, world, options):
@@ -197,11 +198,29 @@ def unrelated(params, world, options):
     yield from compare(steps | packed_steps(rows, params, world, options, [256]), options)
 
 
+def ordering_seconds(batch, name, world):
+    """How much longer a step of stages that do next to nothing takes if its forest is new."""
+    schedule = fp.schedules.BY_NAME[name](world.size, 4 * world.size)
+    stages = [fp.Stage(lambda w, h, _, past: (w + 1 if h is None else w * h, None), "w", carry=True)] * schedule.stages
+    pipe = fp.Pipeline([*stages, fp.Stage(lambda _, h, batch: fp.Sum(h.sum()))], schedule, world)
+    own = pipe.shard({"w": torch.ones(1)})
+    pipe.value_and_grad(own, fp.Microbatches([0] * 3, [None, 0, 0]))
+    step = partial(pipe.value_and_grad, own, fp.Microbatches([0] * len(batch.parts), batch.parents, work=batch.work))
+    new, known = race({"new": step, "known": step}, 0, least=1, warm=0).values()
+    return new - known
+
+
 def packing(params, world, options):
     for count in (options.prompts, 10 * options.prompts):
-        _, rows = answered(count)
-        seconds = race({"pack": partial(fp.pack, rows, max_tokens=384, width=WIDTH)}, 0.2)["pack"]
-        yield f"{len(rows)} rows: packing takes {seconds * 1e3:.2f} ms"
+        pack = partial(fp.pack, answered(count)[1], max_tokens=384, width=WIDTH)
+        times = {"packing": race({"": pack}, 0.2)[""]}
+        for name in options.ours:
+            times[f"a new order for {name}"] = statistics.median(
+                ordering_seconds(pack(), name, world) for _ in range(5)
+            )
+        yield f"{count * ANSWERS} rows, in ms: " + ", ".join(
+            f"{name} {taken * 1e3:.1f}" for name, taken in times.items()
+        )
 
 
 if __name__ == "__main__":

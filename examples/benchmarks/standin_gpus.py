@@ -135,6 +135,8 @@ def long_race(world, options):
     chosen = argparse.Namespace(peer=options.peers, ours=["one_f_one_b", "zb_h1", "zbv"], max_tokens=None)
     params = sequences.parameters(LAYERS, world.device)
     steps = sequences.long_steps(2, params, world, chosen, width=10**6)  # Attention takes no time here.
+    count = 2 * (sequences.LONG - 1)  # Its estimate would be made by kernels.
+    steps |= {name: partial(step, count=count) for name, step in steps.items() if name[0] == "fpipe"}
     times = {name: min(seconds(world, step) for _ in range(3)) for name, step in steps.items()}
     yield f"Two sequences of {sequences.LONG} tokens on {RANKS} ranks. Seconds for a step:"
     yield from (f"  {side} {name}: {taken:.3f}" for (side, name), taken in times.items())
