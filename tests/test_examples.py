@@ -40,7 +40,7 @@ def test_the_gpt_learns_alike_on_two_ranks_and_on_one_from_a_wheel(tmp_path):
         "--context=16",
         "--device=cpu",
     ]
-    piped = run("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script)
+    piped = run("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script, "--max-tokens=64")
     plain = run(*script, "--schedule=gpipe", "--microbatches=1")
     losses = [[float(loss) for loss in re.findall(r"loss (\S+)", output)] for output in (piped, plain)]
     assert "zbv on cpu: ranks=2" in piped and "tokens/s" in piped and "The " in piped.splitlines()[-1]

@@ -83,7 +83,7 @@ def _blocks(q: Tensor, past: Past, window: float) -> Iterator[tuple[_Block, Tens
         pairs = [(k, v)]
         if tokens - start > window or (q.is_cpu and start >= 0):
             size = _CPU_KEYS if q.is_cpu else _DEVICE_KEYS
-            if count := k.shape[2] // size:
+            if (count := k.shape[2] // size) > 1:
                 pairs = list(zip(k.tensor_split(count, 2), v.tensor_split(count, 2), strict=True))
         for pair in pairs:
             keys = range(start, start + pair[0].shape[2])
