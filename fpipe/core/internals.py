@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -117,6 +118,11 @@ def all_gather(group: Any, rows: Tensor, own: Tensor) -> Any:
 def reduce_scatter(group: Any, own: Tensor, rows: Tensor) -> Any:
     """Post a reduce-scatter from one flat tensor."""
     return group._reduce_scatter_base(own, rows)
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """Set it in the options of an NCCL group."""
+    options._timeout = timeout
 
 
 def process_groups() -> list[Any]:

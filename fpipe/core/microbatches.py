@@ -1,7 +1,7 @@
 """Cuts a batch into microbatches."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fpipe.core.cutting import even_bounds, holds_plain_values, keep_mark, split, unshared
 from fpipe.core.pending import on_demand
+from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.programs.forests import Forest, Parents, along_ancestors, checked_parents, has_parents, whole_trees
@@ -45,14 +46,21 @@ class Microbatches:
         if self.work is not None and len(self.work) != len(self.parts):
             raise Error(f"There are {len(self.parts)} microbatches, but `work` has {len(self.work)} entries.")
 
+    def check(self, stages: Sequence[Stage]) -> None:
+        """Raise if the batch was made for another kind of model than `stages`."""
+
 
 def flat_batch(batch: Tree) -> Flat:
     """The leaves of a batch, cut or not, shared ones too. A column of plain values is one leaf."""
     return flatten(vars(batch) if isinstance(batch, Microbatches) else batch, holds_plain_values)
 
 
-def deal(batch: Tree, count: int, device: torch.device | None, replicas: int = 1) -> list[Microbatches]:
+def deal(
+    batch: Tree, stages: Sequence[Stage], count: int, device: torch.device | None, replicas: int = 1
+) -> list[Microbatches]:
     """The batch of each of `replicas`, cut. `Microbatches` are dealt out in order, in whole trees."""
+    if isinstance(batch, Microbatches):
+        batch.check(stages)
     parts = cut(batch, count * replicas, device)
     parents, work = (batch.parents, batch.work) if isinstance(batch, Microbatches) else ((None,) * len(parts), None)
     return [

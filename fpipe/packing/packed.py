@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fpipe.core.microbatches import Microbatches
+from fpipe.core.stage import Stage
 from fpipe.errors import Error
 from fpipe.packing.pieces import Budget, Piece, pieces
 from fpipe.packing.prefixes import branches
 from fpipe.packing.rows import Integers, Row, read
+from fpipe.programs.forests import has_parents
 
 if TYPE_CHECKING:
     from fpipe.worlds.world import World
@@ -36,6 +38,13 @@ class Packed(Microbatches):
     ) -> None:
         super().__init__(parts, parents, work=work)
         object.__setattr__(self, "lengths", tuple(lengths))
+
+    def check(self, stages: Sequence[Stage]) -> None:
+        if has_parents(self.parents) and not any(stage.carry for stage in stages):
+            raise Error(
+                "pack has cut rows into pieces, and no stage has carry=True, so no piece would see the tokens before "
+                "it. Give attention a carry. If no stage mixes tokens, pass fp.Microbatches(batch.parts)."
+            )
 
     def unpack(self, values: Tensor, world: "World | None" = None) -> list[Tensor]:
         """For each row, a tensor that lines up with its labels, and is zero where it has no term. Differentiable.

@@ -131,7 +131,7 @@ class Runner:
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
             kept, state_structure, state_layout = self._state(state, device)
             count = self._schedule.microbatches * len(world.own_replicas)
-            batches = deal(batch, self._schedule.microbatches, device, len(world.own_replicas))
+            batches = deal(batch, self._stages, self._schedule.microbatches, device, len(world.own_replicas))
             start = start_from(call.count, call.loss_scale)
             said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
@@ -165,7 +165,13 @@ class Runner:
             flagged = any(theirs.flag for theirs in said)
             result = Result(outcomes[0].metrics.result(), grads, new, timeline, flagged, outcomes[0].nonlinear)
         if guesses := {path for theirs in said for path in theirs.guesses}:
-            check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
+            # The check makes steps fail, which would end the job if ranks could not skip their computes.
+            if all(
+                world.exchange(
+                    self._assignment(layout, state_layout, None).can_skip_computes and not self._engines.communicate()
+                )
+            ):
+                check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
             self._checked_batches.add(flat_batch(batch)[1])
         return result
 

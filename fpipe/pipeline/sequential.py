@@ -52,7 +52,7 @@ def sequential(
     reads, keeps = select_for(stages, "params", structure), select_for(stages, "state", state_structure)
     fixed = frozen_places(stages, frozen, structure)
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), torch.device("cpu"))
-    (dealt,) = deal(batch, microbatches, device)
+    (dealt,) = deal(batch, stages, microbatches, device)
     if not (parts := fresh(dealt.parts, arrived)):
         raise Error(EMPTY)
     key = keys.fresh_key() if key is None else key

@@ -16,7 +16,7 @@ from fpipe.runtime.effects import Close, Collective, Effects, Exchange, Group, O
 from fpipe.runtime.weights import shard_of
 from fpipe.worlds.world import World
 
-Piece = tuple[int, Extent | None]  # a leaf's place, and which part of it; None for all
+LeafPart = tuple[int, Extent | None]  # a leaf's place, and which part of it; None for all
 
 
 def keep_own(world: World, leaves: Sequence[Any], holders: Sequence[tuple[int, ...]], sharded: bool) -> list[Any]:
@@ -41,8 +41,8 @@ def _keep_own(
         else:
             part = shard_of(leaf.detach(), me.replica, grid.replicas) if sharded else leaf
             own[index] = with_data(part, _copied(data_of(part), world.device).requires_grad_(leaf.requires_grad))
-            tp_size = [me.tp_rank] if dtensors.is_dtensor(leaf) else range(grid.tp_size)
-            if len(group := grid.group(ranks, range(grid.replicas), tp_size)) > 1 and not leaf.is_meta:
+            tp_ranks = [me.tp_rank] if dtensors.is_dtensor(leaf) else range(grid.tp_size)
+            if len(group := grid.group(ranks, range(grid.replicas), tp_ranks)) > 1 and not leaf.is_meta:
                 copies.append((group, index))
     yield from _equalise(world, sorted(copies), leaves, own)
     return own
@@ -75,11 +75,11 @@ def _copied(leaf: Any, device: torch.device | None) -> Any:
 def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
     """Every leaf, whole: on every process's device, or on the host of the process `to` alone."""
     held = {(index, leaf.extent if type(leaf) is Shard else None): data_of(leaf) for index, leaf in enumerate(leaves)}
-    held = {piece: value for piece, value in held.items() if type(value) is not Elsewhere}
+    held = {part: value for part, value in held.items() if type(value) is not Elsewhere}
     if world.processes == 1:
-        found = {piece: _plain(value, None if to is None else "cpu") for piece, value in held.items()}
+        found = {part: _plain(value, None if to is None else "cpu") for part, value in held.items()}
     elif to is None:
-        offer = {piece: _plain(value, None) for piece, value in held.items()}
+        offer = {part: _plain(value, None) for part, value in held.items()}
         found = world.run([share(offer, world.process, world.device, "gather", keep=False)])[0]
         del offer
     else:
@@ -98,26 +98,26 @@ def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | 
     return wholes
 
 
-def _deliver(held: Mapping[Piece, Any], me: int, to: int, paths: Sequence[str]) -> Effects[dict[Piece, Any]]:
-    """Send each piece to one process's host. All but tensors go with the list of who holds what."""
-    values = {piece: value for piece, value in held.items() if not isinstance(value, Tensor)}
+def _deliver(held: Mapping[LeafPart, Any], me: int, to: int, paths: Sequence[str]) -> Effects[dict[LeafPart, Any]]:
+    """Send each part to one process's host. All but tensors go with the list of who holds what."""
+    values = {part: value for part, value in held.items() if not isinstance(value, Tensor)}
     offers = yield Exchange((list(held), values), "gather")
-    senders = {piece: process for process, (pieces, _) in reversed(list(enumerate(offers))) for piece in pieces}
+    senders = {part: process for process, (parts, _) in reversed(list(enumerate(offers))) for part in parts}
     senders |= dict.fromkeys(offers[to][0], to)
     _check_whole(list(senders), paths)
-    found = {piece: offers[sender][1][piece] for piece, sender in senders.items() if piece in offers[sender][1]}
-    tensors = sorted(senders.keys() - found.keys(), key=lambda piece: (piece[0], piece[1] or ()))
-    traffic = Counter((senders[piece], to) for piece in tensors if senders[piece] != to)
+    found = {part: offers[sender][1][part] for part, sender in senders.items() if part in offers[sender][1]}
+    tensors = sorted(senders.keys() - found.keys(), key=lambda part: (part[0], part[1] or ()))
+    traffic = Counter((senders[part], to) for part in tensors if senders[part] != to)
     yield Open({edge: count for edge, count in traffic.items() if me in edge}, host_only=True)
-    for piece in tensors:
-        sender, label = senders[piece], f"the gather of {paths[piece[0]]!r}"
-        value = dtensors.whole(held[piece].detach()) if piece in held else None  # a collective
+    for part in tensors:
+        sender, label = senders[part], f"the gather of {paths[part[0]]!r}"
+        value = dtensors.whole(held[part].detach()) if part in held else None  # a collective
         if me == sender == to:
-            found[piece] = _plain(value, "cpu")
+            found[part] = _plain(value, "cpu")
         elif me == sender:
             yield Wait((yield Send(to, Packet((value.cpu(),)), label)), label)  # type: ignore[union-attr]
         elif me == to:
-            found[piece] = (yield Wait((yield Recv(sender, label)), label)).tree().clone()
+            found[part] = (yield Wait((yield Recv(sender, label)), label)).tree().clone()
     yield Close()
     return found
 
@@ -127,15 +127,15 @@ def _plain(value: Any, device: str | None) -> Any:
     return dtensors.whole(value.detach()).to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def _extents(pieces: Sequence[Piece], count: int) -> list[list[Any]]:
+def _extents(parts: Sequence[LeafPart], count: int) -> list[list[Any]]:
     extents: list[list[Any]] = [[] for _ in range(count)]
-    for index, extent in pieces:
+    for index, extent in parts:
         extents[index].append(extent)
     return extents
 
 
-def _check_whole(pieces: Sequence[Piece], paths: Sequence[str]) -> None:
-    for path, extents in zip(paths, _extents(pieces, len(paths)), strict=True):
+def _check_whole(parts: Sequence[LeafPart], paths: Sequence[str]) -> None:
+    for path, extents in zip(paths, _extents(parts, len(paths)), strict=True):
         if None in extents:
             continue
         if not extents or sum(e.stop - e.start for e in extents) != torch.Size(extents[0].shape).numel():

@@ -71,7 +71,9 @@ def plan(
         limit = memory_limit if memory_limit in (None, inf) else amounts("memory_limit", [memory_limit])[0]
         model = _model(even, params, state, frozen, jit)
         stack.enter_context(keys.borrowed(model.device))
-        own = max(deal(batch, microbatches or 1, model.device, len(world.own_replicas)), key=lambda x: len(x.parts))
+        own = max(
+            deal(batch, stages, microbatches or 1, model.device, len(world.own_replicas)), key=lambda x: len(x.parts)
+        )
         if not own.parts:
             raise Error(EMPTY)
         facts = {"stages": describe_stages(stages), "parameters": model.layout.description}

@@ -37,7 +37,7 @@ from fpipe.programs.kinds import (
 MAX_FAULTS = 30
 
 # An action as a bare tuple, which is equal to it and much quicker to make.
-Key = tuple[int, str, int | None]
+BareAction = tuple[int, str, int | None]
 
 
 def refuse(faults: Iterable[str]) -> None:
@@ -61,7 +61,7 @@ class Graph:
         self.actions = list(chain.from_iterable(rows))
         self.rank = [rank for rank, row in enumerate(rows) for _ in row]
         self.offsets = [0, *accumulate(map(len, rows))]
-        self.number: dict[Key, int] = {action: n for n, action in enumerate(self.actions)}
+        self.number: dict[BareAction, int] = {action: n for n, action in enumerate(self.actions)}
         self.source: list[int | None] = [None] * len(self.actions)
         self.flow: dict[int, Flow] = {}
         present = {action.kind for action in self.actions}

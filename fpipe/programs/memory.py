@@ -65,7 +65,7 @@ def holding_all(schedule: Schedule) -> Schedule:
 def relieved(schedule: Schedule, limits: Sequence[float], costs: Costs, scale: Sequence[float], by: str) -> Schedule:
     """`schedule`, as near to the limits as it can come. `by` is R or FETCH."""
     rows = zip(map(_holding_all, schedule.actions), limits, strict=True)
-    return schedule.with_actions(_Row(row, limit * ROUNDING, costs, scale, by).fitted() for row, limit in rows)
+    return schedule.with_actions(_RowFitter(row, limit * ROUNDING, costs, scale, by).fitted() for row, limit in rows)
 
 
 def _checked(schedule: Schedule, limit: Limit, costs: Costs | None, scale: Sequence[float] | None, by: str) -> Schedule:
@@ -81,7 +81,7 @@ def _holding_all(row: Iterable[Action]) -> list[Action]:
     return [action for action in row if action.is_compute and action.kind not in (R, OFFLOAD, FETCH)]
 
 
-class _Row:
+class _RowFitter:
     """Walks along one rank's actions. When memory runs out, it decides that an earlier forward has not been held."""
 
     def __init__(self, row: Sequence[Action], limit: float, costs: Costs, scale: Sequence[float], by: str) -> None:

@@ -23,7 +23,13 @@ _OWN_ANSI = 252, 240  # for the other kinds
 
 
 def terminal(drawn: Drawable, *, width: int | None = None, color: bool | None = None) -> str:
-    """A line per rank, at most `width` wide. Every other stage of a rank is darker and in lower case."""
+    """A line per rank. Every other stage of a rank is darker and in lower case.
+
+    Args:
+        drawn: A schedule, a timeline, or a dict of them by title.
+        width: The most columns. By default, the terminal's.
+        color: Whether to use colours. By default, if the output is a terminal.
+    """
     parts = [timeline.chart(title) for title, timeline in _timelines(drawn).items()]
     color = sys.stdout.isatty() if color is None else color
     margin = len(f"rank {max(len(part.rows) for part in parts) - 1} ")
@@ -68,7 +74,7 @@ def svg(drawn: Drawable, *, width: int = 960) -> str:
 
 
 def perfetto(drawn: Drawable, *, unit: float = 1.0) -> str:
-    """A trace for ui.perfetto.dev, with a process per timeline and a thread per rank. `unit` is in seconds."""
+    """A trace of `drawn` for ui.perfetto.dev: a process per timeline, a thread per rank. `unit` is in seconds."""
     events, nanos = [], unit * 1e9
     for pid, (title, timeline) in enumerate(_timelines(drawn).items(), 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title or "schedule"}})

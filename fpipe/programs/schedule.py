@@ -12,7 +12,7 @@ from fpipe.programs.kinds import ActionKind, table
 from fpipe.programs.notation import parse, read_csv, read_parents, write_csv
 from fpipe.programs.simulate import run, simulate
 
-Row = str | Iterable[Cell | str | None]
+WrittenRow = str | Iterable[Cell | str | None]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -36,7 +36,11 @@ class Schedule:
     graph: Graph = field(compare=False)
 
     def __init__(
-        self, rows: Iterable[Row], kinds: Iterable[ActionKind] = (), *, parents: Iterable[int | None] | None = None
+        self,
+        rows: Iterable[WrittenRow],
+        kinds: Iterable[ActionKind] = (),
+        *,
+        parents: Iterable[int | None] | None = None,
     ) -> None:
         if isinstance(rows, str | dict):
             raise ScheduleError("Schedule takes a list with a row for each rank. Schedule.from_csv takes text.")
@@ -53,7 +57,7 @@ class Schedule:
 
     @classmethod
     def from_csv(cls, text: str, kinds: Sequence[ActionKind] = ()) -> Self:
-        """Read PyTorch's notation, with or without communication, and with these `kinds` of your own."""
+        """Read `text` in PyTorch's notation, with or without communication, and with these `kinds` of your own."""
         return cls(read_csv(text, _names(kinds)), kinds, parents=read_parents(text))
 
     def to_csv(self) -> str:
@@ -66,7 +70,7 @@ class Schedule:
         return tuple(map(tuple, self._cells(self.actions)))
 
     def with_actions(self, rows: Iterable[Iterable[Action]]) -> Self:
-        """A schedule with other actions for each rank, and this one's kinds and parents."""
+        """A schedule with these `rows` of actions, and this one's kinds and parents."""
         return type(self)(self._cells(rows), self.kinds, parents=self.parents)
 
     def _cells(self, rows: Iterable[Iterable[Action]]) -> Iterator[list[Cell]]:
@@ -120,7 +124,7 @@ def _unpaired(row: Iterable[Cell]) -> Iterator[Action]:
     return (action for cell in row for action in (cell if isinstance(cell, Overlap) else (cell,)))
 
 
-def _read_row(rank: int, row: Row, own: Collection[str], faults: list[str]) -> tuple[Cell, ...]:
+def _read_row(rank: int, row: WrittenRow, own: Collection[str], faults: list[str]) -> tuple[Cell, ...]:
     cells = []
     for position, cell in enumerate(row.replace(",", " ").split() if isinstance(row, str) else row):
         try:

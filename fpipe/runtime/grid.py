@@ -33,8 +33,8 @@ class Grid:
         rest, tp_rank = divmod(self.processes.index(process), self.tp_size)
         return Member(process, *divmod(rest, self.replicas), tp_rank)
 
-    def group(self, ranks: Iterable[int], replicas: Iterable[int], tp_size: Iterable[int]) -> Group:
-        return tuple(self.process(*place) for place in product(ranks, replicas, tp_size))
+    def group(self, ranks: Iterable[int], replicas: Iterable[int], tp_ranks: Iterable[int]) -> Group:
+        return tuple(self.process(*place) for place in product(ranks, replicas, tp_ranks))
 
     def name(self, process: int) -> str:
         """What messages call a process."""

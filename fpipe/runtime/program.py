@@ -58,6 +58,12 @@ class Assignment:
     state: TreeLayout
     trained: frozenset[int] | None  # the places of the leaves that get gradients; None if only forwards run
 
+    @cached_property
+    def can_skip_computes(self) -> bool:
+        """Not if they wait for other processes: under tensor parallelism, or in a user's effects."""
+        handlers = [kind.handler for kind in self.kinds.values()]
+        return self.grid.tp_size == 1 and not any(map(inspect.isgeneratorfunction, handlers))
+
 
 @dataclass(frozen=True)
 class Program:
@@ -125,12 +131,6 @@ class Program:
         kinds = self.assignment.kinds
         own = [action for action in self.row if not isinstance(action.kind, Kind)]
         return frozenset(value_of(name, action, self.parents) for action in own for name in kinds[action.kind].needs)
-
-    @cached_property
-    def can_skip_computes(self) -> bool:
-        """Not if they wait for other processes: under tensor parallelism, or in a user's effects."""
-        handlers = [kind.handler for kind in self.assignment.kinds.values()]
-        return self.assignment.grid.tp_size == 1 and not any(map(inspect.isgeneratorfunction, handlers))
 
     @cached_property
     def instructions(self) -> Sequence[Instruction]:

@@ -48,7 +48,9 @@ class Step:
         self.program, self.context, self.inputs = program, context, inputs
         assignment = program.assignment
         self._values: dict[Value, Any] = {}
-        self.recovery = Recovery(lambda: program.can_skip_computes and not context.engines.communicate(), self._values)
+        self.recovery = Recovery(
+            lambda: assignment.can_skip_computes and not context.engines.communicate(), self._values
+        )
         weights = Sharded if assignment.sharded else Resident
         self.weights = self.recovery.allocate(
             lambda: weights(

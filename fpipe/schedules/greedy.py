@@ -104,7 +104,7 @@ class Policy(NamedTuple):
     backfill: bool  # It fills a gap with an I from outside the window.
 
 
-class Trial(NamedTuple):
+class PlayedStep(NamedTuple):
     """`time` is infinite if the keys deadlock. `total`, the sum of all ranks' times, breaks ties."""
 
     time: float
@@ -118,7 +118,7 @@ class Trial(NamedTuple):
         return fuse_backward(Schedule(rows, parents=parents))
 
 
-def play(problem: Problem, keys: Keys, policy: Policy) -> Trial:
+def play(problem: Problem, keys: Keys, policy: Policy) -> PlayedStep:
     """One step, within the memory limits. With an infinite window it always ends."""
     game = _Game(problem, keys, policy)
     while game.wake_ups:
@@ -127,7 +127,7 @@ def play(problem: Problem, keys: Keys, policy: Policy) -> Trial:
             game.act(rank, now)
     ends = [rank.end for rank in game.ranks]
     finished = game.done[len(problem.lengths) - 1] == len(problem.scale)
-    return Trial(max(ends) if finished else inf, sum(ends), game.starts, [rank.row for rank in game.ranks])
+    return PlayedStep(max(ends) if finished else inf, sum(ends), game.starts, [rank.row for rank in game.ranks])
 
 
 @dataclass(slots=True)

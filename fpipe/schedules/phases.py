@@ -6,7 +6,7 @@ from itertools import count
 
 from fpipe.programs.actions import Action, B, Cell, I, Kind, Overlap, ScheduleError, W, check_size
 
-Step = tuple[int, Kind]
+Unnumbered = tuple[int, Kind]
 
 
 def check_counts(ranks: int, microbatches: int, stages_per_rank: int = 1) -> None:
@@ -16,9 +16,9 @@ def check_counts(ranks: int, microbatches: int, stages_per_rank: int = 1) -> Non
     check_size(ranks * stages_per_rank, microbatches)
 
 
-def numbered(steps: Iterable[Step | list[Step]], microbatches: int) -> list[Cell]:
+def numbered(steps: Iterable[Unnumbered | list[Unnumbered]], microbatches: int) -> list[Cell]:
     """Give each step its stage's next microbatch, and drop those past the last. A list of two steps is a pair."""
-    counters: dict[Step, count[int]] = defaultdict(count)
+    counters: dict[Unnumbered, count[int]] = defaultdict(count)
     row: list[Cell] = []
     for step in steps:
         actions = []

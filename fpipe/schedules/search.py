@@ -15,7 +15,7 @@ from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
 from fpipe.schedules import looped, v_shaped
-from fpipe.schedules.greedy import Keys, Policy, Problem, Trial, play
+from fpipe.schedules.greedy import Keys, PlayedStep, Policy, Problem, play
 from fpipe.schedules.phases import check_counts
 
 _EAGER = Policy(inf, 0, 0, False, False)
@@ -31,8 +31,8 @@ _SLACKS = 1.3, 1.7, 2.5, 4, inf  # how many times the limit an order holds befor
 _SHARES = 0.5, 0.7, 0.8, 0.9, 0.95
 
 
-class _Candidate(NamedTuple):
-    trial: Trial
+class _Best(NamedTuple):
+    trial: PlayedStep
     keys: Keys
     policy: Policy
 
@@ -163,10 +163,10 @@ def _starts(problem: Problem, timeline: Timeline) -> Keys:
     return keys
 
 
-def _tune(problem: Problem, seeds: list[Keys], runs: int) -> Trial:
+def _tune(problem: Problem, seeds: list[Keys], runs: int) -> PlayedStep:
     """Try each policy on each seed, then a range of aims, and then random changes to the best."""
     seeds = [*seeds[:1], problem.periodic(1), *seeds[1:], problem.periodic(1.15), problem.periodic(0.6)]
-    best = _Candidate(play(problem, seeds[0], _EAGER), seeds[0], _EAGER)
+    best = _Best(play(problem, seeds[0], _EAGER), seeds[0], _EAGER)
 
     def settings() -> Iterator[tuple[Policy, Keys]]:
         for policy, keys in islice(product(_POLICIES, seeds), runs // 2):
@@ -181,11 +181,11 @@ def _tune(problem: Problem, seeds: list[Keys], runs: int) -> Trial:
         if best.trial.time <= problem.bound * ROUNDING:
             break
         if (trial := play(problem, keys, policy))[:2] <= best.trial[:2]:
-            best = _Candidate(trial, keys, policy)
+            best = _Best(trial, keys, policy)
     return best.trial
 
 
-def _vary(problem: Problem, best: _Candidate, random: Random) -> tuple[Policy, Keys]:
+def _vary(problem: Problem, best: _Best, random: Random) -> tuple[Policy, Keys]:
     """Change the policy, or shift a block of hops and microbatches in time."""
     keys = random.choice([best.keys, best.trial.starts])
     if random.random() < 0.4:

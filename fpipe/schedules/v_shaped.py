@@ -5,17 +5,25 @@ from itertools import accumulate, count, product
 
 from fpipe.programs.actions import Action, B, F, I, W
 from fpipe.programs.schedule import Schedule
-from fpipe.schedules.phases import Step, check_counts, numbered
+from fpipe.schedules.phases import Unnumbered, check_counts, numbered
 
 _PERIOD = 6  # A rank has F, I and W of two stages to do for each microbatch.
 
 
 def zbv(ranks: int, microbatches: int) -> Schedule:
-    """No gap on any rank when F, I and W take equally long, in 1F1B's memory (arXiv 2401.10241)."""
+    """No gap on any rank when F, I and W take equally long, in 1F1B's memory (arXiv 2401.10241).
+
+    Args:
+        ranks: The number of ranks, such as `world.size`.
+        microbatches: How many a batch is cut into.
+
+    >>> zbv(4, 8).placement
+    (0, 1, 2, 3, 3, 2, 1, 0)
+    """
     check_counts(ranks, microbatches, 2)
     enough = max(microbatches, 2 * ranks - 1)
 
-    def row(rank: int) -> list[Step]:
+    def row(rank: int) -> list[Unnumbered]:
         f0, i0, w0, f1, i1, w1 = product((rank, 2 * ranks - 1 - rank), (F, I, W))
         below = ranks - rank
         warmup = [f0] * (2 * below - 1) + [f1, f0] * rank + [f1, i1, w1] * below
@@ -27,15 +35,20 @@ def zbv(ranks: int, microbatches: int) -> Schedule:
 
 
 def dualpipe_v(ranks: int, microbatches: int) -> Schedule:
-    """DeepSeek's DualPipe folded into a V: its steady state pairs one stage's forward with the other's backward."""
+    """DeepSeek's DualPipe folded into a V: its steady state pairs one stage's forward with the other's backward.
+
+    Args:
+        ranks: The number of ranks, such as `world.size`.
+        microbatches: How many a batch is cut into.
+    """
     check_counts(ranks, microbatches, 2)
     enough = max(microbatches, 2 * ranks)
 
-    def row(rank: int) -> list[Step | list[Step]]:
+    def row(rank: int) -> list[Unnumbered | list[Unnumbered]]:
         f0, b0, i0, w0, f1, b1, i1, w1 = product((rank, 2 * ranks - 1 - rank), (F, B, I, W))
         below = ranks - 1 - rank
         warmup = [f0] * 2 * below + [f0, f1] * (rank + 1) + [i1, w1, f1] * below
-        steady: list[Step | list[Step]] = [[f0, b1], [f1, b0]] * (enough - ranks - below)
+        steady: list[Unnumbered | list[Unnumbered]] = [[f0, b1], [f1, b0]] * (enough - ranks - below)
         if not below:
             steady[:1] = f0, b1
         steady += [b1, [f1, b0]] * below
@@ -49,13 +62,23 @@ def dualpipe_v(ranks: int, microbatches: int) -> Schedule:
 
 
 def v_half(ranks: int, microbatches: int) -> Schedule:
-    """About half of 1F1B's memory and half of its bubble (arXiv 2405.15362)."""
+    """About half of 1F1B's memory and half of its bubble (arXiv 2405.15362).
+
+    Args:
+        ranks: The number of ranks, such as `world.size`.
+        microbatches: How many a batch is cut into.
+    """
     check_counts(ranks, microbatches, 2)
     return _repeat(_block(ranks, down=2), ranks, microbatches, room=2 * (ranks // 2 + 1))
 
 
 def v_min(ranks: int, microbatches: int) -> Schedule:
-    """About a third of 1F1B's memory and two thirds of its bubble (arXiv 2405.15362)."""
+    """About a third of 1F1B's memory and two thirds of its bubble (arXiv 2405.15362).
+
+    Args:
+        ranks: The number of ranks, such as `world.size`.
+        microbatches: How many a batch is cut into.
+    """
     check_counts(ranks, microbatches, 2)
     return _repeat(_block(ranks, down=1), ranks, microbatches, room=2 * ((ranks + 4) // 3))
 

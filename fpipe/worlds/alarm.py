@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-from fpipe.worlds.groups import Settings
+from fpipe.worlds.groups import JobSettings
 
 _LONGEST_CAUSE = 4000  # characters
 
@@ -46,7 +46,7 @@ class Monitored(Protocol):
 
 
 class Alarm:
-    def __init__(self, neighbours: Sequence[socket.socket], settings: Settings, watched: Monitored) -> None:
+    def __init__(self, neighbours: Sequence[socket.socket], settings: JobSettings, watched: Monitored) -> None:
         """`neighbours` are connected to the previous process and to the next."""
         self.report: Report | None = None
         self._neighbours, self._settings, self._watched = neighbours, settings, watched

@@ -16,7 +16,7 @@ from fpipe.core import internals, keys
 from fpipe.errors import Error
 from fpipe.runtime.grid import Grid
 from fpipe.worlds.distributed import DistributedWorld
-from fpipe.worlds.groups import Settings, environment
+from fpipe.worlds.groups import JobSettings, environment
 from fpipe.worlds.local import LocalWorld
 from fpipe.worlds.rendezvous import absent, meet
 from fpipe.worlds.world import World
@@ -65,7 +65,7 @@ def connect(
             with environment(meeting.environment):
                 dist.init_process_group(backend, store=meeting.store, rank=process, world_size=count, timeout=patience)
             stack.callback(dist.destroy_process_group)
-        settings = Settings(grid, process, where, timeout, mesh, meeting.address, meeting.environment, not adopted)
+        settings = JobSettings(grid, process, where, timeout, mesh, meeting.address, meeting.environment, not adopted)
         world = DistributedWorld(meeting.store, settings)
         try:
             layouts, gpus = zip(*world.exchange(((grid, where.type), _gpu(where)), "fp.connect()"), strict=True)

@@ -16,7 +16,7 @@ from fpipe.errors import Error
 from fpipe.runtime.effects import RECOVERABLE, Close, Compute, Effect, Effects, Exchange, Failed, Open, T
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Report
-from fpipe.worlds.groups import Settings
+from fpipe.worlds.groups import JobSettings
 from fpipe.worlds.links import Links
 from fpipe.worlds.world import World
 
@@ -38,7 +38,7 @@ class _Message(NamedTuple):
 
 
 class DistributedWorld(World):
-    def __init__(self, store: dist.Store, settings: Settings) -> None:
+    def __init__(self, store: dist.Store, settings: JobSettings) -> None:
         super().__init__(settings.grid, [settings.grid.member(settings.process)], settings.device)
         self._name = settings.grid.name(settings.process)
         self._calls = 0

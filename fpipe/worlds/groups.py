@@ -33,7 +33,7 @@ _NCCL_SETTINGS = {
 }
 
 
-class Settings(NamedTuple):
+class JobSettings(NamedTuple):
     grid: Grid
     process: int
     device: torch.device
@@ -44,7 +44,7 @@ class Settings(NamedTuple):
     owns_default_group: bool  # whether `connect` made it, and will destroy it
 
 
-class Key(NamedTuple):
+class GroupKey(NamedTuple):
     """Names a group. "host" has all processes, on gloo. An "edge" carries device tensors from one to another."""
 
     kind: Literal["host", "edge", "collective"]
@@ -52,25 +52,25 @@ class Key(NamedTuple):
 
 
 class Groups:
-    def __init__(self, store: dist.Store, settings: Settings, waiter: Waiter) -> None:
+    def __init__(self, store: dist.Store, settings: JobSettings, waiter: Waiter) -> None:
         self._store, self._settings, self._waiter = store, settings, waiter
-        self._open: dict[Key, Any] = {}
-        self._openings: Counter[Key] = Counter()
+        self._open: dict[GroupKey, Any] = {}
+        self._openings: Counter[GroupKey] = Counter()
         self._order = partial(place_in_order, settings.grid)
         self._aborts: list[threading.Thread] = []
         self._token = torch.zeros(1, device=settings.device)  # made now, so that no opening runs out of memory
 
-    def __getitem__(self, key: Key) -> Any:
+    def __getitem__(self, key: GroupKey) -> Any:
         return self._open[key]
 
-    def open(self, keys: Iterable[Key]) -> list[Key]:
+    def open(self, keys: Iterable[GroupKey]) -> list[GroupKey]:
         """Open those that are not open yet, and return them."""
         new = sorted(set(keys) - self._open.keys(), key=self._order)
         for key in new:
             self._waiter.call(partial(self._create, key))
         return new
 
-    def close(self, keys: Iterable[Key] | None = None) -> None:
+    def close(self, keys: Iterable[GroupKey] | None = None) -> None:
         """Shut down these groups, or all. Their other members do the same, and nothing is in flight."""
         for key in sorted(self._open if keys is None else keys, key=self._order):
             self._waiter.call(self._open[key].shutdown)
@@ -108,7 +108,7 @@ class Groups:
         """A connection of its own: an opening that never ends would hold up NCCL's other users of a shared one."""
         return self._store.clone()  # type: ignore[attr-defined, no-any-return]
 
-    def _create(self, key: Key) -> None:
+    def _create(self, key: GroupKey) -> None:
         settings = self._settings
         self._openings[key] += 1
         name = f"fpipe-{key.kind}-{derive(*key.members):x}-{self._openings[key]}"
@@ -126,7 +126,7 @@ class Groups:
             self._open[key] = _nccl_group(place, _nccl_options(key, name, patience), settings.device)
             self._warm_up(key)
 
-    def _warm_up(self, key: Key) -> None:
+    def _warm_up(self, key: GroupKey) -> None:
         """NCCL connects two devices at their first transfer, which blocks the host."""
         group, token = self._open[key], [self._token]
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -137,7 +137,7 @@ class Groups:
             torch.cuda.current_stream().synchronize()
 
 
-def place_in_order(grid: Grid, key: Key) -> tuple[Any, ...]:
+def place_in_order(grid: Grid, key: GroupKey) -> tuple[Any, ...]:
     """Opening a group blocks the host, so all processes keep one order. In it, a ring of edges takes four rounds."""
     if key.kind != "edge":
         return key.kind, key.members
@@ -160,11 +160,11 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _nccl_options(key: Key, name: str, patience: timedelta) -> Any:
+def _nccl_options(key: GroupKey, name: str, patience: timedelta) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options(is_high_priority_stream=True)
     options.group_name, options.global_ranks_in_group = name, list(key.members)  # for torch's flight recorder
-    options._timeout = patience
+    internals.set_timeout(options, patience)
     if key.kind == "edge":
         options.config.max_ctas = _BLOCKS_OF_AN_EDGE
     return options

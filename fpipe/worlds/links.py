@@ -20,7 +20,7 @@ from fpipe.runtime.effects import Close, Collective, Effect, Open, Recv, Send, T
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Alarm
 from fpipe.worlds.channel import Inlet, Outlet, Posted
-from fpipe.worlds.groups import Groups, Key, Settings
+from fpipe.worlds.groups import GroupKey, Groups, JobSettings
 from fpipe.worlds.rendezvous import join_ring
 from fpipe.worlds.waiter import Waiter
 
@@ -44,20 +44,20 @@ class _Ticket(NamedTuple):
 
 
 class Links:
-    def __init__(self, store: dist.Store, settings: Settings) -> None:
+    def __init__(self, store: dist.Store, settings: JobSettings) -> None:
         self._settings, self._me, self._count = settings, settings.process, len(settings.grid.processes)
         self._doing = _Doing("fp.connect()", True, None, 0)
         self._on_gpu = settings.device.type == "cuda"
         self._receiving = torch.cuda.Stream(settings.device) if self._on_gpu else None
         self._transferring = False  # between an Open and its Close
         self._failure, self._timeout = "", settings.timeout  # for the call that is under way
-        self._temporary: list[Key] = []
+        self._temporary: list[GroupKey] = []
         self._headers: dict[int, Tensor] = {}  # by peer: one whose tensors have found no memory yet
         self._waiter = waiter = Waiter()
         if self._on_gpu:  # or that thread would make a context on the first GPU
             waiter.call(partial(torch.cuda.set_device, settings.device))
         self._groups = groups = Groups(store, settings, waiter)
-        self._host = host = Key("host", tuple(range(self._count)))
+        self._host = host = GroupKey("host", tuple(range(self._count)))
         self._outlet = cache(lambda peer, purpose: Outlet(groups[host], peer, purpose))
         self._inlet = cache(lambda peer, purpose: Inlet(groups[host], peer, purpose, waiter))
         self.alarm = Alarm(join_ring(store, settings), settings, self)
@@ -158,7 +158,7 @@ class Links:
     def _open(self, effect: Open) -> None:
         self._transferring = True
         edges = effect.edges if self._on_gpu and not effect.host_only else ()
-        keys = [Key("collective", group) for group in effect.groups] + [Key("edge", edge) for edge in edges]
+        keys = [GroupKey("collective", group) for group in effect.groups] + [GroupKey("edge", edge) for edge in edges]
         opened = self._groups.open(keys)
         self._temporary = [] if effect.keep else opened
         for (source, target), count in effect.edges.items():
@@ -182,7 +182,7 @@ class Links:
     def _send(self, peer: int, packet: Packet | None) -> _Ticket:
         host, tensors = wire.encode(packet, self._settings.device)
         # The device's sends go first. Once the header has left, the peer's device waits for them.
-        edge = Key("edge", (self._me, peer))
+        edge = GroupKey("edge", (self._me, peer))
         works = [(self._groups[edge].send([_bytes(tensor)], 1, 0), 0) for tensor in tensors]
         works += self._outlet(peer, _PACKETS).post(host)
         return _Ticket(peer, works, sent=[(tensor, internals.version(tensor)) for tensor in tensors])
@@ -194,7 +194,7 @@ class Links:
         # The header comes from the sender's host, which runs ahead of its device, so no device is synchronised.
         if peer not in self._headers:
             self._headers[peer] = inlet.take(inlet.post())
-        computing, edge = torch.cuda.current_stream(self._settings.device), Key("edge", (peer, self._me))
+        computing, edge = torch.cuda.current_stream(self._settings.device), GroupKey("edge", (peer, self._me))
         # A receive waits for all that is queued on the stream that posts it. This stream has no computes.
         with self._receiving:
             arrival = wire.make_room(self._headers[peer], self._settings.device)
@@ -215,7 +215,7 @@ class Links:
         return arrival and wire.decode(arrival, device, self._settings.mesh)
 
     def _collective(self, effect: Collective) -> Any:
-        group, tensor = self._groups[Key("collective", effect.group)], effect.tensor
+        group, tensor = self._groups[GroupKey("collective", effect.group)], effect.tensor
         if effect.op == "broadcast":
             return group.broadcast(_bytes(tensor), effect.group.index(effect.root))
         if effect.source is None:

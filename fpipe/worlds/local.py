@@ -67,7 +67,7 @@ class LocalWorld(World):
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _LocalTicket:
     owner: int
     label: object
     watched: list[tuple[weakref.ref[Tensor], int]]  # what must not change before the wait
@@ -80,7 +80,7 @@ class _Simulation:
         self._grid, self._programs = grid, programs
         self._answers: dict[int, Any] = dict.fromkeys(range(len(programs)))  # for the ranks that can go on
         self._blocked: dict[int, Post] = {}
-        self._open: set[_Ticket] = set()
+        self._open: set[_LocalTicket] = set()
         self._results: dict[int, Any] = {}
 
     def finish(self) -> list[Any]:
@@ -136,8 +136,8 @@ class _Simulation:
                 held = [tensor for tensor in (post.tensor, post.source) if tensor is not None]
                 self._issue(process, post.label, held).delivery = delivery
 
-    def _issue(self, owner: int, label: object, tensors: Sequence[Tensor]) -> _Ticket:
-        ticket = _Ticket(owner, label, [(weakref.ref(tensor), internals.version(tensor)) for tensor in tensors])
+    def _issue(self, owner: int, label: object, tensors: Sequence[Tensor]) -> _LocalTicket:
+        ticket = _LocalTicket(owner, label, [(weakref.ref(tensor), internals.version(tensor)) for tensor in tensors])
         self._open.add(ticket)
         self._answers[owner] = ticket
         return ticket

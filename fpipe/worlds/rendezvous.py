@@ -14,7 +14,7 @@ import psutil
 import torch.distributed as dist
 
 from fpipe.errors import Error
-from fpipe.worlds.groups import Settings
+from fpipe.worlds.groups import JobSettings
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _POLL_SECONDS = 0.005
@@ -60,7 +60,7 @@ def meet(store: dist.Store, process: int, count: int, timeout: float) -> Meeting
     return Meeting(fresh, address, {_INTERFACE: names[0]} if names and not os.environ.get(_INTERFACE) else {})
 
 
-def join_ring(store: dist.Store, settings: Settings) -> tuple[socket.socket, socket.socket]:
+def join_ring(store: dist.Store, settings: JobSettings) -> tuple[socket.socket, socket.socket]:
     """Sockets that are connected to the previous process and to the next."""
     count, timeout = len(settings.grid.processes), settings.timeout
     before, after = (settings.process - 1) % count, (settings.process + 1) % count

@@ -88,7 +88,7 @@ def header_of(buffer: Tensor) -> bytes:
     return ctypes.string_at(buffer.data_ptr() + PREFIX.size, sizes(buffer)[1])
 
 
-class _Entry(NamedTuple):
+class _TensorHeader(NamedTuple):
     """One tensor, in a header. It travels dense, and gets its own strides back on arrival."""
 
     offset: int | None  # in the host buffer's body; None for a tensor on the device
@@ -101,7 +101,7 @@ class _Entry(NamedTuple):
 class Arrival(NamedTuple):
     """A packet's header, with the memory for all its tensors."""
 
-    entries: Sequence[_Entry]
+    entries: Sequence[_TensorHeader]
     rest: bytes | None  # all but the tensors, still pickled, since a class in it may be unknown here
     dense: Sequence[Tensor]
     tensors: Sequence[Tensor]  # those that the device's transfers must fill
@@ -121,7 +121,7 @@ def encode(packet: Packet | None, device: torch.device) -> tuple[Tensor, list[Te
                     f"The {type(tensor).__name__} at {packet.path(index)!r} cannot travel between ranks."
                 )
         dense = (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-        entry = _Entry(
+        entry = _TensorHeader(
             body if tensor.is_cpu else None, str(tensor.dtype)[6:], tuple(tensor.shape), dense, tensor.stride()
         )
         entries.append(tuple(entry))
@@ -148,7 +148,7 @@ def encode(packet: Packet | None, device: torch.device) -> tuple[Tensor, list[Te
 def make_room(host: Tensor, device: torch.device) -> Arrival:
     """Read a host buffer, and allocate the tensors that will arrive on `device`."""
     fields, body, rest = pickle.loads(header_of(host))
-    entries, start = list(map(_Entry._make, fields)), sizes(host)[0] - body
+    entries, start = list(map(_TensorHeader._make, fields)), sizes(host)[0] - body
     dense = [_allocate(entry, device) if entry.offset is None else _view(host, start, entry) for entry in entries]
     tensors = [tensor for tensor in dense if not tensor.is_cpu and tensor.numel()]
     for tensor in tensors:
@@ -183,17 +183,17 @@ def changed_in_flight(label: object) -> str:
     )
 
 
-def _is_dense(entry: _Entry, tensor: Tensor) -> bool:
+def _is_dense(entry: _TensorHeader, tensor: Tensor) -> bool:
     """Whether the tensor's memory is its values. Autograd has tensors of zeros with no memory at all."""
     plain = tensor.data_ptr() != 0 and not tensor.is_conj() and not tensor.is_neg()
     return plain and entry.stride == entry.dense_stride
 
 
-def _allocate(entry: _Entry, device: torch.device) -> Tensor:
+def _allocate(entry: _TensorHeader, device: torch.device) -> Tensor:
     return torch.empty_strided(entry.shape, entry.dense_stride, dtype=getattr(torch, entry.dtype), device=device)
 
 
-def _view(host: Tensor, start: int, entry: _Entry) -> Tensor:
+def _view(host: Tensor, start: int, entry: _TensorHeader) -> Tensor:
     """A tensor on a buffer's memory. It is no view to autograd, so it may change without invalidating its fellows."""
     dtype = getattr(torch, entry.dtype)
     offset = (start + (entry.offset or 0)) // dtype.itemsize

@@ -207,3 +207,18 @@ def test_a_host_tensor_goes_to_the_device_when_it_is_read():
     assert not has_arrived(x)
     assert torch.cat([x, first["all"]]).is_meta
     assert list(map(has_arrived, (x, second["all"], second["x"], first["y"]))) == [True, True, False, False]
+
+
+def check_fields_beside_collectives(world):
+    def stage(w, _, batch):
+        x, y = batch
+        torch.distributed.all_reduce(torch.zeros(1))
+        return fp.Sum((w * x * y).sum())
+
+    pipe = fp.Pipeline([fp.Stage(stage, "")], fp.schedules.gpipe(1, 2), world)
+    return [pipe.apply(pipe.shard(torch.tensor(1.0)), [torch.ones(4, 3)] * 2).item() for _ in range(2)]
+
+
+@pytest.mark.multiprocess
+def test_the_check_of_fields_does_not_end_a_job_whose_stages_have_collectives():
+    assert job(2).run(check_fields_beside_collectives, replicas=2) == [[24, 24]] * 2

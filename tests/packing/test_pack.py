@@ -232,3 +232,13 @@ def test_a_malformed_row_is_named(row, message):
 def test_other_mistakes_are_named(rows, max_tokens, message):
     with pytest.raises(fp.Error, match=message):
         fp.pack(rows, max_tokens=max_tokens)
+
+
+def test_pieces_are_refused_by_a_model_without_a_carry():
+    stages = [fp.Stage(lambda w, _, batch: fp.Sum((w * batch["input_ids"]).sum()), "")]
+    batch = fp.pack([{"input_ids": range(9)}], max_tokens=4)
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
+        with pytest.raises(fp.Error, match="no stage has carry=True"):
+            pipe.apply(torch.tensor(1.0), batch)
+        assert pipe.apply(torch.tensor(1.0), fp.Microbatches(batch.parts)) == sum(range(8))

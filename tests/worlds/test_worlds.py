@@ -9,7 +9,7 @@ from fpipe.core.packets import Packet
 from fpipe.runtime.effects import Close, Collective, Open, Recv, Send, Wait
 from fpipe.runtime.grid import Grid
 from fpipe.worlds.connect import choose_device
-from fpipe.worlds.groups import Key, place_in_order
+from fpipe.worlds.groups import GroupKey, place_in_order
 
 
 def run(*programs):
@@ -106,7 +106,7 @@ def test_messages_of_any_size_arrive_whole():
 @pytest.mark.parametrize("ranks", [4, 6, 16])
 def test_a_ring_of_edges_opens_in_four_rounds(ranks):
     grid = Grid(ranks, 1, 1, tuple(range(ranks)))
-    edges = [Key("edge", (rank, (rank + step) % ranks)) for rank in range(ranks) for step in (1, -1)]
+    edges = [GroupKey("edge", (rank, (rank + step) % ranks)) for rank in range(ranks) for step in (1, -1)]
     rounds = [0] * ranks
     for _, (source, target) in sorted(edges, key=lambda key: place_in_order(grid, key)):
         rounds[source] = rounds[target] = 1 + max(rounds[source], rounds[target])
