@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Kernels that change a whole list of tensors in place.
@@ -279,3 +281,21 @@ def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:
         return None
     keys = mask.shape[1]
     return torch.nn.functional.pad(mask, (0, -keys % 16))[:, :keys].expand(*q.shape[:3], keys)
+
+
+set_grad_enabled = torch._C._set_grad_enabled  # what a function mode is given for `no_grad` and its kin
+no_torch_function = torch._C._disabled_torch_function_impl  # as `__torch_function__`, it turns the protocol off
+transform_level = torch._C._functorch.maybe_current_level  # how deep in `torch.func` transforms this is, or None
+keeping_version = torch.autograd._unsafe_preserve_version_counter  # a block whose writes to a tensor go uncounted
+
+
+def leave_function_mode(mode: TorchFunctionMode) -> bool:
+    """Leave `mode` if it is the innermost one, and say whether it was."""
+    if is_innermost := _get_current_function_mode() is mode:
+        mode.__exit__(None, None, None)
+    return is_innermost
+
+
+def without_data(cls: type[_Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> _Tensor:
+    """A tensor of a class that has its own `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]

@@ -93,7 +93,7 @@ def pack(tree: Tree, source: Packet | None = None) -> Packet:
 def _aliased(tensors: list[Tensor], inherited: list[Tensor]) -> tuple[int, ...]:
     if len(tensors) < 2:
         return ()
-    spans = sorted((*_span(t), index) for index, t in enumerate(tensors + inherited) if type(t) is Tensor and t.numel())
+    spans = sorted((*span(t), index) for index, t in enumerate(tensors + inherited) if type(t) is Tensor and t.numel())
     found: set[int] = set()
     reach = holder = 0
     for start, stop, index in spans:
@@ -104,6 +104,6 @@ def _aliased(tensors: list[Tensor], inherited: list[Tensor]) -> tuple[int, ...]:
     return tuple(sorted(index for index in found if index < len(tensors)))
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
+def span(tensor: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
+from fpipe.core import internals
 from fpipe.core.leaves import differentiable
 from fpipe.errors import Error
 from fpipe.modules.example import Example, Whole
+from fpipe.modules.flow import DataFlow
 from fpipe.modules.layout import ModuleLayout
-from fpipe.modules.leftovers import identity
-from fpipe.modules.parts import Model, Part
-from fpipe.modules.survey import Observer
-from fpipe.modules.tape import Run, Site
-from fpipe.modules.variables import Variable
+from fpipe.modules.parts import JoinedParts, Model
+from fpipe.modules.tape import Key, Site
 
 _REPLAYS = 16  # evenly spread, in a deep model
 
 
 def fit(example: Example, model: Model, layout: ModuleLayout, whole: Whole) -> Model:
     """A replay skips a unit's Python. If something depended on that, say a hook within it, smaller units are tried."""
-    nodes = example.blueprint.nodes
-    choices: list[Callable[[str], bool]] = [lambda _: True, lambda name: len(nodes[name].within) == 1, lambda _: False]
+    inner = example.blueprint.submodules
+    choices: list[Callable[[str], bool]] = [lambda _: True, lambda name: len(inner[name].within) == 1, lambda _: False]
     groups = _groups(example, layout, whole)
     for may_skip in choices:
         try:
@@ -40,82 +40,80 @@ def _groups(example: Example, layout: ModuleLayout, whole: Whole) -> list[range]
     So a deep model is replayed at each new kind of cut and at a few more, unless its forward registers hooks or sets
     variables, through which any one submodule might reach another.
     """
-    count, nodes = len(layout.names), example.blueprint.nodes
+
+    def kind(name: str) -> tuple[Any, ...]:
+        parts = example.blueprint.submodules[name].module.modules()
+        return tuple((type(part), len(part._forward_pre_hooks), len(part._forward_hooks)) for part in parts)
+
+    count = len(layout.names)
     starts = set(range(count))
-    if not (whole.hooks or any(isinstance(place, Variable) for place in whole.left)):
-        kinds = [None, *(tuple(nodes[inner].kind for inner in nodes[name].within) for name in layout.names[1:])]
-        firsts = {pair: stage for stage, pair in reversed(list(enumerate(pairwise(kinds), 1)))}
+    if not whole.hooks and all(map(example.is_copied, whole.left)):
+        pairs = pairwise([None, *map(kind, layout.names[1:])])
+        firsts = {pair: stage for stage, pair in reversed(list(enumerate(pairs, 1)))}
         starts = {*range(0, count, count // _REPLAYS + 1), *firsts.values(), count - 1}
     return [range(start, stop) for start, stop in pairwise([*sorted(starts), count])]
 
 
 def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: Whole) -> Model:
     """Run the stages, each group with the variables as another process would have them."""
-    leaves = example.params | {name: buffer.clone() for name, buffer in example.buffers.items()}
+    buffers = {name: buffer.clone() for name, buffer in example.buffers.items()}
+    leaves = example.params | buffers
     x: Any = None
-    sites: dict[Site, int] = {}
-    changed: set[Variable] = set()
-    with example.observed({name: leaves[name] for name in example.buffers}, whole.observer) as observer:
-        observer.in_stages, crossings = True, _Crossings(observer)
+    sites: dict[Site, Key] = {}
+    places: set[Any] = set()
+    with example.observed(buffers, whole) as flow:
+        flow.in_stages, crossings = True, _Crossings(flow)
         for stages in groups:
-            observer.now, part = stages[0], Part(replace(model, watch=None), stages, "")
+            flow.now, joined = stages[0], JoinedParts(model, stages)
             own = {name: leaves[name] for stage in stages for name in model.held[stage]}
-            params, state = ({n: x for n, x in own.items() if (n in model.state) == kind} for kind in (False, True))
-            with example.surroundings.restored() as variables:
-                x, _, run = part.run(params, x, example.batch, state, crossings.within)
-                changed |= variables().keys()
-            if run.recording:
-                sites |= run.sites
+            with example.restored() as variables:
+                x, _ = joined(partial(crossings.within, joined), [own], x, example.batch, {})
+                places |= {variable.place for variable in variables.changes()}
+            if joined.run.recording:
+                sites |= joined.run.sites
                 x["values"] = crossings.between(stages.stop, x["values"])
-        if observer.outcome(x) != whole.outcome:
-            strays = (place for label, place in observer.places.items() if label not in whole.observer.places)
+        if flow.outcome(x) != whole.outcome:
+            strays = (place for label, place in flow.places.items() if label not in whole.flow.places)
             raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
     until = crossings.last_needs()
-    return replace(
-        model,
-        route=replace(model.route, needed_until={site: until.get(number, 0) for site, number in sites.items()}),
-        leftovers=replace(model.leftovers, known=model.leftovers.known | set(map(identity, changed))),
-    )
+    route = replace(model.route, needed_until={site: until.get(key, 0) for site, key in sites.items()})
+    return replace(model, route=route, allowance=model.allowance.watching(example.near, places))
 
 
 class _Crossings:
     """The values that the user's code holds at each cut."""
 
-    def __init__(self, observer: Observer) -> None:
-        self.observer = observer
-        self.bases: set[int] = set()  # values of which others are views
-        self.crossed: list[tuple[int, int, set[int], bool]] = []  # stage, number, readers, whether it is a mask
+    def __init__(self, flow: DataFlow) -> None:
+        self.flow = flow
+        self.bases: set[Key] = set()  # values of which others are views
+        self.crossed: list[tuple[int, Key, set[int], bool]] = []  # stage, key, readers, whether it is a mask
 
-    def within(self, stage: int, run: Run) -> None:
+    def within(self, joined: JoinedParts, index: int) -> None:
         """At a cut within a group."""
-        values = run.held()
-        with self.observer.paused():
-            self._find_bases(values)
-            self._note(stage, values)
-        self.observer.now = stage
+        if index:
+            with internals.without_function_modes():
+                self._note(joined.run.stage, values := joined.run.held(), values)
+            self.flow.now = joined.run.stage
 
-    def between(self, stage: int, values: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def between(self, stage: int, values: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         """At a cut between groups. Returns the values as the next one receives them."""
-        self._find_bases(values)
-        self.observer.now = 0
-        received = {number: value.detach() for number, value in values.items()}
-        self._note(stage, received)
+        self.flow.now = 0
+        received = {key: value.detach() for key, value in values.items()}
+        self._note(stage, values, received)
         return received
 
-    def last_needs(self) -> dict[int, int]:
+    def last_needs(self) -> dict[Key, int]:
         """Masks and indices that the code holds travel to the end: they are small, and other batches may read them."""
         return {
-            number: stage
-            for stage, number, readers, is_mask in self.crossed
-            if stage in readers or (is_mask and number not in self.bases)
+            key: stage
+            for stage, key, readers, is_mask in self.crossed
+            if stage in readers or (is_mask and key not in self.bases)
         }
 
-    def _find_bases(self, values: Mapping[int, Tensor]) -> None:
-        bases = {id(view._base) for view in values.values()}
-        self.bases |= {number for number, value in values.items() if id(value) in bases}
-
-    def _note(self, stage: int, values: Mapping[int, Tensor]) -> None:
-        for number, value in values.items():
-            self.observer.births[value] = stage
-            readers = self.observer.reads.setdefault(value, set())
-            self.crossed.append((stage, number, readers, bool(value.ndim) and not differentiable(value)))
+    def _note(self, stage: int, sent: Mapping[Key, Tensor], received: Mapping[Key, Tensor]) -> None:
+        bases = {id(internals.base(view)) for view in sent.values()}
+        self.bases |= {key for key, value in sent.items() if id(value) in bases}
+        for key, value in received.items():
+            self.flow.births[value] = stage
+            readers = self.flow.reads.setdefault(value, set())
+            self.crossed.append((stage, key, readers, bool(value.ndim) and not differentiable(value)))

@@ -1,5 +1,6 @@
 """From the example's calls and the cuts: the stage of each call, and the leaves of each stage."""
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from torch import nn
 
 from fpipe.errors import Error, nearest
 from fpipe.modules.copies import Blueprint
-from fpipe.modules.survey import LayerCall
+from fpipe.modules.example import LayerCall
 from fpipe.modules.tape import Route
 
 
@@ -41,8 +42,8 @@ class ModuleLayout:
     """
 
     def __init__(self, blueprint: Blueprint, calls: Sequence[LayerCall], reads: Mapping[str, set[int]], cuts: set[str]):
-        self.nodes, self.calls, self.reads = blueprint.nodes, calls, reads
-        self.rank = {name: rank for rank, name in enumerate(self.nodes)}
+        self.submodules, self.calls, self.reads = blueprint.submodules, calls, reads
+        self.rank = {name: rank for rank, name in enumerate(self.submodules)}
         self.spans = self._spans()
         for call in calls:
             if call.name in cuts and call.in_function:
@@ -67,7 +68,7 @@ class ModuleLayout:
                 name = _parent(name)
                 firsts[name] += first
         latest: dict[str, int] = {}
-        for name in self.nodes:
+        for name in self.submodules:
             if not spans[name]:
                 ticks = firsts[name] or [latest.get(_parent(name), 0)]
                 spans[name] = [(min(ticks), max(ticks))]
@@ -78,7 +79,7 @@ class ModuleLayout:
 
     def _stages(self, name: str) -> list[tuple[int, int]]:
         """The stages in which each of a module's calls begins and ends."""
-        rank, last = self.rank[name], max(self.rank[inner] for inner in self.nodes[name].within)
+        rank, last = self.rank[name], max(self.rank[inner] for inner in self.submodules[name].within)
         return [
             (bisect_right(self.bounds, (start, rank)), bisect_right(self.bounds, (end, last if start == end else -1)))
             for start, end in self.spans[name]
@@ -88,16 +89,14 @@ class ModuleLayout:
         """For each stage, the leaves that it read, and those of its modules, which another batch may read."""
         held: list[set[str]] = [set() for _ in self.names]
         called = {call.name for call in self.calls}
-        for name, node in self.nodes.items():
+        for name, node in self.submodules.items():
             for first, last in self._stages(name):
                 if first == last and name in called:
-                    held[first].update(leaf for inner in node.within for leaf in self.nodes[inner].leaves)
+                    held[first] |= node.all_leaves
                 else:  # An uncalled module is held where it would run, so that another loss_fn finds the same layout.
                     held[first].update(leaf for leaf in node.leaves if name not in called or not self.reads[leaf])
-        for leaves in held:
-            leaves -= {
-                leaf for leaf in leaves if leaf in state and self.reads[leaf]
-            }  # state lives only where it is used
+        used_state = {leaf for leaf in state if self.reads[leaf]}  # it lives only where it is read
+        held = [leaves - used_state for leaves in held]
         for leaf, ticks in self.reads.items():
             for tick in ticks:
                 held[self.stage_at(tick)].add(leaf)
@@ -109,9 +108,9 @@ class ModuleLayout:
     def route(self, may_skip: Callable[[str], bool]) -> Route:
         """The route whose units are the largest modules that lie within one stage and that `may_skip` accepts."""
         unfit = {call.name for call in self.calls if not call.skippable}
-        stages = {name: self._stages(name) for name in self.nodes}
-        units = {name for name in self.nodes if all(a == b for a, b in stages[name]) and may_skip(name)} - unfit
-        units -= {name for name in self.nodes if type(self.nodes[name].module).forward is nn.Module.forward}
+        stages = {name: self._stages(name) for name in self.submodules}
+        units = {name for name in self.submodules if all(a == b for a, b in stages[name]) and may_skip(name)} - unfit
+        units -= {name for name in self.submodules if type(self.submodules[name].module).forward is nn.Module.forward}
         seen, hidden_until = defaultdict(list), 0
         for call in self.calls:
             if call.start > hidden_until:
@@ -119,6 +118,7 @@ class ModuleLayout:
                 hidden_until = call.end if call.name in units else hidden_until
         ticks = {tick for tick, _ in self.bounds}
         openers = {name for name in seen if any(start in ticks for start, _ in self.spans[name])}
-        hidden = {inner for name in units for inner in self.nodes[name].within[1:]}
-        others = {name: [first for first, _ in stages[name]] for name in self.nodes if name not in hidden}
-        return Route(len(self.names), {name: tuple(s) for name, s in (others | seen).items()}, openers, units)
+        hidden = {inner for name in units for inner in self.submodules[name].within[1:]}
+        others = {name: [first for first, _ in stages[name]] for name in self.submodules if name not in hidden}
+        patterns = {name: (re.sub(r"\d+", "*", name), self.rank[name]) for name in units}
+        return Route(len(self.names), {name: tuple(s) for name, s in (others | seen).items()}, openers, patterns)

@@ -1,7 +1,7 @@
 """What a parameter has besides its values: a class, attributes and hooks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpipe.core import internals
 from fpipe.core.leaves import address_of
 from fpipe.core.origin import Hook
+from fpipe.core.packets import span
 from fpipe.errors import Error
 from fpipe.modules.values import Absent
 
@@ -21,12 +22,12 @@ class Traits(NamedTuple):
     """The class and attributes of a parameter or buffer, which the tensor that takes its place in a stage gets too."""
 
     cls: type[Tensor]
-    attributes: Mapping[str, Any]
+    attributes: dict[str, Any]
 
     @staticmethod
     def of(leaf: Tensor) -> "Traits":
         """Attributes that hold a tensor subclass's data are left out: the tree's leaf brings its own."""
-        data = vars(leaf.detach()) if _wraps(type(leaf)) else ()
+        data = vars(leaf.detach()) if wraps(type(leaf)) else ()
         attributes = {key: value for key, value in vars(leaf).items() if key not in data}
         if isinstance(leaf, nn.Parameter):
             attributes["_is_param"] = True  # by which any tensor passes isinstance(..., nn.Parameter)
@@ -36,12 +37,8 @@ class Traits(NamedTuple):
         """With `nn.Parameter` as the class itself. Any class but `Tensor` costs a view of the leaf in every call."""
         return self._replace(cls=nn.Parameter) if self.cls is Tensor and "_is_param" in self.attributes else self
 
-    def attributes_of(self, leaf: Tensor) -> Mapping[str, Any]:
-        """Those that a stage's tensor has now, without any that its class or a tracer keeps there."""
-        return vars(leaf) if not _wraps(type(leaf)) else {key: vars(leaf).get(key) for key in self.attributes}
-
     def absent(self, why: str, like: Tensor, device: torch.device) -> Absent:
-        plain = self.cls in (Tensor, nn.Parameter) or _wraps(self.cls)
+        plain = self.cls in (Tensor, nn.Parameter) or wraps(self.cls)
         return (Absent if plain else _absent_class(self.cls))(why, like.shape, like.dtype, device)
 
     def with_class(self, name: str, leaf: Tensor) -> Tensor:
@@ -49,7 +46,7 @@ class Traits(NamedTuple):
         leaf = leaf if leaf.requires_grad else leaf.detach()
         if issubclass(type(leaf), self.cls):
             return leaf
-        if type(leaf) is Tensor and not _wraps(self.cls):
+        if type(leaf) is Tensor and not wraps(self.cls):
             return leaf.as_subclass(self.cls)
         raise Error(
             f"{name!r} is a {self.cls.__name__} in the module, which cannot be made from the {type(leaf).__name__} "
@@ -57,14 +54,14 @@ class Traits(NamedTuple):
         )
 
 
-def _wraps(cls: type[Tensor]) -> bool:
+def wraps(cls: type[Tensor]) -> bool:
     """Whether the class keeps its data in a way of its own."""
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 @cache
 def _absent_class(cls: type[Tensor]) -> Any:
-    return type(cls.__name__, (Absent, cls), {"__torch_function__": torch._C._disabled_torch_function_impl})
+    return type(cls.__name__, (Absent, cls), {"__torch_function__": internals.no_torch_function})
 
 
 def hooks_of(module: nn.Module) -> dict[str, tuple[Hook, ...]]:
@@ -83,29 +80,27 @@ def sharing_memory(module: nn.Module) -> Callable[[Tensor], str | None]:
     params, spans = set(map(id, module.parameters())), defaultdict(list)
     for name, param in module.named_parameters():
         if param.requires_grad and not nn.parameter.is_lazy(param) and address_of(param):
-            spans[param.untyped_storage()].append((*_span(param), name))
+            spans[param.untyped_storage()].append((*span(param), name))
 
     def find(tensor: Tensor) -> str | None:
         if id(tensor) in params or nn.parameter.is_lazy(tensor) or not address_of(tensor):
             return None
-        start, stop = _span(tensor)
+        start, stop = span(tensor)
         return next((name for a, b, name in spans.get(tensor.untyped_storage(), ()) if a < stop and start < b), None)
 
     return find
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-
-def names_of(module: nn.Module) -> Callable[[Tensor], str | None]:
-    """Gives the name of each of the module's parameters, and keeps none of them alive."""
-    return WeakIdKeyDictionary({param: name for name, param in module.named_parameters()}).get
-
-
 def meta_parameters() -> AbstractContextManager[Any]:
-    """Modules built within have their parameters on the meta device, and keep the values of their buffers."""
+    """Modules built within have their parameters on the meta device, and keep the values of their buffers.
+
+    It takes no arguments. Fill the tree of such a module with `pipe.init`.
+
+    >>> with meta_parameters():
+    ...     norm = nn.BatchNorm1d(2)
+    >>> norm.weight.is_meta, norm.running_var
+    (True, tensor([1., 1.]))
+    """
     replaced = WeakIdKeyDictionary()  # so that a parameter which is registered twice stays tied
 
     def to_meta(_module: nn.Module, _name: str, param: nn.Parameter) -> Any:
@@ -118,11 +113,11 @@ def meta_parameters() -> AbstractContextManager[Any]:
 
 def _on_meta(param: nn.Parameter) -> Tensor:
     data = param.detach().to("meta")
-    if _wraps(type(param)):
+    if wraps(type(param)):
         meta: Tensor = nn.Parameter(data, param.requires_grad)
         vars(meta).update(Traits.of(param).attributes)
     else:
-        meta = Tensor._make_subclass(type(param), data, param.requires_grad)
+        meta = data.as_subclass(type(param)).requires_grad_(param.requires_grad)
         meta.__dict__ = vars(param)  # shared, since the constructor may go on to set attributes on the original
     for hook in internals.gradient_hooks(param):
         meta.register_hook(hook)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpipe.core import internals
+from fpipe.core import internals, keys
 from fpipe.core.cutting import unshared
 from fpipe.core.leaves import sample
 from fpipe.core.microbatches import Microbatches
@@ -18,12 +18,13 @@ from fpipe.core.stage import Combine, Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error, nearest
 from fpipe.modules.buffers import combining_rules
-from fpipe.modules.example import Example, Whole, python_seed
+from fpipe.modules.example import Example, Whole
 from fpipe.modules.fitting import fit
+from fpipe.modules.hidden_state import examine
 from fpipe.modules.layout import ModuleLayout, resolve
 from fpipe.modules.parameters import hooks_of, sharing_memory
-from fpipe.modules.parts import LossFn, Model, Part, join
-from fpipe.modules.tape import Route
+from fpipe.modules.parts import Model, Part, join
+from fpipe.modules.tape import LossFn, Route
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,10 +52,18 @@ def from_module(
 ) -> Split:
     """Cut `loss_fn(module, batch)` into stages, one beginning at each call of a submodule that `cuts` names.
 
-    A cut may be a pattern, such as "layers.*"; an `nn.Sequential` is by default cut at each child. `state` names
-    buffers to pass as state although this `loss_fn` leaves them alone, such as BatchNorm's in eval mode.
-    `combine` is as for `Stage`, by the names of buffers or submodules. torch's norm layers have rules already.
-    The example runs at least twice, without a graph, so keep it small. The module may be on the meta device.
+    Args:
+        module: It is copied without its parameters, and never changed. It may be on the meta device.
+        loss_fn: Takes the module and a microbatch, and returns what a last stage returns.
+        example_batch: One microbatch that takes every path. It runs at least twice, without a graph, so keep it small.
+        cuts: Names or patterns, such as "layers.*". An `nn.Sequential` is by default cut at each child.
+        state: Buffers to pass as state although this `loss_fn` leaves them alone, such as BatchNorm's in eval mode.
+        combine: As for `Stage`, by the names of buffers or submodules. torch's norm layers have rules already.
+
+    >>> from fpipe import Sum
+    >>> net = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    >>> from_module(net, lambda net, x: Sum(net(x).sum()), torch.ones(3, 2))
+    <Split into start, 1, 2; 6 leaves, 3 buffers as state>
     """
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
@@ -64,11 +73,14 @@ def from_module(
     for name in state - buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, buffers)}")
     rules, hooks = combining_rules(module, combine), hooks_of(module)
-    whole = example.run(loss_fn)
+    whole = example.run()
     if whole.draws:
-        loss_fn = _with_seeded_python(loss_fn)
-        whole = example.run(loss_fn, cached=whole.observer)
-    whole, leftovers = example.examine(loss_fn, whole)
+        example.loss_fn = _with_seeded_python(loss_fn)
+    if whole.draws or (whole.left and whole.changed):  # this run knows which values follow from the state
+        whole = example.run(cached=whole)
+    whole, allowance = examine(example, whole)
+    if not whole.hooks:
+        example.blueprint.forbid_new_hooks()
     state |= whole.changed
     saved = state | {name for name in example.blueprint.persistent if _is_dense(buffers[name])}
     layout = ModuleLayout(example.blueprint, whole.calls, whole.reads, cuts)
@@ -77,9 +89,7 @@ def from_module(
 
     values = {name: buffer.detach().clone() for name, buffer in buffers.items() if name in saved or not buffer.is_meta}
     constants = {name: value for name, value in values.items() if name not in state}
-    model = Model(example.blueprint, loss_fn, Route(), held, example.trainable, state, constants, leftovers)
-    model = fit(example, model, layout, whole)
-    model = replace(model, watch=example.surroundings.to_watch(model.leftovers.known, model.leftovers.settled))
+    model = fit(example, Model(example.blueprint, example.loss_fn, Route(), held, constants, allowance), layout, whole)
     origin = Origin(
         _aliases(module),
         {name: values[name] for name in saved},
@@ -97,11 +107,11 @@ def from_module(
         names = sorted(held[index], key=order.__getitem__)
         paths = {name: OptionalPath(name) if name in buffers else name for name in names if name in params}
         return Stage(
-            Part(model, range(index, index + 1), layout.names[index]),
+            Part(model, index, layout.names[index]),
             paths,
             state={name: name for name in names if name in state} or None,
             combine={name: rules[name] for name in names if name in state} or None,
-            frozen=tuple(path for name, path in paths.items() if name not in example.trainable),
+            frozen=tuple(path for name, path in paths.items() if name not in example.blueprint.trainable),
             origin=replace(origin, samples=samples),
         )
 
@@ -113,7 +123,8 @@ def _with_seeded_python(loss_fn: LossFn) -> LossFn:
     """Seed `random` and NumPy from torch. The seed goes on the tape, so every stage draws the same numbers."""
 
     def seeded(module: nn.Module, batch: Tree) -> Any:
-        with python_seed(int(torch.randint(2**31, (), device="cpu"))):
+        with keys.python_borrowed():
+            keys.seed_all((), keys.fresh_key())
             return loss_fn(module, batch)
 
     return seeded
@@ -153,8 +164,9 @@ def _samples(
     example: Example, constants: Mapping[str, Tensor], layout: ModuleLayout, whole: Whole
 ) -> list[dict[str, list[Any]]]:
     """For each stage, samples of the constant buffers and the tensor attributes that it reads."""
-    attributes = example.surroundings.tensors()
-    reads = whole.reads | {name: whole.observer.reads.get(tensor, set()) for name, tensor in attributes.items()}
+    own = (namespace for namespace in example.namespaces if id(namespace.target) in example.blueprint.owned)
+    attributes = {namespace.name: namespace.target for namespace in own if isinstance(namespace.target, Tensor)}
+    reads = whole.reads | {name: whole.flow.reads.get(tensor, set()) for name, tensor in attributes.items()}
     found: list[dict[str, list[Any]]] = [{} for _ in layout.names]
     for name, tensor in {**attributes, **constants}.items():
         if reads[name] and type(tensor) is Tensor and _is_dense(tensor) and tensor.numel() and not tensor.is_meta:

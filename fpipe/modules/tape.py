@@ -4,9 +4,11 @@ The tape has an entry for each call of a *unit*, a module that lies within one s
 the code between units calls. A replay computes nothing. It answers each call from the tape, with the real tensor if
 this stage was sent it, and otherwise with one that has only a shape. So Python takes the same path in every stage,
 whatever the shapes, the data and the random numbers.
+
+Equal entries are stored once, so each further layer of a kind adds one character to the tape.
 """
 
-import json
+import marshal
 import weakref
 import zlib
 from collections import Counter
@@ -16,25 +18,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 
-from fpipe.core import jitted
+from fpipe.core import internals, jitted
 from fpipe.core.packets import PLAIN
-from fpipe.core.trees import flatten, tree_map
+from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
-from fpipe.modules.values import Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
+from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
 
+LossFn = Callable[[Any, Any], Any]
+Key = tuple[int, int]  # of a value: the position of the call that returned it, and its index among that call's leaves
 Site = tuple[Any, ...]  # where a value is made, in terms that hold from one batch to the next
-ANOTHER_EXAMPLE = "Give from_module an example batch that takes this path."
 _UNTAPED = {  # a stand-in answers these as well as the tensor would
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.__repr__, Tensor.__format__),
-    torch._C._set_grad_enabled,
+    internals.set_grad_enabled,
     torch.ops.prim.device.default,  # autograd asks a fake tensor for it
 }
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_transform_level = torch._C._functorch.maybe_current_level
 _FREEZERS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
@@ -45,7 +47,7 @@ class Route:
     count: int = 1  # of stages
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a module's first call, second call...
     openers: Container[str] = ()  # modules whose calls begin stages
-    units: Container[str] = ()
+    units: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's name as in "layers.*", and rank
     needed_until: Mapping[Site, int] = field(default_factory=dict)
 
 
@@ -54,48 +56,41 @@ class _Leave(BaseException):
 
 
 class Run(TorchFunctionMode):
-    """One call of the `stages`, which are neighbours. `begin(stage, run)` is called as each but the first begins.
+    """One call of the `stages`, which are neighbours."""
 
-    `trainable` has the ids of the leaves that the user's module trains.
-    """
-
-    copy: Copy
-
-    def __init__(
-        self,
-        route: Route,
-        stages: range,
-        x: Any,
-        device: torch.device,
-        trainable: Container[int],
-        begin: Callable[[int, "Run"], None] = lambda *_: None,
-    ) -> None:
-        self.route, self.device, self.begin = route, device, begin
-        self.trainable = trainable
-        self.flags: dict[int, bool] = {}  # `requires_grad`, where the user's code has set it
-        self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
-        self.stage, self.last, self.recording = stages[0], stages[-1], stages.stop < route.count
-        # `until` has, for each value, the last stage that may need it.
-        tape: Any = json.loads(x["tape"]) if x else ([], [], jitted.under_jit())
-        self.entries, self.until, self.traced = tape
-        self.trees: list[Any] = list(x["trees"]) if x else []
-        self.received: dict[int, Tensor] = x["values"] if x else {}
+    def __init__(self, route: Route, stages: range, x: Tree, device: torch.device) -> None:
+        self.route, self.stages, self.device = route, stages, device
+        self.stage, self.recording = stages[0], stages.stop < route.count
+        # `order` has a character for each call, the number of its entry; `until` the last stage that may need a value.
+        tape: Any = marshal.loads(x["tape"]) if x else ([], "", {}, jitted.under_jit())
+        self.entries, self.order, self.until, self.traced = tape
+        self.trees: list[Tree] = list(x["trees"]) if x else []  # the results that are no lone tensors, without tensors
+        self.received: dict[Key, Tensor] = x["values"] if x else {}
         self.histories = [(value, value.grad_fn) for value in self.received.values()]
         self.blanks: list[tuple[Tensor, Tensor]] = []
-        self.position, self.idle, self.level = 0, False, _transform_level()
+        self.position, self.idle, self.level = 0, False, internals.transform_level()
+        self.rank = 0  # of the latest unit
+        self.numbers = {entry: number for number, entry in enumerate(self.entries)}  # and of this run's trees
+        self.checked: set[int] = set()  # the entries that have been replayed with the right arguments
+        self.values: dict[Key, Callable[[], Tensor | None]] = {}  # weak: only the user's code keeps a value alive
+        self.keys: dict[int, Key] = {}  # by id
         self.pinned: list[Tensor] = []
-        self.values: dict[int, Callable[[], Tensor | None]] = {}  # weak: only the user's code keeps a value alive
-        self.numbers: dict[int, int] = {}
-        self.sites: dict[Site, int] = {}
+        self.sites: dict[Site, Key] = {}
         self.counts: Counter[Any] = Counter()
         self.latest: Site = ()
+        self.flags: dict[int, bool] = {}  # `requires_grad`, where the user's code has set it
+        self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
 
-    def __call__(self, loss_fn: Callable[[Any, Any], Any], copy: Copy, batch: Any) -> Any:
-        """The activation for the next stage, or in the last stage what `loss_fn` returns."""
-        self.copy = copy
+    def __call__(self, loss_fn: LossFn, copy: Copy, batch: Tree, begin: Callable[[int], object]) -> Tree:
+        """The activation for the next stage, or what `loss_fn` returns. `begin(i)` is called as `stages[i]` begins."""
+        self.copy, self.begin = copy, begin
+        if self.route.stages:
+            copy.handler = self.call
+        begin(0)
+        root, batch = copy.of(copy.blueprint.root), fresh(batch)  # every stage replays what loss_fn does to the batch
         try:
             with jitted.marked(self.traced), self:  # every stage takes the first stage's path, jitted or not
-                result = loss_fn(copy.of(copy.blueprint.root), tree_map(lambda leaf: leaf, batch))  # it may pop keys
+                result = loss_fn(root, batch)
             if self._replaying():
                 raise self._diverged("a return")
             return self._activation(flatten(result)[0]) if self.recording else result  # a batch may skip stages
@@ -103,7 +98,7 @@ class Run(TorchFunctionMode):
             return leave.args[0]
         finally:
             self.idle = True  # from here on, only a checkpoint's recomputation calls the copy
-            del self.copy, self.received, self.pinned
+            del self.copy, self.begin, self.received, self.pinned
             while self.toggled:
                 self.toggled.pop().requires_grad_()
 
@@ -111,21 +106,20 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.idle or func in _UNTAPED:
             return func(*args, **kwargs)
-        if args and id(args[0]) in self.trainable and (func == _REQUIRES_GRAD or func in _FREEZERS):
+        if args and id(args[0]) in self.copy.trainable and (func == _REQUIRES_GRAD or func in _FREEZERS):
             return self.flags.get(id(args[0]), True) if func == _REQUIRES_GRAD else self._set_trainable(*args, **kwargs)
-        if _transform_level() != self.level:
+        if internals.transform_level() != self.level:
             self._pin((args, kwargs))
             return func(*args, **kwargs)
         name = func.__name__
         if self._replaying():
-            if name == self.entries[self.position][0] or _has_tensor((args, kwargs)):
-                return self._replay(name, args, kwargs)
+            if name == self._expected() or _has_tensor((args, kwargs)):
+                return self._replay(name, 0, args, kwargs)
             if _has_tensor(result := func(*args, **kwargs)):  # else it is a switch, such as a profiler's
                 raise self._diverged(repr(name))
             return result
         if not self.recording:
             return func(*args, **kwargs)
-        mark = self._mark(args, kwargs)
         try:
             result = func(*args, **kwargs)
         except ReadAhead:
@@ -136,40 +130,61 @@ class Run(TorchFunctionMode):
             frame = users_frame()
             line = self.latest, frame.f_code.co_filename, frame.f_lineno, name
             self.counts[line] += 1
-            self._record(name, (line, self.counts[line]), mark, args, result)
+            self._record(name, 0, (line, self.counts[line]), args, kwargs, result)
         return result
 
     def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Stands in for the forward of each module in the route."""
-        if self.idle or _transform_level() != self.level:
+        if self.idle or internals.transform_level() != self.level:
             return forward(*args, **kwargs)
         self.latest = site = name, self.counts[name]
         self.counts[name] += 1
-        if on_top := _get_current_function_mode() is self:  # the code within a unit runs at full speed
-            self.__exit__(None, None, None)
-        self.idle = True
+        self.idle, left = True, False
         try:
-            replaying = self._replaying()
-            while not replaying and self._belongs_later(*site):
-                if self.stage == self.last:
-                    raise _Leave(self._activation((args, kwargs)))
-                self.stage += 1
-                self.begin(self.stage, self)
+            if not (replaying := self._replaying()):
+                left = internals.leave_function_mode(self)  # the code within a unit runs at full speed
+                self._advance(site, args, kwargs)
             if name in self.route.units:
+                pattern, rank = self.route.units[name]
+                step, self.rank = rank - self.rank, rank
                 if replaying:
-                    return self._replay(name, args, kwargs)
-                return self._run_unit(site, forward, args, kwargs) if self.recording else forward(*args, **kwargs)
+                    return self._replay(pattern, step, args, kwargs)
+                if not self.recording:
+                    return forward(*args, **kwargs)
+                changed = self.copy.watch(name, args, kwargs)
+                result = forward(*args, **kwargs)
+                if changed():
+                    raise Error(
+                        f"{name!r} changed an attribute or an argument, which later stages miss. {ANOTHER_EXAMPLE}"
+                    )
+                self._record(pattern, step, site, args, kwargs, result)
+                return result
         finally:
             self.idle = False
-            if on_top:
+            if left:
                 self.__enter__()  # type: ignore[no-untyped-call]
         return forward(*args, **kwargs)
+
+    def _advance(self, site: Site, args: Any, kwargs: Any) -> None:
+        """Go on to the stage that this call belongs to."""
+        while self._belongs_later(*site):
+            if self.stage == self.stages[-1]:
+                raise _Leave(self._activation((args, kwargs)))
+            self.stage += 1
+            self.begin(self.stage - self.stages[0])
+
+    def _belongs_later(self, name: str, occurrence: int) -> bool:
+        stages = self.route.stages[name]
+        is_later = stages[min(occurrence, len(stages) - 1)] > self.stage
+        if name in self.route.openers or not (is_later or name in self.route.units):
+            return is_later  # no unit is a container that is called in a loop, and spans cuts
+        return stages[-1] > self.stage and self.stage not in stages  # the module that opens its stage was skipped
 
     def _pin(self, arguments: Any) -> None:
         """The results of `vmap` and its kin cannot be taped. Every stage computes them, so their inputs travel."""
         for tensor in map(torch.func.debug_unwrap, tensors_in(arguments)):
-            if (number := self._number(tensor)) is not None:
-                self.until[number] = self.route.count
+            if key := self._key(tensor):
+                self.until[key] = self.route.count
                 self.pinned.append(tensor)
 
     def _set_trainable(self, leaf: Tensor, requires_grad: bool = True) -> Tensor:
@@ -178,83 +193,80 @@ class Run(TorchFunctionMode):
         self.toggled += [leaf] if leaf.requires_grad else []
         return leaf.requires_grad_(requires_grad and any(leaf is other for other in self.toggled))
 
-    def _belongs_later(self, name: str, occurrence: int) -> bool:
-        stages = self.route.stages[name]
-        if name in self.route.openers:
-            return stages[min(occurrence, len(stages) - 1)] > self.stage
-        if name not in self.route.units and stages[min(occurrence, len(stages) - 1)] <= self.stage:
-            return False  # a container that is called in a loop, and spans cuts
-        return stages[-1] > self.stage and self.stage not in stages  # the module that opens its stage was skipped
+    def _key(self, tensor: Tensor) -> Key | None:
+        key = self.keys.get(id(tensor))
+        return key if key in self.values and self.values[key]() is tensor else None
 
-    def _run_unit(self, site: Site, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        name, mark, changed = site[0], self._mark(args, kwargs), self.copy.watch(site[0], args, kwargs)
-        result = forward(*args, **kwargs)
-        if changed():
-            raise Error(f"{name!r} changed an attribute or an argument, which later stages miss. {ANOTHER_EXAMPLE}")
-        self._record(name, site, mark, args, result)
-        return result
+    def _keep(self, key: Key, tensor: Tensor) -> Key:
+        self.values[key], self.keys[id(tensor)] = weakref.ref(tensor), key
+        return key
 
-    def _mark(self, args: Any, kwargs: Any) -> int:
-        return zlib.crc32(repr(describe((*args, *kwargs.values()), self._number)).encode())
-
-    def _number(self, tensor: Tensor) -> int | None:
-        number = self.numbers.get(id(tensor))
-        return number if number in self.values and self.values[number]() is tensor else None
-
-    def _record(self, name: str, site: Site, mark: int, args: Any, result: Any) -> None:
-        """Append `[name, mark, tree, slots]`. A slot describes a leaf of the result that is not plain data."""
+    def _record(self, name: str, step: int, site: Site, args: Any, kwargs: Any, result: Any) -> None:
+        """`step` tells which unit this is, from the one before. `kinds` has the leaves that are not plain data."""
         leaves, structure = ([result], None) if isinstance(result, Tensor) else flatten(result)
-        slots: list[Any] = []
+        arguments = list(map(id, tensors_in((args, kwargs))))
+        kinds: list[Any] = []
         for index, leaf in enumerate(leaves):
+            key = None
             if not isinstance(leaf, Tensor):
-                slots += [] if isinstance(leaf, PLAIN) else [[index, "opaque"]]
-            elif (number := self._number(leaf)) is None and args and leaf is args[0]:
-                slots.append([index, "self"])  # a parameter or a part of the batch, which every stage has by itself
+                kinds += [] if isinstance(leaf, PLAIN) else [(index, None)]
+            elif id(leaf) in arguments:
+                kinds.append((index, arguments.index(id(leaf))))
+                key = self._key(leaf)  # a parameter or a part of the batch has none: every stage has it by itself
             else:
-                if number is None:
-                    number = self.numbers[id(leaf)] = len(self.until)
-                    self.values[number] = weakref.ref(leaf)
-                    self.until.append(0)
-                self.sites[site, index] = number
-                self.until[number] = max(
-                    self.until[number], self.route.needed_until.get((site, index), self.route.count)
-                )
-                slots.append([index, "tensor", number, leaf.shape, str(leaf.dtype).removeprefix("torch."), leaf.is_cpu])
-        self.entries.append([name, mark, len(self.trees) if structure else None, slots])
-        self.position += 1
+                kinds.append((index, (tuple(leaf.shape), str(leaf.dtype).removeprefix("torch."), leaf.is_cpu)))
+                key = self._keep((self.position, index), leaf)
+            if key:
+                self.sites[site, index] = key
+                needed = self.route.needed_until.get((site, index), self.route.count)
+                self.until[key] = max(self.until.get(key, 0), needed)
+        tree = None
         if structure:
-            self.trees.append(structure.unflatten([leaf if isinstance(leaf, PLAIN) else 0 for leaf in leaves]))
-
-    def _replay(self, name: str, args: Any, kwargs: Any) -> Any:
-        recorded, mark, tree, slots = self.entries[self.position]
-        if recorded != name or mark != self._mark(args, kwargs):
-            raise self._diverged(f"{name!r} with other arguments" if recorded == name else repr(name))
+            plain = [leaf if isinstance(leaf, PLAIN) else None for leaf in leaves]
+            is_bare = all(leaf is None for leaf in plain)
+            tree = self._number(self.trees, structure.unflatten(plain), structure if is_bare else object())
+        entry = name, step, _mark(args, kwargs), tree, tuple(kinds)
+        self.order += chr(self._number(self.entries, entry, entry))
         self.position += 1
+
+    def _number(self, table: list[Any], item: Any, identity: Any) -> int:
+        """The place of `item` in `table`, to which it is added if it is new."""
+        if (number := self.numbers.setdefault(identity, len(table))) == len(table):
+            table.append(item)
+        return number
+
+    def _replay(self, name: str, step: int, args: Any, kwargs: Any) -> Any:
+        recorded, recorded_step, mark, tree, kinds = self.entries[number := ord(self.order[self.position])]
+        if recorded != name or recorded_step != step:
+            raise self._diverged(repr(name) if recorded != name else f"another of {name!r}")
+        if number not in self.checked and mark != _mark(args, kwargs):
+            raise self._diverged(f"{name!r} with other arguments")
+        self.checked.add(number)
         leaves, structure = ([None], None) if tree is None else flatten(self.trees[tree])
-        for index, kind, *details in slots:
-            leaves[index] = (
-                self._tensor(name, *details) if kind == "tensor" else args[0] if kind == "self" else Opaque()
-            )
+        for index, kind in kinds:
+            if type(kind) is tuple:
+                leaves[index] = self._tensor((self.position, index), name, *kind)
+            else:
+                leaves[index] = Opaque() if kind is None else list(tensors_in((args, kwargs)))[kind]
+        self.position += 1
         return structure.unflatten(leaves) if structure else leaves[0]
 
-    def _tensor(self, name: str, number: int, shape: list[int], dtype: str, on_cpu: bool) -> Tensor:
-        if number in self.values and (known := self.values[number]()) is not None:
-            return known
-        if (value := self.received.get(number)) is None:
+    def _tensor(self, key: Key, name: str, shape: tuple[int, ...], dtype: str, on_cpu: bool) -> Tensor:
+        if (value := self.received.get(key)) is None:
             why = f"a result of {name!r} from an earlier stage, which the example did not need. {ANOTHER_EXAMPLE}"
-            value = Absent(why, shape, getattr(torch, dtype), "cpu" if on_cpu else self.device)
-        elif on_cpu and not value.is_cpu:
+            return Absent(why, shape, getattr(torch, dtype), "cpu" if on_cpu else self.device)
+        if on_cpu and not value.is_cpu:
             value = value.cpu()
         if value.requires_grad and not torch.is_grad_enabled():
             # This may be the forward of an autograd.Function, which would put its backward on the value a second time.
             self.blanks.append((torch.empty_like(value), value))
             value = self.blanks[-1][0]
-        self.values[number], self.numbers[id(value)] = weakref.ref(value), number
+        self._keep(key, value)
         return value
 
     def _replaying(self) -> bool:
         """Whether the tape has more entries. At its end, the received values are made ready for use."""
-        if self.position < len(self.entries):
+        if self.position < len(self.order):
             return True
         while self.histories:
             value, history = self.histories.pop()
@@ -262,28 +274,38 @@ class Run(TorchFunctionMode):
                 raise Error(f"An autograd.Function works in place before {place()}. Move it into a submodule.")
         while self.blanks:
             blank, value = self.blanks.pop()
-            with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(blank):
+            with torch.enable_grad(), internals.keeping_version(blank):
                 blank.detach_().copy_(value)
         return False
 
-    def held(self) -> dict[int, Tensor]:
+    def held(self) -> dict[Key, Tensor]:
         """The values that the user's code still holds."""
-        alive = {number: value for number, ref in self.values.items() if (value := ref()) is not None}
-        self.values = {number: self.values[number] for number in alive}
-        return {number: value for number, value in alive.items() if not isinstance(value, Absent)}
+        alive = {key: value for key, ref in self.values.items() if (value := ref()) is not None}
+        self.values = {key: self.values[key] for key in alive}
+        return {key: value for key, value in alive.items() if not isinstance(value, Absent)}
 
     def _activation(self, arguments: Any) -> dict[str, Any]:
         """The tape, and each value that the user's code still holds, unless the example did not read it again."""
-        wanted = {self._number(tensor) for tensor in tensors_in(arguments)}
-        values = {n: value for n, value in self.held().items() if n in wanted or self.until[n] > self.last}
-        return {"tape": json.dumps([self.entries, self.until, self.traced]), "trees": self.trees, "values": values}
+        wanted = set(map(id, tensors_in(arguments)))
+        values = {key: x for key, x in self.held().items() if id(x) in wanted or self.until[key] > self.stages[-1]}
+        tape = self.entries, self.order, {key: self.until[key] for key in values}, self.traced
+        # In version 2, equal values give equal bytes, which `jit` compares.
+        return {"tape": marshal.dumps(tape, 2), "trees": self.trees, "values": values}
+
+    def _expected(self) -> str:
+        return str(self.entries[ord(self.order[self.position])][0])
 
     def _diverged(self, found: str) -> Error:
         return Error(
             f"{place()} does not repeat itself: stage {self.stage} met {found} where an earlier stage met "
-            f"{self.entries[self.position][0]!r}. The code between the submodules runs in every stage, so it must not "
+            f"{self._expected()!r}. The code between the submodules runs in every stage, so it must not "
             "depend on a counter, a clock or a random generator of its own. Pass such values in the batch."
         )
+
+
+def _mark(args: Any, kwargs: Any) -> int:
+    """A checksum of the numbers among a call's arguments."""
+    return zlib.crc32(repr(describe((*args, *kwargs.values()), lambda _: None)).encode())
 
 
 def _has_tensor(value: Any) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,9 +16,11 @@ import torch
 from torch import Tensor
 
 from fpipe import errors
+from fpipe.core import internals
 from fpipe.core.trees import flatten
 from fpipe.errors import Error
 
+ANOTHER_EXAMPLE = "Give from_module an example batch that takes this path."
 _LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 
 
@@ -35,17 +38,17 @@ def place() -> str:
     return f"{file}:{line} (`{linecache.getline(file, line).strip()}`)"
 
 
-def items_of(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
-
-
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among a call's arguments."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (tuple, list, dict)):
-        for item in items_of(value):
+        for item in _items_of(value):
             yield from tensors_in(item)
+
+
+def _items_of(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 def describe(values: Iterable[Any], label: Callable[[Tensor], Any]) -> list[Any]:
@@ -57,7 +60,7 @@ def describe(values: Iterable[Any], label: Callable[[Tensor], Any]) -> list[Any]
         elif isinstance(value, (int, float, np.generic)):
             found.append(value)
         elif isinstance(value, (tuple, list, dict)):
-            found.append(describe(items_of(value), label))
+            found.append(describe(_items_of(value), label))
         elif isinstance(value, slice):
             found.append(describe((value.start, value.stop, value.step), label))
         elif isinstance(value, np.ndarray):
@@ -77,7 +80,7 @@ class Absent(Tensor):
 
     @staticmethod
     def __new__(cls, why: str, shape: Any, dtype: torch.dtype, device: torch.device | str) -> "Absent":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
+        self = internals.without_data(cls, shape, dtype, device)
         self.why = why
         return self
 
@@ -90,42 +93,46 @@ class Absent(Tensor):
         raise absent.error(f"{place()} reads {absent.why}")
 
 
-class _Unusable:
-    """Stands for a value that this call does not have. Any use of it raises an error."""
+class Opaque:
+    """Stands for an object that a call returned in an earlier stage, and that cannot travel. Any use of it fails."""
 
-    why: str
-
-    def _refuse(self, *_: Any) -> Any:
-        raise Error(f"{place()} uses {self.why}")
-
-    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __call__ = __getitem__ = __iter__ = __float__ = __index__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
-    __hash__ = object.__hash__
+    def _use(self, method: str, *args: Any) -> Any:
+        raise Error(
+            f"{place()} uses an object from an earlier stage that is not a tensor or plain data. Use it in the "
+            "submodule that made it."
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a library that asks what the object supports
             raise AttributeError(name)
-        return self._refuse()
+        return self._use("__getattribute__", name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = flatten((args, kwargs))[0]
-        return next(leaf for leaf in leaves if isinstance(leaf, _Unusable))._refuse()
+        return next(leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Opaque))._use(func.__name__)
 
 
-class Opaque(_Unusable):
-    """For an object that a call returned in an earlier stage, and that cannot travel."""
+class Unset(Opaque):
+    """For a variable that the example set before it read it. Another thread, such as a monitor, gets its `value`."""
 
-    why = "an object from an earlier stage that is not a tensor or plain data. Use it in the submodule that made it."
+    def __init__(self, name: str, value: Any, thread: int | None = None) -> None:
+        self._name, self._value, self._thread = name, value if thread else None, thread
 
-
-class Unset(_Unusable):
-    """For an attribute that the example set before it read it."""
-
-    def __init__(self, name: str) -> None:
-        self.why = (
-            f"{name!r} before this call has set it, so it would have the value from an earlier call, but a stage is a "
-            "pure function. Set it in every call, or make it a persistent buffer, which becomes state."
+    def _use(self, method: str, *args: Any) -> Any:
+        if self._thread not in (None, threading.get_ident()):
+            return getattr(self._value, method)(*args)
+        raise Error(
+            f"{place()} uses {self._name!r} before this call has set it, so it would have the value from an earlier "
+            "call, but a stage is a pure function. Set it in every call, or make it a persistent buffer, which "
+            "becomes state."
         )
 
-    __bool__ = __hash__ = __len__ = _Unusable._refuse
+
+def _route_to_use(cls: type[Opaque], operators: str) -> None:
+    for name in map("__{}__".format, operators.split()):
+        setattr(cls, name, lambda self, *args, name=name: self._use(name, *args))
+
+
+_route_to_use(Opaque, "eq lt le gt ge call getitem iter float int index neg")
+_route_to_use(Opaque, "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow")
+_route_to_use(Unset, "bool hash len format str round")

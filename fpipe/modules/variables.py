@@ -1,47 +1,37 @@
 """Python variables of every kind, behind one interface: to read them, to see which have changed, and to set them."""
 
-import pickle
-import random
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
-from itertools import count
-from operator import is_, length_hint
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpipe.core import internals
-
 MISSING: Any = object()  # the value of a variable that does not exist
 CONTENTS: Any = object()  # the key of a list's, a set's or an array's only variable
 
 
-class Holder:
-    """An object that holds variables. This base class is for a dict."""
+@dataclass(eq=False)
+class Namespace:
+    """An object that holds variables. This base class is for a dict. `form` makes a name from `name` and a key."""
 
-    def __init__(self, name: str, target: Any, form: str = "{}[{!r}]") -> None:
-        self.name, self.target, self.form = name, target, form
+    name: str
+    target: Any
+    form: str = "{}[{!r}]"
 
     def read(self) -> dict[Any, Any]:
-        return dict(dict.items(self.target))  # past a subclass's own methods, which may do anything
+        # A subclass's own methods may do anything.
+        return self.target.copy() if type(self.target) is dict else dict(dict.items(self.target))
 
     def write(self, key: Any, value: Any) -> None:
         base: Any = OrderedDict if isinstance(self.target, OrderedDict) else dict
-        if value is not MISSING:
-            base.__setitem__(self.target, key, value)
-        elif dict.__contains__(self.target, key):
-            base.__delitem__(self.target, key)
-
-    def size(self) -> int:
-        """The number of items, if it is a container or an array."""
-        return len(self.target) if isinstance(self.target, dict | list | set | deque) else 0
-
-    def name_of(self, key: Any) -> str:
-        return self.name if key is CONTENTS else self.form.format(self.name, key).lstrip(".")
+        base.__delitem__(self.target, key) if value is MISSING else base.__setitem__(self.target, key, value)
 
 
-class Items(Holder):
+class Items(Namespace):
     """A list, a set or a deque."""
 
     def read(self) -> dict[Any, Any]:
@@ -52,113 +42,128 @@ class Items(Holder):
         (self.target.update if isinstance(self.target, set) else self.target.extend)(value)
 
 
-class Class(Holder):
-    def read(self) -> dict[Any, Any]:
-        return vars(self.target).copy()  # type: ignore[no-any-return]
-
-    def write(self, key: Any, value: Any) -> None:
-        if value is not MISSING:
-            setattr(self.target, key, value)
-        elif key in vars(self.target):
-            delattr(self.target, key)
-
-
-class Fields(Holder):
-    """An object without a dict: a closure's cell, or an instance with `__slots__`."""
-
-    def __init__(self, name: str, target: Any, form: str, fields: Mapping[str, Any]) -> None:
-        super().__init__(name, target, form)
-        self.fields = fields  # the descriptor of each
-
-    def read(self) -> dict[Any, Any]:
-        found = {}
-        for key, field in self.fields.items():
-            try:
-                found[key] = field.__get__(self.target)
-            except (AttributeError, ValueError):  # it is not set
-                continue
-        return found
-
-    def write(self, key: Any, value: Any) -> None:
-        if value is not MISSING:
-            self.fields[key].__set__(self.target, value)
-        elif key in self.read():
-            self.fields[key].__delete__(self.target)
-
-
-class Context(Fields):
-    """A `ContextVar`. It cannot be unset, so it goes back to its default, or to None."""
-
-    def read(self) -> dict[Any, Any]:
-        try:
-            return {"value": self.target.get()}
-        except LookupError:
-            return {"value": None}
-
-    def write(self, key: Any, value: Any) -> None:
-        self.target.set(value)
-
-
-class Array(Holder):
-    """A NumPy array, whose only variable has a copy of it."""
-
+class Array(Namespace):
     def read(self) -> dict[Any, Any]:
         return {CONTENTS: self.target.copy()}
 
     def write(self, key: Any, value: Any) -> None:
         self.target[...] = value
 
-    def size(self) -> int:
-        return int(self.target.size)
+
+class ClassVariables(Namespace):
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self.target).copy())
+
+    def write(self, key: Any, value: Any) -> None:
+        delattr(self.target, key) if value is MISSING else setattr(self.target, key, value)
 
 
-class Marked(Holder):
-    """A tensor. Its variable has a mark that every change alters, and cannot be set."""
+@dataclass(eq=False, kw_only=True)
+class Fields(Namespace):
+    """An object without a dict: a closure's cell, or an instance with `__slots__`."""
+
+    descriptors: Mapping[str, Any]
 
     def read(self) -> dict[Any, Any]:
-        return {CONTENTS: internals.version(self.target)}
+        found = {}
+        for key, field in self.descriptors.items():
+            with suppress(AttributeError, ValueError):  # it is not set
+                found[key] = field.__get__(self.target)
+        return found
+
+    def write(self, key: Any, value: Any) -> None:
+        field = self.descriptors[key]
+        field.__delete__(self.target) if value is MISSING else field.__set__(self.target, value)
+
+
+class ContextVariable(Namespace):
+    """It cannot be unset, so it goes back to its default, or to None."""
+
+    def read(self) -> dict[Any, Any]:
+        with suppress(LookupError):
+            return {"value": self.target.get()}
+        return {"value": None}
+
+    def write(self, key: Any, value: Any) -> None:
+        self.target.set(value)
+
+
+@dataclass(eq=False, kw_only=True)
+class Marked(Namespace):
+    """Something that cannot be set back, such as a tensor or an iterator. A change to it alters `mark(target)`."""
+
+    mark: Callable[[Any], int]
+
+    def read(self) -> dict[Any, Any]:
+        return {CONTENTS: self.mark(self.target)}
 
     def write(self, key: Any, value: Any) -> None:
         pass
 
 
-class Position(Marked):
-    """An `itertools.count`, or an iterator over a sequence."""
-
-    def read(self) -> dict[Any, Any]:
-        return {CONTENTS: hash(repr(self.target)) if type(self.target) is count else length_hint(self.target)}
+def container(name: str, target: Any) -> Namespace:
+    return Namespace(name, target) if isinstance(target, dict) else Items(name, target)
 
 
-class Draws(Marked):
-    """A random generator of Python's or NumPy's."""
-
-    def read(self) -> dict[Any, Any]:
-        generator = self.target
-        return {CONTENTS: hash(generator.getstate() if type(generator) is random.Random else pickle.dumps(generator))}
-
-
-def attributes(name: str, target: Any) -> Holder:
-    return Holder(name, vars(target), "{}.{}")
+def attributes(name: str, target: Any) -> Namespace:
+    return Namespace(name, vars(target), "{}.{}")
 
 
 class Variable(NamedTuple):
-    holder: Holder
+    namespace: Namespace
     key: Any
 
     @property
     def name(self) -> str:
-        return self.holder.name_of(self.key)
+        namespace = self.namespace
+        return namespace.name if self.key is CONTENTS else namespace.form.format(namespace.name, self.key).lstrip(".")
 
     @property
-    def is_named(self) -> bool:
-        """Unlike an entry of a table, such as a cache by shape."""
-        return isinstance(self.key, str) and self.key.isidentifier()
+    def place(self) -> tuple[int, Any]:
+        """The entries of a table, such as a cache by shape, count as one place."""
+        return id(self.namespace.target), self.key if isinstance(
+            self.key, str
+        ) and self.key.isidentifier() else CONTENTS
 
     def get(self) -> Any:
-        return self.holder.read().get(self.key, MISSING)
+        return self.namespace.read().get(self.key, MISSING)
 
-    def set(self, value: Any) -> None:
-        self.holder.write(self.key, value)
+
+Values = Mapping[Variable, Any]
+
+
+def assign(values: Values) -> None:
+    for variable, value in values.items():
+        if value is not MISSING or variable.get() is not MISSING:
+            variable.namespace.write(variable.key, value)
+
+
+@contextmanager
+def assigned(values: Values) -> Iterator[None]:
+    earlier = {variable: variable.get() for variable in values}
+    try:
+        assign(values)
+        yield
+    finally:
+        assign(earlier)
+
+
+class Baseline:
+    """The values that some variables have now."""
+
+    def __init__(self, namespaces: Iterable[Namespace]) -> None:
+        self.values = {namespace: namespace.read() for namespace in namespaces}
+
+    def changes(self) -> dict[Variable, Any]:
+        """Each variable that has changed since, with its new value."""
+        return {
+            Variable(namespace, key): value
+            for namespace, before in self.values.items()
+            for key, value in differences(before, namespace.read())
+        }
+
+    def earlier(self, variables: Iterable[Variable]) -> Values:
+        return {variable: self.values[variable.namespace].get(variable.key, MISSING) for variable in variables}
 
 
 def identical(these: Any, those: Any) -> bool:
@@ -166,36 +171,17 @@ def identical(these: Any, those: Any) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
-class Snapshot:
-    """The values that some variables have now."""
-
-    def __init__(self, holders: Iterable[Holder]) -> None:
-        self.values = {holder: holder.read() for holder in holders}
-
-    def variables(self) -> dict[Variable, Any]:
-        return {Variable(holder, key): x for holder, values in self.values.items() for key, x in values.items()}
-
-    def changes(self) -> dict[Variable, Any]:
-        """Each variable that has changed since, with its earlier value."""
-        found = {}
-        for holder, before in self.values.items():
-            now = holder.read()
-            if identical(before.values(), now.values()):
-                continue
-            for key in before | now:
-                if not _same(key, old := before.get(key, MISSING), now.get(key, MISSING)):
-                    found[Variable(holder, key)] = old
-        return found
+def differences(before: dict[Any, Any], now: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """The keys and new values that differ between two results of `Namespace.read`."""
+    if identical(before.values(), now.values()):
+        return []
+    pairs = ((key, before.get(key, MISSING), now.get(key, MISSING)) for key in before | now)
+    return [(key, new) for key, old, new in pairs if old is not new and not _same(key, old, new)]
 
 
 def _same(key: Any, old: Any, new: Any) -> bool:
-    if key is CONTENTS:
-        if isinstance(old, np.ndarray):
-            return bool(old.tobytes() == new.tobytes())
-        return identical(old, new) if isinstance(old, tuple) else bool(old == new)
-    return old is new or _is_bookkeeping(key, old, new)
-
-
-def _is_bookkeeping(key: Any, old: Any, new: Any) -> bool:
-    """Python itself adds such variables, when it warns, imports or copies."""
-    return old is MISSING and (isinstance(new, ModuleType) or (isinstance(key, str) and key.startswith("__")))
+    if key is not CONTENTS:  # Python itself adds such variables, when it warns, imports or copies.
+        return old is MISSING and (isinstance(new, ModuleType) or (isinstance(key, str) and key.startswith("__")))
+    if isinstance(old, np.ndarray):
+        return bool(old.tobytes() == new.tobytes())
+    return identical(old, new) if isinstance(old, tuple) else bool(old == new)

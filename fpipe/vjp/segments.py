@@ -100,7 +100,8 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
 
 def _invoke_joined(fn: Callable[..., Tree], stages: Sequence[Bound], x: Tree, batch: Tree, states: States) -> Tree:
     own = {bound.number: states[bound.number] for bound in stages if bound.stage.state is not None}
-    y, own = _with_state(fn, [bound.params for bound in stages], x, batch, own)
+    arguments = [bound.params for bound in stages], x, batch, own
+    y, own = _with_state(fn, *arguments) if own else fn(*arguments)
     states.update(own)
     return only_loss_differentiable(y) if stages[-1].gives_loss else y
 

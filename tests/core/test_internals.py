@@ -140,3 +140,21 @@ def test_operations_on_lists():
     internals.add_each(totals, [torch.ones(4, dtype=torch.bfloat16)])
     internals.scale_each(totals, 3)
     assert internals.norm_each(totals, torch.float64)[0] == 12
+
+
+def test_what_the_tape_of_a_module_needs():
+    class Listing(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, x = [], randn(2)
+    with Listing() as mode, torch.no_grad():
+        assert not internals.leave_function_mode(Listing()) and internals.leave_function_mode(mode)
+        x.sin()
+        mode.__enter__()
+    assert seen == [internals.set_grad_enabled] * len(seen) != []
+    with internals.keeping_version(x):
+        x.zero_()
+    assert internals.version(x) == 0
+    assert internals.transform_level() is None and torch.vmap(lambda x: x + internals.transform_level())(x)[0] == 1

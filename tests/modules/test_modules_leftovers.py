@@ -1,8 +1,12 @@
 """What a module leaves in attributes, helper objects and globals: the plain module's result, or a refusal."""
 
+import contextlib
+import importlib
 import itertools
+import queue
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -123,6 +127,22 @@ def counts_in_a_table(self, y):
     return y * (1 + (self.helper.seen[7] > 99))
 
 
+def sticks_with(store, key, value):
+    """The example sets a value and reads it. Other batches only read it."""
+
+    def body(self, y):
+        if len(y) == 3:
+            store[key] = value(y)
+        return y * store[key]
+
+    return block(body)
+
+
+def rarely_counts_in_a_table(self, y):
+    self.helper.seen[7] += len(y) == 5
+    return y * (1 + int(self.helper.seen[7]))
+
+
 def with_helper(body, **attributes):
     return lambda: block(body, helper=types.SimpleNamespace(**attributes))
 
@@ -132,6 +152,16 @@ HIDDEN_STATE = {
     "a global flag for the example": (lambda: block(sticks_globally), r"small'\]\" before this call has set"),
     "a long list": (with_helper(counts_in_a_table, seen=[0] * 5000), r"helper\.seen"),
     "a large array": (with_helper(counts_in_a_table, seen=np.zeros(5000)), r"helper\.seen"),
+    "a long list, rarely": (with_helper(rarely_counts_in_a_table, seen=[0] * 5000), r"helper\.seen"),
+    "a long dict, rarely": (with_helper(rarely_counts_in_a_table, seen=dict.fromkeys(range(5000), 0)), r"seen\[7"),
+    "a large array, rarely": (with_helper(rarely_counts_in_a_table, seen=np.zeros(5000)), r"helper\.seen"),
+    "the example's number": (lambda: sticks_with({"scale": 1.0}, "scale", len), "before this call has set"),
+    "the example's number by key": (lambda: sticks_with({"a/b": 1.0}, "a/b", len), "before this call has set"),
+    "the example's number in a list": (lambda: sticks_with([1.0], 0, len), "before this call has set"),
+    "the example's tensor": (
+        lambda: sticks_with({"top": 1.0}, "top", lambda y: y.detach().max()),
+        "before this call has set",
+    ),
     "a list's iterator": (lambda: block(lambda self, y: y * next(self.rates), rates=iter([1] * 99)), "rates"),
     "Python's generator": (lambda: block(lambda _, y: y * (PYTHONS.random() < 0.999)), "draws from 'PYTHONS'"),
     "NumPy's generator": (lambda: block(lambda _, y: y * (NUMPYS.random() < 0.999)), "draws from 'NUMPYS'"),
@@ -232,6 +262,55 @@ def test_a_log_gets_one_entry_for_each_microbatch_and_none_for_the_example():
     assert (log, counts) == ([3, 5, 2, 4], {"calls": 4})
 
 
+def test_another_thread_can_read_a_log_during_a_call():
+    stats, shown = {"rows": 0}, queue.SimpleQueue()
+
+    def logs(_, y):
+        with ThreadPoolExecutor(1) as monitor:
+            monitor.submit(lambda: shown.put(f"{stats['rows']:d}")).result()
+        stats["rows"] = len(y)
+        return y
+
+    piped(fp.from_module(Net(chain, d=Block(logs)), loss_fn, batches()[0], cuts=CUTS), batches())
+    assert [shown.get() for _ in range(shown.qsize())][-3:] == ["3", "5", "2"]
+
+
+def test_a_variable_in_the_file_of_an_installed_model_is_watched(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_layer.py").write_text(
+        "from torch import nn\n"
+        "SEEN = {'long': False}\n"
+        "class Layer(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        SEEN['long'] |= len(x) == 5\n"
+        "        return super().forward(x) * (1 + SEEN['long'])\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    module = Net(chain, b=importlib.import_module("installed_layer").Layer(4, 4))
+    with pytest.raises(fp.Error, match=r"changed \"SEEN\['long'\]"):
+        piped(fp.from_module(module, loss_fn, batches()[0], cuts=CUTS), batches())
+
+
+def test_layers_that_share_a_container_see_each_others_entries():
+    def writes(self, y):
+        self.shared["skip"] = y
+        return y
+
+    shared = {}
+    reads = block(lambda self, y: y + self.shared.get("skip", 0), shared=shared)
+    check(Net(chain, a=block(writes, shared=shared), d=reads), loss_fn, batches(), CUTS)
+
+
+def test_a_hook_that_only_some_batches_register_needs_such_an_example():
+    def body(m, x):
+        with m.b.register_forward_hook(lambda _, args, y: 2 * y) if len(x) == 5 else contextlib.nullcontext():
+            return chain(m, x)
+
+    with pytest.raises(fp.Error, match=r"registers a hook.*takes this path"):
+        piped(fp.from_module(Net(body), loss_fn, batches()[0], cuts=CUTS), batches())
+    check(Net(body), loss_fn, batches([5, 3, 2, 4]), CUTS)
+
+
 def leaves_rows(_, y):
     NOTES["rows"] = len(y)
     return y
@@ -293,6 +372,23 @@ def test_the_replays_of_a_deep_model_grow_linearly(monkeypatch, hooks):
         fp.from_module(module, loss_fn, batches()[0])
         counts.append(len(replays))
     assert counts[1] < 5 * counts[0]
+
+
+def test_the_tape_grows_by_one_byte_for_each_earlier_layer():
+    module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40)))
+    split, x, sizes = fp.from_module(module, loss_fn, batches()[0], cuts=["10", "39"]), None, []
+    for stage in split.stages[:-1]:
+        x = stage.fn({name: split.params[name] for name in stage.params}, x, batches()[1])
+        sizes.append(len(x["tape"]))
+    assert sizes[1] - sizes[0] == 29
+
+
+def test_stateful_stages_of_one_slot_share_one_run_of_the_module():
+    calls, module = [], nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(12)))
+    split = check(module, lambda *args: calls.append(0) or loss_fn(*args), batches(), None, ["1f1b"], ranks=2)
+    calls.clear()
+    piped(split, batches(), ranks=2)
+    assert len(calls) == 2 * len(batches())
 
 
 def test_a_container_may_be_called_in_a_loop():

@@ -1,39 +1,27 @@
-"""Watching the example run: which modules are called, which tensors are read, and what is computed from what."""
+"""Watching the example run: which tensors are read, and what is computed from what."""
 
 import enum
 import inspect
-import random
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fpipe.core.packets import PLAIN
+from fpipe.core import internals
 from fpipe.core.trees import flatten
 from fpipe.errors import Error
-from fpipe.modules.copies import Copy
 from fpipe.modules.values import describe, place, tensors_in
-from fpipe.modules.variables import Holder, Snapshot
 
 _ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
-
-
-def python_generators() -> Any:
-    """The state of `random` and of NumPy's global generator."""
-    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
 def _storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-def _function_inputs() -> list[Any]:
+def function_inputs() -> list[Any]:
     """The arguments of each `autograd.Function` whose forward is running: a `forward` that is not a module's."""
     frame, found = None if torch.is_grad_enabled() else inspect.currentframe(), []
     while frame:
@@ -46,7 +34,7 @@ def _function_inputs() -> list[Any]:
     return found
 
 
-class Source(enum.IntEnum):
+class Provenance(enum.IntEnum):
     """What a tensor's values come from. That of a result is the highest of its inputs'."""
 
     CONSTANTS = enum.auto()
@@ -55,14 +43,12 @@ class Source(enum.IntEnum):
     EARLIER_CALL = enum.auto()
 
 
-class Observer(TorchDispatchMode):
+class DataFlow(internals.DispatchMode):
     """Notes when each tensor is read, and labels it with a hash of the operations that led to it.
 
     Two runs whose results have one label computed the same thing. Unlike a comparison of values, that holds for
     stand-in weights too.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(
         self,
@@ -82,24 +68,23 @@ class Observer(TorchDispatchMode):
         self.sources = WeakIdKeyDictionary()  # by tensor, and by storage for what was written in place
         self.looked_back = False  # whether Python read values from an earlier call
 
-    def paused(self) -> AbstractContextManager[Any]:
-        """For questions about tensors, which no tape may see."""
-        return torch._C.DisableTorchFunction()
-
-    def follow(self, earlier: "Observer") -> None:
+    def follow(self, earlier: "DataFlow") -> None:
         """This run begins with what an earlier one left."""
         self.writes.update(earlier.writes)
         for key, source in list(earlier.sources.items()):
-            self.sources.setdefault(key, Source.EARLIER_CALL if source is Source.THIS_CALL else source)
+            self.sources.setdefault(key, Provenance.EARLIER_CALL if source is Provenance.THIS_CALL else source)
 
-    def source(self, value: Any) -> Source:
+    def source(self, value: Any) -> Provenance:
         found = (self.sources.get(key) for tensor in tensors_in(value) for key in (tensor, _storage(tensor)))
-        return max(filter(None, found), default=Source.CONSTANTS)
+        return max(filter(None, found), default=Provenance.CONSTANTS)
 
     def label(self, tensor: Tensor) -> Any:
         if tensor not in self.labels:  # made outside torch, say from an array
             self.labels[tensor] = hash(repr((tensor.shape, tensor.is_meta or tensor.detach().sum().item())))
         return self.labels[tensor], self.writes.get(_storage(tensor))
+
+    def describe(self, value: Any) -> str:
+        return repr(describe([value], self.label))
 
     def read(self, value: Any) -> None:
         for tensor in tensors_in(value):
@@ -118,17 +103,17 @@ class Observer(TorchDispatchMode):
                 )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self.paused():
+        with internals.without_function_modes():  # no tape may see these questions about tensors
             return self._observe(func, args, kwargs or {})
 
     def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self.read((args, kwargs, _function_inputs()))  # a Function's backward may use what its forward ignores
+        self.read((args, kwargs, function_inputs()))  # a Function's backward may use what its forward ignores
         draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         self.draws += draws
         label = hash(repr((str(func), draws and self.draws, describe((args, kwargs), self.label))))
         if func is not torch.ops.aten.detach.default:  # which a cut adds, and which keeps a tensor's label
             self.places[label] = place()
-        source = Source.THIS_CALL if draws else self._source_of_result(func, args, kwargs)
+        source = Provenance.THIS_CALL if draws else self._source_of_result(func, args, kwargs)
         schema = func._schema.arguments if hasattr(func, "_schema") else []
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         for tensor in tensors_in([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]):
@@ -136,7 +121,7 @@ class Observer(TorchDispatchMode):
                 raise Error(f"{place()} changes {name} in place, which a stage may not do. Change a clone.")
             self.writes[_storage(tensor)], self.sources[_storage(tensor)] = label, source
         result = func(*args, **kwargs)
-        self.looked_back |= source is Source.EARLIER_CALL and isinstance(result, int | float)
+        self.looked_back |= source is Provenance.EARLIER_CALL and isinstance(result, int | float)
         for index, tensor in enumerate(tensors_in(result)):
             if tensor not in self.labels:
                 self.sources[tensor] = source
@@ -147,56 +132,17 @@ class Observer(TorchDispatchMode):
             )
         return result
 
-    def _source_of_result(self, func: Any, args: Any, kwargs: Any) -> Source:
+    def _source_of_result(self, func: Any, args: Any, kwargs: Any) -> Provenance:
         name = getattr(func, "_opname", "")
         if name.startswith("new_") or name.endswith("_like"):  # these read a shape alone
-            return Source.CONSTANTS
+            return Provenance.CONSTANTS
         source = self.source((args, kwargs))
         detaches = self.now and (name == "detach" or not torch.is_grad_enabled())  # at 0, a copy takes its leaves
-        return Source.THIS_CALL if source is Source.WEIGHTS and detaches else source
+        return Provenance.THIS_CALL if source is Provenance.WEIGHTS and detaches else source
 
     def outcome(self, result: Any) -> str:
         """The label of a whole result, which is read by being returned."""
         leaves = flatten(result)[0]
         self.read(leaves)
-        self.looked_back |= self.source(leaves) is Source.EARLIER_CALL
-        return repr(describe(leaves, self.label))
-
-
-@dataclass
-class LayerCall:
-    """One call of a module, from one tick of the observer's clock to another."""
-
-    name: str
-    start: int
-    end: int = 0
-    skippable: bool = False  # its result is all that it leaves behind, and that can travel
-    in_function: bool = False
-
-
-class ModuleSurvey:
-    """Lists the calls that a copy makes, in the order in which they begin.
-
-    A call that changes a variable of `watched` cannot be skipped.
-    """
-
-    def __init__(self, observer: Observer, copy: Copy, watched: Sequence[Holder]) -> None:
-        self.observer, self.copy, self.watched, copy.handler = observer, copy, watched, self.call
-        self.calls: list[LayerCall] = []
-
-    def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.observer.now += 1
-        call = LayerCall(name, self.observer.now, in_function=bool(_function_inputs()))
-        self.calls.append(call)
-        changed, variables, generators = (
-            self.copy.watch(name, args, kwargs),
-            Snapshot(self.watched),
-            python_generators(),
-        )
-        try:
-            result = forward(*args, **kwargs)
-        finally:
-            call.end = self.observer.now = self.observer.now + 1
-        pure = not changed() and not variables.changes() and generators == python_generators()
-        call.skippable = pure and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
-        return result
+        self.looked_back |= self.source(leaves) is Provenance.EARLIER_CALL
+        return self.describe(leaves)

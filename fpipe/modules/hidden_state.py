@@ -1,0 +1,219 @@
+"""What a call of a module leaves behind, and whether later calls depend on it.
+
+A stage is a pure function, so it may leave only what no later call needs: a cache, a log, a value for this call's later
+submodules. The example runs again on what it left, also with those values altered, to tell these from hidden state.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpipe.errors import Error
+from fpipe.modules.example import Example, Whole
+from fpipe.modules.flow import Provenance
+from fpipe.modules.reach import GENERATORS, Reach, is_installed
+from fpipe.modules.values import ANOTHER_EXAMPLE, Unset, tensors_in
+from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign
+
+_WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
+_FAR = 10**6  # calls ahead, for a counter
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the stages may leave behind."""
+
+    known: frozenset[Any] = frozenset()  # the places that the example changed
+    settled: Mapping[Variable, list[str]] = field(default_factory=dict)  # later calls read these, with one value
+    unset: Sequence[Variable] = ()  # the example sets these before it reads them
+    watched: Sequence[Namespace] = ()
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """Around a call. It fails if it reads one of `unset` before it sets it, or changes what it should not."""
+        baseline, earlier = Baseline(self.watched), {variable: variable.get() for variable in self.unset}
+        assign(_unset(earlier, threading.get_ident()))
+        try:
+            yield
+        finally:
+            assign({variable: value for variable, value in earlier.items() if _is_unset(variable.get())})
+        changes = baseline.changes()
+        try:
+            self.check(changes)
+        except Error:
+            assign(baseline.earlier(changes))  # so that other calls do not go on from them
+            raise
+
+    def check(self, left: Values) -> None:
+        for variable, value in left.items():
+            if variable.place not in self.known:
+                raise Error(
+                    f"The forward changed {variable.name!r}, which the example left as it was. Other stages and later "
+                    f"calls would miss that. {ANOTHER_EXAMPLE} If it is a log, return it as a metric."
+                )
+            if variable in self.settled and _numbers(value) != self.settled[variable]:
+                raise Error(f"{variable.name!r} depends on the batch and is read by the next call, {_WAY_OUT}")
+
+    def watching(self, namespaces: Iterable[Namespace], places: Iterable[Any]) -> "Allowance":
+        """With these namespaces checked, and these places allowed too. Known logs are left out: they grow too long."""
+        known = self.known.union(places)
+        watched = [namespace for namespace in namespaces if (id(namespace.target), CONTENTS) not in known]
+        return replace(self, known=known, watched=list(dict.fromkeys(watched + [x.namespace for x in self.settled])))
+
+
+def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
+    """Refuse hidden state. Returns the run to lay the stages out by, and what they may leave."""
+    if not first.left:
+        return first, Allowance()
+    _find_made_from_data(example, first)
+    unstable, is_repeated = _second_call(example, first)
+    stable = [variable for variable in first.left if variable not in unstable]
+
+    def repeats(left: Values) -> bool:
+        """Whether a run that begins with these values computes what the first did."""
+        with suppress(Exception):
+            return example.run(left, first).repeats(first)
+        return False
+
+    def matters(variables: Sequence[Variable]) -> bool:
+        """Whether other values in these variables give another result."""
+        trials = [{x: _altered(first.left[x], change) for x in variables} for change in (_larger, _smaller)]
+        trials.append({x: _altered(first.left[x], lambda number: number + _FAR) for x in variables if x in unstable})
+        return any(not repeats({**first.left, **trial}) for trial in trials if trial)
+
+    def are_replaced(variables: Sequence[Variable]) -> bool:
+        """Whether the example sets these without reading them first."""
+        with suppress(Exception):
+            again = example.run(_unset({variable: first.left[variable] for variable in variables}), first)
+            return again.outcome == first.outcome and not any(map(_is_unset, again.left.values()))
+        return False
+
+    read: list[Variable] = []
+    if is_repeated:
+        for generator in (variable for variable in unstable if type(variable.namespace.target) in GENERATORS):
+            raise Error(
+                f"The forward draws from {generator.name!r}, a generator that outlives the call and that no `key` "
+                "sets. Draw from the default generators of torch, `random` or `np.random`."
+            )
+        plain = [variable for variable, value in first.left.items() if _numbers(value)]
+        read = _chosen(plain, matters) if plain and matters(plain) else []
+        _refuse([variable for variable in read if variable in unstable])
+    elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
+        _refuse(_chosen(first.left, lambda some: not repeats({x: first.left[x] for x in some})) or list(first.left))
+
+    unset = [x for x in stable if example.is_near(x) and _can_be_unset(x)]
+    unset = unset if not unset or are_replaced(unset) else _chosen(unset, are_replaced)
+    assign(_unset({variable: first.left[variable] for variable in unset if example.is_copied(variable)}))
+    allowance = Allowance(
+        frozenset(variable.place for variable in [*first.left, *unstable]),
+        {variable: _numbers(first.left[variable]) for variable in read},
+        [variable for variable in unset if not example.is_copied(variable)],
+    )
+    # A submodule that leaves a Python value outside itself must run in later stages too, so find which ones do.
+    side = {x.namespace for x in stable if not example.is_copied(x) and next(tensors_in(first.left[x]), None) is None}
+    return example.run(cached=first, watched=list(side)) if side else first, allowance
+
+
+def _find_made_from_data(example: Example, first: Whole) -> None:
+    """A tensor that is made from `.item()` or `.tolist()` looks constant, but changes with the data."""
+    flow = first.flow
+    constant = [x for x, value in first.left.items() if Provenance.CONSTANTS in map(flow.source, tensors_in(value))]
+    with suppress(Exception):  # the model may not take other data
+        again = example.with_other_values().run(cached=first) if constant else first
+        for variable in constant:
+            value = first.left[variable]
+            if variable in again.left and again.flow.describe(again.left[variable]) != flow.describe(value):
+                flow.sources.update(dict.fromkeys(tensors_in(value), Provenance.THIS_CALL))
+
+
+def _second_call(example: Example, first: Whole) -> tuple[list[Variable], bool]:
+    """Where a second call leaves something else than the first, and whether it computes the same."""
+    own = [(variable.name, value) for variable, value in first.left.items() if example.owns(variable)]
+    made = Baseline(Reach(own, is_installed).namespaces.values())  # objects that the first call made, and left there
+    inside = {Variable(namespace, key): x for namespace, values in made.values.items() for key, x in values.items()}
+    before = {variable: first.flow.describe(value) for variable, value in {**first.left, **inside}.items()}
+    try:
+        second = example.run(first.left, first)
+    except Exception:
+        return [], False
+    within = made.changes()
+    unstable = [x for x, value in {**second.left, **within}.items() if second.flow.describe(value) != before.get(x)]
+    for variable in (variable for variable in unstable if variable in within or example.owns(variable)):
+        raise Error(f"The attribute {variable.name!r} changes with every call, {_WAY_OUT}")
+    return unstable, second.repeats(first)
+
+
+def _refuse(culprits: Sequence[Variable]) -> None:
+    if culprits:
+        raise Error(
+            f"The result depends on what an earlier call left in {culprits[0].name!r}, {_WAY_OUT} If it is set only "
+            "once, call the module before from_module."
+        )
+
+
+def _chosen(variables: Iterable[Variable], test: Callable[[list[Variable]], bool]) -> list[Variable]:
+    """Those that pass. Those of one name in several layers are tested together, so depth adds no runs."""
+    groups = defaultdict(list)
+    for variable in variables:
+        groups[variable.name.rpartition(".")[2]].append(variable)
+    return [variable for group in groups.values() if test(group) for variable in group]
+
+
+def _can_be_unset(variable: Variable) -> bool:
+    """A new entry of a table cannot, since each batch may make its own. Nor can what torch lists."""
+    if variable.key is CONTENTS:
+        return type(variable.namespace.target) is list
+    is_entry = variable.place[1] is CONTENTS and variable.get() is MISSING
+    return not is_entry and not variable.namespace.name.endswith(("_modules", "_parameters", "_buffers"))
+
+
+def _unset(values: Values, thread: int | None = None) -> Values:
+    """Values that fail when they are used. Each item of a list gets its own."""
+    return {
+        x: tuple(Unset(x.name, item, thread) for item in value) if x.key is CONTENTS else Unset(x.name, value, thread)
+        for x, value in values.items()
+    }
+
+
+def _is_unset(value: Any) -> bool:
+    return type(value) is Unset or (type(value) is tuple and Unset in map(type, value))
+
+
+def _altered(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value`, with each flag flipped, each string extended, and `change` applied to each number."""
+    if isinstance(value, bool | np.bool_):
+        return not value
+    if isinstance(value, int | float | np.integer | np.floating):
+        return change(value)
+    if isinstance(value, np.ndarray) and value.size:
+        return np.array(_altered(value.tolist(), change)).astype(value.dtype)
+    if type(value) in (tuple, list, torch.Size):
+        return type(value)([_altered(item, change) for item in value])
+    if isinstance(value, dict):
+        altered = value.copy()
+        altered.update({key: _altered(item, change) for key, item in value.items()})
+        return altered
+    return f"{value}?" if type(value) is str else value
+
+
+def _numbers(value: Any) -> list[str]:
+    """What `_altered` would change, as text, in which NaN equals itself."""
+    if isinstance(value, np.ndarray):
+        return _numbers(value.tolist())
+    if type(value) in (tuple, list, torch.Size) or isinstance(value, dict):
+        return [number for item in (value.values() if isinstance(value, dict) else value) for number in _numbers(item)]
+    return [repr(value)] if isinstance(value, int | float | str | np.bool_ | np.integer | np.floating) else []
+
+
+def _larger(number: Any) -> Any:
+    return abs(number) * 2 + 1
+
+
+def _smaller(number: Any) -> Any:
+    return -abs(number) - 1 if isinstance(number, float | np.floating) or number < 0 else -1
