@@ -122,7 +122,7 @@ def _with_state(fn: Callable[..., Tree], params: Tree, x: Tree, batch: Tree, sta
 def recorder(stages: Sequence[Bound]) -> Recorder:
     """Runs the stages' Python under autograd."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
-    plain: set[tuple[int, int]] = set()
+    plain: tape.PlainGraphs = {}
     origin = stages[0].stage.origin
     joined = origin.join([bound.stage.fn for bound in stages]) if origin else None
 

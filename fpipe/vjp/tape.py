@@ -20,6 +20,9 @@ from fpipe.vjp.sums import AddsToSum, GradAccumulator, take_back
 Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; None is zero
 WeightPass = Callable[[GradAccumulator], None]
 InputPass = Callable[[Cotangents, GradAccumulator], tuple[Cotangents, WeightPass]]
+# The graphs that B need not walk again, by their sizes and numbers of roots. Each has its leaves' nodes, which autograd
+# would otherwise make anew in every forward.
+PlainGraphs = dict[tuple[int, int], list[Node]]
 
 _LONG_GRAPH = 500  # nodes
 
@@ -49,7 +52,7 @@ class Tape(NamedTuple):
     size: int  # how many nodes the forward made
     hooked: bool
     strict: bool  # whether a captured `nn.Parameter` is a mistake
-    plain: set[tuple[int, int]]  # the size and the number of roots of each graph that B need not walk again
+    plain: PlainGraphs
 
     def survey(self, roots: Sequence[GradientEdge]) -> GraphSurvey:
         found = survey([root.node for root in roots], self.entry, self.leaves)
@@ -117,7 +120,7 @@ class Tape(NamedTuple):
         found = self.survey(roots)
         leaves, jobs = ([], {}) if self.hooked or found.reentrant else divide(found, partial(large_product, found))
         if not self._offer_sums(found, leaves, sums) and not jobs:
-            self.plain.add(key)
+            self.plain[key] = [found.nodes[place] for place in found.leaves]
         targets = self._targets(found, jobs, leaves) if jobs else ()
         with _prehooks(jobs, lambda node, cotangent: jobs.pop(node).gradient(cotangent, sums)):
             self._accumulate(roots, dy, targets, sums, retain)
@@ -158,7 +161,7 @@ def record(
     fn: Callable[[Tree], Tree],
     leaves: Mapping[int, Tensor],
     x: Packet,
-    plain: set[tuple[int, int]] | None = None,
+    plain: PlainGraphs | None = None,
     strict: bool = False,
 ) -> tuple[Packet, Tape]:
     """Run `fn(x)`. `leaves` has, by id, the private leaf tensors that `fn` reads and that get gradients.
@@ -171,12 +174,12 @@ def record(
         entered = _Enter.apply(torch.empty(0, requires_grad=True), [tensors[index] for index in x.wanted])  # type: ignore[no-untyped-call]
         for index, tensor in zip(x.wanted, entered, strict=True):
             tensors[index] = tensor
-        x, entry = Packet(tuple(tensors), x.form, x.wanted, x.aliased), entered[0].grad_fn
+        x, entry = x._replace(tensors=tuple(tensors)), entered[0].grad_fn
     nodes, hooks = internals.nodes_made(), internals.hooks_registered()
     y = call(fn, x)
     size, hooked = internals.nodes_made() - nodes, internals.hooks_registered() != hooks
     roots = tuple([get_gradient_edge(y.tensors[index]) for index in y.wanted])
-    plain = set() if plain is None else plain
+    plain = {} if plain is None else plain
     return y.detached(), Tape([], roots, entry, len(x.wanted), leaves, size, hooked, strict, plain)
 
 

@@ -33,7 +33,7 @@ def test_random_stages_that_share_their_sums_equal_autograd(large, monkeypatch):
     """Many of these graphs have the size of an earlier one, and are not walked."""
     monkeypatch.setattr(products, "_LARGE_ON_CPU", large)
     own, plain = ({k: v.requires_grad_() for k, v in random_stage(0)[1].items()} for _ in range(2))
-    sums, sizes = GradAccumulator(), set()
+    sums, sizes = GradAccumulator(), {}
     for seed in range(400):
         fn, _, x, _ = random_stage(seed)
         entry = pack(x)._replace(wanted=(0,))
