@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +17,10 @@ from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
 
-_PER_STAGE = [field.name for field in fields(Costs) if field.name != "latency"]
+_DEFAULTS = {
+    **dict.fromkeys(["forward", "input_grad", "weight_grad", "held_after_forward", "held_after_input_grad"], 1),
+    "held_before_recompute": 0,
+}
 _EPILOG = f"""SCHEDULE is a CSV file or one of: {", ".join(schedules.BY_NAME)}.
 
 A cost is one number for a rank's even share of the model (1 by default), or a list such as 1,1,1,2.5 for the model's
@@ -36,7 +38,7 @@ _SIZES = [
     click.option("--stages-per-rank", type=_COUNT, help="For the looped and interleaved schedules.  [default: 2]"),
 ]
 _COSTS = [
-    *(click.option(f"--{name.replace('_', '-')}", type=_numbers, metavar="COST") for name in _PER_STAGE),
+    *(click.option(f"--{name.replace('_', '-')}", type=_numbers, metavar="COST") for name in _DEFAULTS),
     click.option("--latency", type=float, help="The time from one rank to another."),
     click.option("--costs", metavar="FILE", help="A JSON object with any of the fields of fpipe.Costs."),
     click.option("-o", "--output", type=click.Path(path_type=Path), help="Write .svg, .json (Perfetto) or .csv."),
@@ -76,7 +78,8 @@ def show(schedule: str, lowered: bool, sharded: bool, **options: Any) -> None:
     program = _load([schedule], options)[schedule]
     costs = _costs(program, options)
     if lowered or sharded:
-        program = Schedule(lower(program, costs=costs, forward_only=program.graph.forward_only, sharded=sharded))
+        rows = lower(program, costs=costs, forward_only=program.graph.forward_only, sharded=sharded)
+        program = Schedule(rows, parents=program.parents)
     timelines = {schedule: simulate(program, costs)}
     _write(options["output"], timelines, program)
     click.echo(pictures.terminal(timelines))
@@ -109,13 +112,24 @@ def compare(names: Sequence[str], **options: Any) -> None:
 @_command(click.argument("schedule"), *_SIZES, *_COSTS)
 @click.option("--memory-limit", type=float, help="For each rank.  [default: the peak of SCHEDULE]")
 @click.option("--measure", type=click.Choice(["makespan", "span"]), default="makespan", show_default=True)
-def search(schedule: str, memory_limit: float | None, measure: Literal["makespan", "span"], **options: Any) -> None:
+@click.option("--recompute", is_flag=True, help="Let the order have R actions.")
+def search(
+    schedule: str, memory_limit: float | None, recompute: bool, measure: Literal["makespan", "span"], **options: Any
+) -> None:
     """Search for the best order of a schedule's stages and microbatches."""
     program = _load([schedule], options)[schedule]
     costs = _costs(program, options)
     before = simulate(program, costs)
     limit = max(before.peak_memory) if memory_limit is None else memory_limit
-    found = schedules.search(costs, program.placement, program.microbatches, limit, measure=measure)
+    found = schedules.search(
+        costs,
+        program.placement,
+        program.microbatches,
+        limit,
+        measure=measure,
+        parents=program.parents,
+        recompute=recompute,
+    )
     timelines = {schedule: before, "searched": simulate(found, costs)}
     _write(options["output"], timelines, found)
     click.echo(pictures.terminal(timelines))
@@ -159,7 +173,7 @@ def _read(name: str) -> str:
 
 
 def _costs(program: Schedule, options: dict[str, Any]) -> Costs:
-    names = [*_PER_STAGE, "latency"]
+    names = [*_DEFAULTS, "latency"]
     try:
         given = dict(json.loads(_read(options["costs"]))) if options["costs"] else {}
     except (ValueError, TypeError) as error:
@@ -167,8 +181,8 @@ def _costs(program: Schedule, options: dict[str, Any]) -> Costs:
     for name in given.keys() - set(names):
         raise Error(f"{options['costs']}: {name!r} is not a field of Costs.{nearest(str(name), names)}")
     given |= {name: options[name] for name in names if options[name] is not None}
-    f, i, w, after_f, after_i = (_spread(name, given.get(name, 1), program) for name in _PER_STAGE)
-    return Costs(f, i, w, after_f, after_i, given.get("latency", 0))
+    columns: dict[str, Any] = {name: _spread(name, given.get(name, cost), program) for name, cost in _DEFAULTS.items()}
+    return Costs(**columns, latency=given.get("latency", 0))
 
 
 def _spread(name: str, cost: Any, program: Schedule) -> list[float]:

@@ -79,7 +79,7 @@ class Engines:
         self._has_run = True
         return drew_unseeded or any(again) or bool(self.leftovers.news)
 
-    def forward_only(self, stages: Sequence[Bound]) -> Segment:
+    def forward_only(self, stages: Sequence[Bound], *, parents: bool) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.
 
         The leaves in `trained` need not require grad yet.
@@ -89,23 +89,27 @@ class Engines:
         bounds = [
             b._replace(params=swapped(b.params), trained=swapped(b.trained), tied=swapped(b.tied)) for b in stages
         ]
-        inner = self.segment(bounds, without_backward=True)
+        inner = self.segment(bounds, without_backward=True, parents=parents)
         return lambda x, context, states: (inner(x, context._replace(backward=Backward.WHOLE), states)[0], None)
 
-    def segment(self, stages: Sequence[Bound], *, without_backward: bool = False, recomputes: bool = False) -> Segment:
-        """One segment for neighbouring stages, for one step. Each with `remat` or a carry stands alone.
+    def segment(
+        self, stages: Sequence[Bound], *, without_backward: bool = False, parents: bool = True, recomputes: bool = False
+    ) -> Segment:
+        """One segment for neighbouring stages, for one step. Each with `remat` or a carry in use stands alone.
 
-        `recomputes` says that some of its microbatches have an R.
+        `parents` and `recomputes` say whether any microbatch has a parent, or an R.
         """
         segments = []
-        for _, run in groupby(stages, lambda b: (b.stage.jit, b.number if b.stage.remat or b.stage.carry else None)):
+        for _, run in groupby(
+            stages, lambda b: (b.stage.jit, b.number if b.stage.remat or (parents and b.stage.carry) else None)
+        ):
             bounds = list(run)
             segment = self._audited(bounds, without_backward)
             if bounds[0].stage.remat or recomputes:
                 stage = bounds[0].number, bounds[0].stage.name
                 self._verdicts.pop(stage, None)  # of a step that failed
                 segment = partial(rematerialised, segment, partial(self._judge, stage), always=bounds[0].stage.remat)
-            segments.append(partial(carrying, segment, bounds[0].number) if bounds[0].stage.carry else segment)
+            segments.append(partial(carrying, segment, bounds[0]) if parents and bounds[0].stage.carry else segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
         self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         return partial(self._forward, stages[0].number, whole)

@@ -14,6 +14,7 @@ from fpipe.core.reducers import MetricAccumulator
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.programs.actions import Action
+from fpipe.programs.forests import has_parents
 from fpipe.programs.kinds import Value
 from fpipe.runtime.engines import Engines
 from fpipe.runtime.grid import Member
@@ -66,9 +67,10 @@ class Step:
             if only_counts
             else partial(context.engines.segment, recomputes=bool(program.recomputed))
         )
+        parents = has_parents(program.parents) or bool(program.inspected)
         bound = partial(bind, assignment.stages, assignment.params, trained=context.trained)
         self.segments = {
-            slot: segment([bound(number, self.weights.leaves[slot]) for number in numbers])
+            slot: segment([bound(number, self.weights.leaves[slot]) for number in numbers], parents=parents)
             for slot, numbers in program.slots.items()
         }
         stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]

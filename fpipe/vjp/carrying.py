@@ -3,30 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fpipe.core import dtensors, strides
 from fpipe.core.carries import NO_PAST, Carry, CotangentSum, WithCarry
 from fpipe.core.packets import Packet, pack
-from fpipe.vjp.segments import MicrobatchContext, Segment, States
+from fpipe.core.trees import flatten
+from fpipe.vjp.segments import Bound, MicrobatchContext, Segment, States
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
 
 
 def carrying(
-    inner: Segment, number: int, x: Packet, context: MicrobatchContext, states: States
+    inner: Segment, bound: Bound, x: Packet, context: MicrobatchContext, states: States
 ) -> tuple[Packet, InputPass | None]:
-    """Run the segment of stage `number`, which has a carry."""
+    """Run the segment of one stage, which has a carry."""
     if context.carries is None:
         return inner(x, context, states)
-    past, kept = context.carries.past.get(number, NO_PAST), context.carries.own
+    past, kept = context.carries.past.get(bound.number, NO_PAST), context.carries.own
     dx, joined, targets = _joined(x, past, has_children=kept is not None)
     both, pull = inner(joined, context._replace(carries=None), states)
     activation, returned, _ = both.tree()
     sums = {id(both.tensors[index]): CotangentSum() for index in both.wanted}
     carry = past.followed_by(returned, sums)
     if kept is not None:
-        kept[number] = carry
+        holds_graph = pull is not None and not bound.stage.remat and context.reruns is None
+        kept[bound.number] = carry = _compact(carry, both.tensors, bound, holds_graph=holds_graph)
     y = _wanting(pack(activation, both), sums)
     outputs, roots = [sums[id(y.tensors[index])] for index in y.wanted], list(sums.values())
 
@@ -53,6 +56,23 @@ def _joined(x: Packet, past: Carry, *, has_children: bool) -> tuple[list[Cotange
 
 def _wanting(packet: Packet, sums: dict[int, CotangentSum]) -> Packet:
     return packet._replace(wanted=tuple([n for n, tensor in enumerate(packet.tensors) if id(tensor) in sums]))
+
+
+def _compact(carry: Carry, made: Sequence[Tensor], bound: Bound, *, holds_graph: bool) -> Carry:
+    """`carry`, with a copy of each tensor just `made` that is on a parameter's memory.
+
+    Without a graph to hold the rest anyway, a part of a larger tensor is copied too, such as the keys of a fused qkv.
+    """
+    params = {
+        _storage(leaf) for leaf in flatten(bound.params)[0] if type(leaf) is Tensor and leaf.layout is torch.strided
+    }
+    copies = {
+        id(tensor)
+        for tensor in made
+        if _storage(tensor) in params
+        or (not holds_graph and dtensors.local(tensor).untyped_storage().nbytes() > tensor.nbytes)
+    }
+    return carry._replace(leaves=[leaf.clone() if id(leaf) in copies else leaf for leaf in carry.leaves])
 
 
 def _apart_from(y: Packet, carried: Sequence[Any]) -> Packet:

@@ -225,3 +225,27 @@ def test_a_plan_is_made_for_the_parents_and_keeps_them(tmp_path):
         least = max(fp.simulate(fp.schedules.reorder(flat.schedule, [None]), flat.costs).peak_memory)
         with pytest.raises(fp.Error, match="No cut fits"):
             fp.plan(stages, params, batch, world, memory_limit=1.5 * least)
+
+
+def test_a_parameter_may_be_the_carry():
+    stage = fp.Stage(
+        lambda w, h, _, past: ((w if h is None else w * h) * (1 if past is None else past), w), "", carry=True
+    )
+    stages, batch = (
+        [stage, stage, fp.Stage(lambda _, h, batch: fp.Sum(h.sum()))],
+        fp.Microbatches([0] * 3, [None, 0, 0]),
+    )
+    with fp.local(1) as world:
+        found = fp.Pipeline(stages, schedule("zb_h1", 1, 4), world).value_and_grad(w := randn(2), batch)
+    close(found, ((w**2 + 2 * w**4).sum(), 2 * w + 8 * w**3))
+
+
+def test_without_a_graph_a_carry_keeps_only_its_own_part_of_a_tensor():
+    def stage(w, _, x, past):
+        assert past is None or past.untyped_storage().nbytes() == past.nbytes
+        return fp.Sum((h := w * x).sum()), h[::4]
+
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([fp.Stage(stage, "", carry=True, remat=True)], schedule("gpipe", 1, 4), world)
+        for call in pipe.value_and_grad, pipe.apply:
+            call(torch.ones(8), fp.Microbatches([torch.ones(8)] * 4, CHAIN))
