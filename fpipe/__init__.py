@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fpipe import hf as hf
     from fpipe import layers as layers
     from fpipe import optim as optim
     from fpipe import schedules as schedules
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "effects": "runtime.effects",
+    "hf": "hf",
     "layers": "layers",
     "optim": "optim",
     "passes": "programs.passes",
@@ -80,11 +82,11 @@ _HOMES = {
     "simulate": "programs.simulate",
     "split_vjp": "vjp.split",
 }
-__all__ = sorted([*_MODULES, *_HOMES])
+__all__ = sorted({*_MODULES, *_HOMES} - {"hf"})  # which needs an extra
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES | _HOMES:
         raise AttributeError(f"module 'fpipe' has no attribute {name!r}")
     module = import_module(f"fpipe.{_MODULES.get(name) or _HOMES[name]}")
     value = globals()[name] = module if name in _MODULES else getattr(module, name)
