@@ -45,6 +45,11 @@ def backward(roots: Sequence[Any], cotangents: Sequence[Tensor], targets: Sequen
     )
 
 
+def assert_later(condition: Tensor, message: str) -> None:
+    """Fail unless a scalar is true, when its device gets there. The host does not wait for that."""
+    torch._assert_async(condition, message)
+
+
 def node_class(name: str) -> Any:
     """The class of the nodes of one of torch's operators, such as "MmBackward0"."""
     return getattr(torch._C._functions, name)

@@ -17,7 +17,7 @@ from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import without_autocast
 
 MODES = (True, "inductor", "cudagraphs")
-_NOT_COMPILED = (generator_states, rewind, aten.mkldnn_rnn_layer.default)
+_NOT_COMPILED = (generator_states, rewind, aten.mkldnn_rnn_layer.default, "total")
 Kernel = Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -26,7 +26,7 @@ def build(mode: bool | str, ops: list[Op], inputs: Sequence[Value], results: Seq
     terms = [op for op in ops if type(op.target) is str]
     body = [op for op in ops if type(op.target) is not str]
     computes = any(value.root is value for op in body for value in op.makes)
-    if mode is True or not computes or any(op.target in _NOT_COMPILED for op in body):
+    if mode is True or not computes or any(op.target in _NOT_COMPILED for op in ops):
         return render(ops, inputs, results, direct=True)
     reads = cuts.prune(body, [value for op in body for value in op.makes])[1]
     made = [

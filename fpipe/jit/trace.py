@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.leaves import wide
 from fpipe.core.offloading import Offloadable
 from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree, tree_map
@@ -47,6 +48,11 @@ class _Noted(GradAccumulator):
     def add(self, leaves: Iterable[Tensor], grads: Iterable[Tensor | None], *, owned: bool = False) -> None:
         if terms := [term for term in zip(leaves, grads, strict=True) if term[1] is not None]:
             self._note("add", *zip(*terms, strict=True))
+
+    def total(self, leaf: Tensor) -> Tensor:
+        total = self.recorder.blank(TensorLayout.of(leaf)._replace(dtype=wide(leaf.dtype)))
+        self.recorder.ops.append(Op("total", self.recorder.values([leaf]), self.recorder.values(total), effect=True))
+        return total
 
     def _note(self, name: str, *args: Any) -> None:
         self.recorder.ops.append(Op(name, self.recorder.values(args), effect=True))

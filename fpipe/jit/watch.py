@@ -161,7 +161,8 @@ class _NotedSums:
             self._operations.transcript.note_call(name, listed)
             self._operations.paused = True
             try:
-                return getattr(self._sums, name)(*listed, **kwargs)
+                self._operations.transcript.introduce([result := getattr(self._sums, name)(*listed, **kwargs)])
+                return result
             finally:
                 self._operations.paused = False
 

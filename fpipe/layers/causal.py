@@ -158,9 +158,7 @@ def _fold(x: Tensor, rows: int) -> Tensor:
 
 def _kernel_operand(x: Tensor) -> Tensor:
     """In the dtype that autocast gives torch's attention, and dense along the width."""
-    device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(device))
+    x = x.to(kernels.autocast_dtype(x))
     return x if x.stride()[-1:] == (1,) else x.contiguous()
 
 

@@ -14,6 +14,13 @@ from fpipe.core import internals
 from fpipe.core.leaves import wide
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `x`."""
+    device = x.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if casts else x.dtype
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """The output and the logsumexp."""
     kernel, k, v = _choose(q, k, v, mask, causal)

@@ -135,6 +135,12 @@ def test_profiling():
     assert not internals.profiling()
 
 
+def test_an_assertion_keeps_its_message():
+    internals.assert_later(torch.tensor(True), "never")
+    with pytest.raises(RuntimeError, match="the reason"):
+        internals.assert_later(torch.tensor(False), "the reason")
+
+
 def test_operations_on_lists():
     totals = [torch.ones(4)]
     internals.add_each(totals, [torch.ones(4, dtype=torch.bfloat16)])
