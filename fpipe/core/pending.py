@@ -19,6 +19,7 @@ _ABOUT_THE_SHAPE = frozenset(
     | {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.is_complex}
 )
 _ABOUT_THE_DEVICE = frozenset(_getters("device", "is_cpu", "is_cuda", "is_meta"))
+_ORIGINAL = "_fpipe_original"  # the attribute with a moved tensor's source, and its version on arrival
 
 
 class Pending(Tensor):
@@ -60,8 +61,22 @@ def arrived(leaf: Any) -> Any:
         with internals.outside_transforms(), torch.inference_mode(False):
             if pins and not host.is_pinned():  # A copy from pageable memory would make the host wait for the device.
                 host = torch.empty_like(host, pin_memory=True).copy_(host)
-            leaf.moved = host.to(leaf.target, non_blocking=pins)
+            leaf.moved = moved = host.to(leaf.target, non_blocking=pins)
+        if host.dtype in (torch.int32, torch.int64) and host.stride() == moved.stride():
+            setattr(moved, _ORIGINAL, (host, internals.version(moved)))
     return leaf.moved
+
+
+def host_copy(x: Tensor) -> Tensor:
+    """The same values on the host, if `x` is a view of integers that have come from there. Otherwise `x`."""
+    if type(x) is Pending:
+        return host_copy(arrived(x))
+    base = x if (found := internals.base(x)) is None else found
+    host, version = getattr(base, _ORIGINAL, (None, None))
+    if host is None or host.dtype != x.dtype or version != internals.version(x):
+        return x
+    view: Tensor = host.as_strided(x.shape, x.stride(), host.storage_offset() + x.storage_offset())
+    return view
 
 
 def may_be_pending(generators: Sized) -> bool:

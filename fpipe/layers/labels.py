@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.core.jitted import under_jit
-from fpipe.core.pending import Pending, arrived, on_demand
+from fpipe.core.pending import arrived, host_copy, on_demand
 from fpipe.errors import Error
 
 IGNORED = -100
@@ -18,12 +18,12 @@ def flat_labels(labels: Tensor, shape: torch.Size) -> Tensor:
         raise Error(
             f"Hidden states of shape {list(shape)} need integer labels of shape {list(shape[:-1])}, not {found}."
         )
-    return host_copy(labels).reshape(-1).long()
+    return nearest_copy(labels).reshape(-1).long()
 
 
-def host_copy(x: Tensor) -> Tensor:
-    """The original of a leaf of the batch that came from the host, and any other tensor as it is."""
-    return x.host if type(x) is Pending and not under_jit() else x
+def nearest_copy(ids: Tensor) -> Tensor:
+    """The ids on the host, if the batch has them there. A trace takes only those on the device."""
+    return ids if under_jit() else host_copy(ids)
 
 
 def check_range(ids: Tensor, words: int, what: str = "label") -> None:

@@ -16,7 +16,7 @@ from fpipe.core.reducers import Mean
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
-from fpipe.layers.labels import IGNORED, check_range, counted, flat_labels, host_copy
+from fpipe.layers.labels import IGNORED, check_range, counted, flat_labels, nearest_copy
 from fpipe.layers.logits import Softmax, find, last_derivative
 from fpipe.layers.losses import check_operands, mean_loss
 
@@ -113,7 +113,7 @@ def embedding_slice(count: int, words: range, key: str | int, table: Tensor, h: 
     _check_slice(table, words)
     tokens = _entry(batch, key, "tokens")
     if not words.start:
-        check_range(host_copy(tokens), count, "token")
+        check_range(nearest_copy(tokens), count, "token")
     nearest, inside = find(tokens - words.start, len(words))
     found = F.embedding(nearest, table)
     return found.where(inside[..., None], h) if words.start and h is not None else found

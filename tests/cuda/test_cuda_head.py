@@ -27,7 +27,7 @@ def test_pipelines(slices, jit):
 def synchronisations(world, slices, microbatches, device):
     stages, params, batch, _ = test_head.model(slices)
     pipe = fp.Pipeline(stages, fp.schedules.zb_h1(2, microbatches), world)
-    params, batch = pipe.shard(params), {name: x.to(device) for name, x in batch.items()}
+    params, batch = pipe.shard(params), {name: x[2:].to(device) for name, x in batch.items()}
     pipe.value_and_grad(params, batch)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -40,17 +40,19 @@ def synchronisations(world, slices, microbatches, device):
 @pytest.mark.parametrize("slices", [False, True])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_no_microbatch_waits_for_the_device(slices, device):
-    assert gpus(2).run(synchronisations, slices, 2, device) == gpus(2).run(synchronisations, slices, 4, device)
+    assert gpus(2).run(synchronisations, slices, 2, device) == gpus(2).run(synchronisations, slices, 6, device)
 
 
 def test_labels_from_the_host_are_read_there(monkeypatch):
     stages, params, batch, _ = test_head.model(False)
+    stages[-1] = fp.Stage(lambda w, h, batch: fp.layers.cross_entropy(h[:, :-1], w, batch["labels"][:, 1:]), "wte")
+    params.pop("bias")
     rows, products = [], test_head.blocks._products
     with fp.local(1, device="cuda") as world:
         pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
         pipe.apply(params := pipe.shard(params), batch)
         monkeypatch.setattr(test_head.blocks, "_products", lambda *args: rows.append(len(args[2])) or products(*args))
         pipe.apply(params, batch)
-        assert sum(rows) == (batch["labels"] != -100).sum()
+        assert sum(rows) == (batch["labels"][:, 1:] != -100).sum()
         with pytest.raises(fp.Error, match="label 99 is outside"):
             pipe.apply(params, batch | {"labels": batch["labels"].clamp(min=99)})

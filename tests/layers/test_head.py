@@ -233,12 +233,12 @@ def test_a_step_skips_ignored_rows_and_makes_one_tensor_of_the_tables_size(sched
     stages, params, batch, _ = model(False)
     stages[0] = fp.Stage(lambda _, __, batch: embed(TABLE, None, batch))
     tables, rows, products = [], [], blocks._products
-    with fp.local(1) as world:
+    with fp.local(1) as world, Tables():
         step = partial(fp.Pipeline(stages, schedule(1, 4), world, jit=jit).value_and_grad, params, batch)
         step(), step()
         monkeypatch.setattr(blocks, "_products", lambda *args: rows.append(len(args[2])) or products(*args))
-        with Tables():
-            step()
+        tables.clear()
+        step()
     assert len({x.data_ptr() for x in tables} - {params["wte"].data_ptr(), TABLE.data_ptr()}) == 1
     assert sum(rows) == 2 * (batch["labels"] != -100).sum()
 
