@@ -1,6 +1,6 @@
 """Has stages watched the first time that they run, when they do something new, and from time to time."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,8 +33,8 @@ class Audit:
     If the cheap checks of the other calls find something new, the step runs again, with each call watched and probed.
     """
 
-    def __init__(self, trained: Mapping[int, Tensor], leftovers: Leftovers) -> None:
-        """`trained` has the pipeline's trained leaves in this process, by address."""
+    def __init__(self, trained: Callable[[], set[int]], leftovers: Leftovers) -> None:
+        """`trained` gives the addresses of the pipeline's trained leaves in this process."""
         self.passed = False
         self.communicates = False
         self.draws_in_python = False  # from `random` or `np.random`
@@ -46,6 +46,8 @@ class Audit:
         self._tripwires = Tripwires()
         self._guards: list[Guard[str]] = []  # of this step
         self._has_arrays = False
+        self._switch_names: set[Hashable] = set()  # those that a probe has met; a log may gain names in every step
+        self._checks_each_call = True
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._budget = _MOST_WATCHED
@@ -71,7 +73,12 @@ class Audit:
     @property
     def is_due(self) -> bool:
         """Whether the next call must be watched."""
-        return self._due or self._watches_all
+        return self._due or self._watches_all or self._leftovers_met != len(self._leftovers.known)
+
+    @property
+    def needs_checking(self) -> bool:
+        """Whether the next call must be made within `checking`."""
+        return self._checks_each_call or self.is_due
 
     def begin(self, *, knows_more: bool) -> None:
         """Begin a step. `knows_more` says that all processes have just learnt of leftovers."""
@@ -79,7 +86,7 @@ class Audit:
         self._again = self._finished = self._unprobed = False
         self._due |= knows_more
         self._may_try_leftovers = knows_more
-        self._tripwires.disarm()
+        self._disarm()
         self._guards.clear()
 
     @contextmanager
@@ -89,14 +96,15 @@ class Audit:
         if is_first:
             self._tripwires.arm(call, _UNVERSIONED)
             self._count_step()
-        self._due |= self._leftovers_met != len(self._leftovers.known)
         guard = None
         if self._due or self._has_arrays or self._names(_UNVERSIONED):
             guard = self._guard(named_parameters(call.bounds), by_norm=True) if is_first else None
             self._guard(named_batch(call.context.batch), by_norm=False)
         if self._is_opaque():
-            self.trail.note_switches(self._switches(call, captured=is_first))
+            switches = self._switches(call, captured=is_first)
+            self.trail.note_switches(switch for switch in switches if switch[0] in self._switch_names)
         yield
+        self._checks_each_call = self._has_arrays or self._names(_UNVERSIONED) or self._is_opaque()
         if guard:
             guard.compare()  # Gathered shards are gone when the step ends.
         if is_first:
@@ -111,7 +119,7 @@ class Audit:
             for name in guard.changed():
                 raise changed_in_place(name)
         self._again |= self._tripwires.tripped()
-        self._tripwires.disarm()
+        self._disarm()
         if self._code and self.trail.news() and self._conduct != UNKNOWN:
             self._again = True
             if self._watches_all or not self._may_run_again():  # No probe can meet it.
@@ -160,7 +168,7 @@ class Audit:
                     left = compare(first, self._observe(spare.copied()))
                 for stage, change in left:
                     self._leftovers.add(stage, change)
-            if first.code and (is_new or self._watches_all or (self._due and self._is_opaque())):
+            if is_new or self._watches_all or (self._due and self._is_opaque()):
                 self._probe(spare, first, is_new=is_new)
         self.passed, self._due, self._may_try_leftovers = True, False, False
         self._leftovers_met = len(self._leftovers.known)
@@ -168,11 +176,18 @@ class Audit:
 
     def _probe(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
         if self._conduct != UNKNOWN and self._may_run_again():
-            self._conduct |= examine_backward(call, first, trail := Trail())
-            trail.note_switches(self._switches(call, captured=True) if self._is_opaque() else ())
+            trail, switches = Trail(), dict(self._switches(call, captured=True) if self._is_opaque() else ())
+            if first.code:
+                self._conduct |= examine_backward(call, first, trail)
+            trail.note_switches(switches.items())
+            self._switch_names |= switches.keys()
             self.trail.known |= trail.news()
         elif is_new:
             self._conduct = UNKNOWN
+
+    def _disarm(self) -> None:
+        self._tripwires.disarm()
+        self._checks_each_call = True
 
     def _guard(self, values: Mapping[str, Any], *, by_norm: bool) -> Guard[str]:
         """Arrays have no version counters, and code that names no way around them cannot fool those of tensors."""
@@ -203,7 +218,7 @@ class Audit:
         return not (self.passed and self.communicates)
 
     def _observe(self, call: StageCall) -> Watched:
-        watched = observe(call, self._trained, self._leftovers)
+        watched = observe(call, self._trained(), self._leftovers)
         self._sizes.add(watched.size)
         self._unwatched.discard(watched.size)
         return watched

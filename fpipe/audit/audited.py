@@ -1,6 +1,6 @@
 """Runs neighbouring stages in the way that their audit has found to be right."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, Tape, WeightPass
 
 _Forward = tuple[Packet, InputPass | None]
+_UNCHECKED = nullcontext()
 
 
 class Audits(NamedTuple):
@@ -30,14 +31,14 @@ class Audited:
     """A segment, for one step, of stages that share a `jit` setting. `traced` is None if that is off."""
 
     def __init__(self, bounds: Sequence[Bound], audits: Audits, traced: Segment | None) -> None:
-        self._bounds, self._audits, self._traced = bounds, audits, traced
+        self.bounds, self._audits, self._traced = bounds, audits, traced
         self._record = recorder(bounds)
         self._is_first_step = not audits.training.passed
 
     def __call__(self, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
         audit = self._audits.evaluation if context.backward is Backward.NONE else self._audits.training
-        call, start = StageCall(self._bounds, self._record, x, context, states), internals.nodes_made()
-        with audit.checking(call):
+        call, start = StageCall(self.bounds, self._record, x, context, states), internals.nodes_made()
+        with audit.checking(call) if audit.needs_checking else _UNCHECKED:
             y, pull = self._forward(audit, call)
         if pull and audit.has_custom_code and internals.nodes_made() != start:  # A trace runs none of that code.
             pull = partial(_trailed, audit, pull)
@@ -54,7 +55,7 @@ class Audited:
         if self._traced and not audit.conduct.overwrites_operands:
             return self._replay(self._traced, audit, call)
         y, tape = audit.run(call)
-        return _with_pull(audit, self._bounds[0].number, context, y, tape)
+        return _with_pull(audit, self.bounds[0].number, context, y, tape)
 
     def _replay(self, traced: Segment, audit: Audit, call: StageCall) -> _Forward:
         """A trace makes no autograd nodes. A new number of them means that the stage's Python has changed."""
@@ -79,7 +80,12 @@ class Audited:
 
     @cached_property
     def _each(self) -> list[tuple[int, Recorder]]:
-        return [(bound.number, recorder([bound])) for bound in self._bounds]
+        return [(bound.number, recorder([bound])) for bound in self.bounds]
+
+
+def trained_addresses(segments: Iterable[Audited]) -> set[int]:
+    leaves = [leaf for segment in segments for bound in segment.bounds for leaf in bound.trained]
+    return {leaf.data_ptr() for leaf in leaves if type(leaf) is torch.Tensor} - {0}  # which freed memory has
 
 
 def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> None:

@@ -1,6 +1,6 @@
 """Watches calls of stages, and refuses what a pure function would not do."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
 from fpipe.core.fingerprints import any_differs, fingerprint, tolerance
 from fpipe.core.packets import Packet
-from fpipe.core.trees import Tree, flatten
+from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.vjp.segments import Bound, MicrobatchContext, Recorder, States
 from fpipe.vjp.tape import Tape
@@ -75,8 +75,8 @@ class Watched(NamedTuple):
         return bool(self.may_draw or self.written or self.replaced or self.left or self.untracked or self.aliases)
 
 
-def observe(call: StageCall, trained: Mapping[int, Tensor], known: Leftovers) -> Watched:
-    """Make the call. `trained` has the pipeline's trained leaves in this process, by address."""
+def observe(call: StageCall, trained: Container[int], known: Leftovers) -> Watched:
+    """Make the call. `trained` has the addresses of the pipeline's trained leaves in this process."""
     captured = call.captures()
     found = known.within(captured)
     in_reach = _own([*captured.generators, *captures.find({0: call.context.batch}).generators], call.context)
@@ -100,7 +100,7 @@ def observe(call: StageCall, trained: Mapping[int, Tensor], known: Leftovers) ->
     states = keys.states_of(generators)
     # A known leftover, such as a log's running total, may change in any way as long as no result depends on it.
     places = {slot(node, leftover.key) for node, leftover in found}
-    news = [(number, change) for number, change in changes if change.slot not in places]
+    assigned = [(n, change) for n, change in changes if change.slot not in places and change.old is not change.new]
     logs = {storage_of(change.old) for _, change in changes if change.slot in places and isinstance(change.old, Tensor)}
     survey = tape and tape.survey(tape.roots)
     code = custom_code(tape, survey) if tape and survey else set()
@@ -112,8 +112,8 @@ def observe(call: StageCall, trained: Mapping[int, Tensor], known: Leftovers) ->
         *(y, tape, size, observer, found, [change for _, change in changes], code, generators, states),
         may_draw=states != before or not _ENTROPY.isdisjoint(captured.names),
         written={storage: memory for storage, memory in observer.written().items() if storage not in logs},
-        replaced=[old for _, (_, _, old, new) in news if old is not new and id(old) in observer.strangers],
-        left=[(number, change) for number, change in news if any(map(observer.has_computed, flatten(change.new)[0]))],
+        replaced=[change.old for _, change in assigned if id(change.old) in observer.strangers],
+        left=[(n, change) for n, change in assigned if any(map(observer.has_computed, change.leaves))],
         untracked={id(leaf): leaf for leaf in foreign},
         aliases={id(tensor): tensor for tensor in constants if tensor.data_ptr() in trained},
     )
@@ -141,7 +141,7 @@ def compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
     if keys.states_of(first.generators) != first.states:
         raise _own_generator()
     again = {change.place[:length] for change in second.changes for length in range(len(change.place) + 1)}
-    left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, flatten(c.new)[0]))]
+    left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, c.leaves))]
     if _differs(first, second.y):
         if left:
             raise leftovers.depends_on(Leftover.of(*each) for each in left)
@@ -173,7 +173,9 @@ def try_leftovers(call: StageCall, first: Watched) -> None:
 
 
 def _differs(first: Watched, y: Packet) -> bool:
-    ours, theirs = ([fingerprint(x) for t in each.tensors for x in (t, t != t)] for each in (first.y, y))
+    """A fingerprint takes NaN for a number like any other, so NaNs are compared too."""
+    outputs = [[*each.tensors, *[t.isnan() for t in each.tensors if t.itemsize > 1]] for each in (first.y, y)]
+    ours, theirs = (list(map(fingerprint, tensors)) for tensors in outputs)
     return any_differs(ours, theirs, 10 * tolerance(first.observer.dtypes))
 
 

@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals, keys
+from fpipe.core.trees import flatten
 
 Path = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
-GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
 _CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"
@@ -30,7 +31,7 @@ _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
 
 
 class Holder(NamedTuple):
-    """Something that a stage can assign to: a dict, a list, a deque, a closure's cell or a class."""
+    """A dict, list, deque, cell or class, to which a stage can assign; or what holds a tensor or a generator."""
 
     node: Any
     path: Path
@@ -70,6 +71,13 @@ class Change(NamedTuple):
         return self.holder.place(self.key)
 
     @property
+    def leaves(self) -> list[Any]:
+        """Those of the new value."""
+        with suppress(RecursionError):
+            return flatten(self.new)[0]
+        return []
+
+    @property
     def slot(self) -> Hashable:
         return slot(self.holder.node, self.key)
 
@@ -107,17 +115,23 @@ def find(roots: Mapping[Any, Any]) -> Captures:
             queue += [entry for name in used - names for entry in unnamed.pop(name, ())]
             names |= used
             holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
-        queue += [((*path, key), child) for key, child in _contents(node).items()]
-        if issubclass(type(node), (dict, list, deque, CellType)):
+        contents = _contents(node)
+        queue += [((*path, key), child) for key, child in contents.items()]
+        if issubclass(type(node), (dict, list, deque, CellType)) or any(map(may_change, contents.values())):
             holders[id(node)] = Holder(node, path)
         if (attributes := _attributes(node)) is not None:
             holders.setdefault(id(attributes), Holder(attributes, (*path, "__dict__"), names))
             for name, value in list(_mapping(attributes).items()):
                 (queue if name in names else unnamed[name]).append(((*path, "__dict__", name), value))
     defaults = keys.python_generators()
-    generators = [node for node in seen.values() if issubclass(type(node), GENERATORS) and node not in defaults]
+    generators = [node for node in seen.values() if issubclass(type(node), _GENERATORS) and node not in defaults]
     system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
     return Captures(holders, generators, names | system | {_package(type(node).__module__) for node in seen.values()})
+
+
+def may_change(value: Any) -> bool:
+    """Whether this is a tensor or a generator."""
+    return issubclass(type(value), (Tensor, *_GENERATORS))
 
 
 def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
@@ -143,7 +157,7 @@ def _stamp(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, Tensor):
         return internals.version(value)
-    return keys.states_of([value]) if issubclass(kind, GENERATORS) else None
+    return keys.states_of([value]) if issubclass(kind, _GENERATORS) else None
 
 
 def _package(module: object) -> str:
@@ -164,10 +178,12 @@ def _contents(node: Any) -> dict[Any, Any]:
     kind = type(node)
     if issubclass(kind, dict):  # A subclass's own methods may do anything, such as import a library.
         return dict(islice(reversed(dict.items(node)), _MOST_ITEMS))
-    for base in list, tuple, deque:
+    if kind is deque:
+        return _contents(list(node))
+    for base in list, tuple:
         if issubclass(kind, base):
-            end = range(max(0, (length := base.__len__(node)) - _MOST_ITEMS), length)
-            return {index: base.__getitem__(node, index) for index in end}
+            start = max(0, base.__len__(node) - _MOST_ITEMS)
+            return dict(enumerate(base.__getitem__(node, slice(start, None)), start))
     if kind is CellType:
         with suppress(ValueError):  # not assigned yet
             return {"cell_contents": node.cell_contents}

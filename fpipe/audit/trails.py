@@ -5,8 +5,8 @@ backward nonlinear in a later step. Each leaves a new mark on the trail then. So
 again within the backward, as that of a reentrant checkpoint does, whose nodes no probe can see.
 """
 
+import inspect
 import math
-import sys
 from collections.abc import Hashable, Iterable
 from types import FrameType
 from typing import Any
@@ -78,7 +78,7 @@ def _only_looks(name: str, values: list[Any], result: Any) -> bool:
 
 def _site() -> Hashable:
     """The place in the user's code that is running, or None if the engine has called none."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and not internals.is_the_engine(frame):
         if frame.f_code.co_name == "__torch_dispatch__":  # an operator that shows only under a dispatch mode
             return None

@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.captures import GENERATORS, Captures, Change, Path, Snapshot
+from fpipe.audit.captures import Captures, Change, Path, Snapshot, may_change
 from fpipe.audit.guards import Guard
-from fpipe.core.trees import flatten
 
 
 class Tripwires:
@@ -18,6 +17,7 @@ class Tripwires:
         self._captured = Captures({}, [], set())
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
         self._excused: set[Path] = set()
+        self._trips_left = 32  # in case a log makes a new place in every step
         self._snapshot: Snapshot | None = None
         self._guard: Guard[Path] | None = None
 
@@ -44,29 +44,29 @@ class Tripwires:
         self._snapshot = self._guard = None
 
     def entries(self) -> Iterator[tuple[Path, Any]]:
-        """What the holders held when the step began, by place, unless the stages change it."""
+        """What the holders held when the step began, by path, unless the stages change it."""
         for holder, entries in self._snapshot.entries if self._snapshot else ():
             for key, value in entries.items():
-                if holder.place(key) not in self._excused:
+                if _general(holder.place(key)) not in self._excused:
                     yield (*holder.path, key), value
 
     def excuse(self, changes: Iterable[Change]) -> None:
         """A watched call has made these changes."""
         for change in changes:
-            self._excused |= {change.place, _kind(change)}
+            self._excused |= {_general(change.place), _kind(change)}
 
     def tripped(self) -> bool:
         """Whether there has been a change in a new place."""
-        if self._snapshot is None:
+        if self._snapshot is None or not self._trips_left:
             return False
-        changes = [change for change in self._snapshot.changes() if _kind(change) not in self._excused]
-        changes = [c for c in changes if any(isinstance(x, (Tensor, *GENERATORS)) for x in flatten(c.new)[0])]
-        self.excuse(changes)
-        written: set[Path] = set()
+        news = [change for change in self._snapshot.changes() if _kind(change) not in self._excused]
+        changes, written = [change for change in news if any(map(may_change, change.leaves))], set[Path]()
         if self._guard:
             self._guard.compare()
-            written = set(self._guard.changed()) - self._excused
-            self._excused |= written
+            written = set(map(_general, self._guard.changed())) - self._excused
+        self.excuse(changes)
+        self._excused |= written
+        self._trips_left -= bool(changes or written)
         return bool(changes or written)
 
 
@@ -76,4 +76,9 @@ def _objects(snapshot: Snapshot) -> set[int]:
 
 def _kind(change: Change) -> Path:
     """All keys that are added to one dict count as one place."""
-    return change.holder.path if change.old is None and change.holder.names is None else change.place
+    return _general(change.holder.path if change.old is None and change.holder.names is None else change.place)
+
+
+def _general(place: Path) -> Path:
+    """A number in a path may be that of a step, as in `history[-1]`."""
+    return tuple(key for key in place if type(key) is not int)

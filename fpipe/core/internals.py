@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial, reduce
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -304,3 +305,52 @@ def leave_function_mode(mode: TorchFunctionMode) -> bool:
 def without_data(cls: type[_Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> _Tensor:
     """A tensor of a class that has its own `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def fake_mode() -> Any:
+    """A mode for tensors that have no data. It refuses to make up addresses, or to run a kernel on zeros."""
+    from torch._functorch import config
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode.cache_enabled = False  # That cache is global, and grows with every new shape.
+    return mode
+
+
+def fake_of(mode: Any, meta: Tensor, device: torch.device) -> Tensor:
+    return torch._subclasses.FakeTensor(mode, meta, device)
+
+
+def fake_mode_of(tensor: Tensor) -> Any:
+    """None for a real tensor."""
+    return tensor.fake_mode if isinstance(tensor, torch._subclasses.FakeTensor) else None
+
+
+def schema_arguments(operation: Any) -> Any:
+    return operation._schema.arguments
+
+
+def unwrapped(operation: Any) -> Any:
+    """What a call of an ATen operation calls."""
+    return operation._op
+
+
+def compile_error() -> type[Exception]:
+    """The base of `torch.compile`'s errors."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+BINDINGS = torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase  # the homes of torch's generated functions
+_UPPER_KEYS = "AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"
+# Within `below_autograd()`, operations go round autograd and autocast.
+below_autograd = partial(
+    torch._C._ExcludeDispatchKeyGuard,
+    reduce(
+        torch._C.DispatchKeySet.add,
+        [getattr(torch._C.DispatchKey, name) for name in _UPPER_KEYS],
+        torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined),
+    ),
+)

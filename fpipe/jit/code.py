@@ -2,34 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fpipe.core import internals
 from fpipe.jit.graph import RESHAPES, Op, Value, aten, each
 from fpipe.vjp.sums import GradAccumulator
 
 # Empties its list of inputs, so that it alone holds them.
 Part = Callable[[list[Any], GradAccumulator | None], list[Any]]
 
-_SKIPPED = ("AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
-# A trace has been through autograd and autocast already. Going round them saves a third of a small operation's time.
-bare = partial(
-    torch._C._ExcludeDispatchKeyGuard,
-    reduce(
-        DispatchKeySet.add, [getattr(DispatchKey, name) for name in _SKIPPED], DispatchKeySet(DispatchKey.Undefined)
-    ),
-)
-
 
 def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value | None], *, direct: bool) -> Part:
     """With `direct`, the code is for running as it is; without, it keeps to `torch.ops`, for a compiler to read."""
     names: dict[Value, str] = {}
-    constants: dict[str, Any] = {"bare": bare}
+    constants: dict[str, Any] = {"bare": internals.below_autograd}
 
     def show(x: Any) -> str:
         if type(x) is Value:
@@ -59,6 +48,7 @@ def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value |
         if dead := [show(x) for x in dict.fromkeys(op.reads + op.makes) if last[x] is op and x not in kept]:
             lines.append(f"del {', '.join(dead)}")
     lines.append(f"return [{', '.join(map(show, results))}]")
+    # A trace has been through autograd and autocast. Going round them saves a third of a small operation's time.
     source = f"def part(inputs, sums):\n {assigned([x if x in names else None for x in inputs])} = inputs\n"
     source += " inputs.clear(); _ = None\n with bare():" if direct else " if True:"
     exec(compile(source + "".join(f"\n  {line}" for line in lines), "<fpipe jit>", "exec"), constants)
@@ -72,14 +62,14 @@ def _direct(op: Op) -> Any:
     if getattr(op.target, "namespace", None) != "aten":
         return op.target
     args, kwargs = each(Value, _stand_in, (op.args, op.kwargs))
-    for home in (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase):
+    for home in internals.BINDINGS:
         if binding := getattr(home, op.target.overloadpacket.__name__, None):
-            with suppress(Exception), bare(), _Probe() as probe:  # type: ignore[no-untyped-call]
+            with suppress(Exception), internals.below_autograd(), _Probe() as probe:  # type: ignore[no-untyped-call]
                 binding(*args, **kwargs)
             # A binding may fill in other defaults than the operation's: `mse_loss` does.
             if probe.reached == _call(op.target, args, kwargs):
                 return binding
-    return op.target._op
+    return internals.unwrapped(op.target)
 
 
 def _stand_in(value: Value) -> Tensor:
@@ -90,7 +80,7 @@ def _call(target: Any, args: Any, kwargs: Any) -> tuple[Any, str]:
     return target, repr(each(Tensor, id, (list(args), sorted(kwargs.items()))))
 
 
-class _Probe(TorchDispatchMode):
+class _Probe(internals.TorchDispatchMode):
     """Finds which operation a call leads to, with which arguments, and stops it there."""
 
     reached: tuple[Any, str] | None = None

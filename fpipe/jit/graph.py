@@ -7,37 +7,20 @@ back to a known value leave no operation behind, and every value knows which oth
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch._functorch.config
 from optree import tree_leaves, tree_map
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fpipe.core import keys
+from fpipe.core import internals, keys
+from fpipe.jit.signatures import TensorLayout
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 # These update their running statistics, and their schemas do not say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
-
-
-class TensorLayout(NamedTuple):
-    """All that a trace may know of a tensor."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    conjugated: bool
-
-    @staticmethod
-    def of(tensor: Tensor) -> "TensorLayout":
-        return TensorLayout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
 
 
 class Value:
@@ -89,7 +72,7 @@ def _view_like(func: Any) -> Any:
 
 
 def _argument_types(func: Any) -> list[str]:
-    return [str(argument.type) for argument in func._schema.arguments]
+    return [str(argument.type) for argument in internals.schema_arguments(func)]
 
 
 def generator_states(device: torch.device) -> list[Tensor]:
@@ -105,23 +88,21 @@ class _Functions(TorchFunctionMode):
     """Sees to the two functions whose operations do not tell enough."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.tolist and not isinstance(args[0], FakeTensor):
+        if func is Tensor.tolist and not internals.fake_mode_of(args[0]):
             raise NotImplementedError("it reads a captured tensor's values in Python")
         if func is torch.nn.functional.embedding:  # sums are dense either way
             kwargs = kwargs | {"sparse": False}
         return func(*args, **(kwargs or {}))
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(internals.TorchDispatchMode):
     """Appends to `ops` while it is `recording`."""
 
     supports_higher_order_operators = True  # in order to refuse them clearly
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self.fakes.cache_enabled = False  # that cache is global, and grows with every new shape
+        self.fakes = internals.fake_mode()
         self.device, self.random = device, False
         self.ops: list[Op] = []
         self.known: dict[Any, Value] = {}  # values by place, and roots by storage
@@ -151,9 +132,9 @@ class Recorder(TorchDispatchMode):
 
     def blank(self, like: TensorLayout, guarded: str | None = None) -> Tensor:
         """A fake input with memory of its own."""
-        with _disable_current_modes():
+        with internals.without_dispatch_modes():
             data = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
-            fake = FakeTensor(self.fakes, data.conj() if like.conjugated else data, like.device)
+            fake = internals.fake_of(self.fakes, data.conj() if like.conjugated else data, like.device)
         self._new(fake).guarded = guarded
         return fake
 
@@ -174,7 +155,7 @@ class Recorder(TorchDispatchMode):
             return result
         args, kwargs = each(Tensor, self._fake, (args, kwargs))
         operands, options = self.values((args, kwargs))
-        schema = func._schema.arguments
+        schema = internals.schema_arguments(func)
         named = dict(zip([argument.name for argument in schema], operands, strict=False)) | options
         result = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:  # the tensor moves to another place, and its memory stays as it is
@@ -205,8 +186,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _fake(self, leaf: Tensor) -> Tensor:
-        if isinstance(leaf, FakeTensor):
-            if leaf.fake_mode is self.fakes:
+        if fakes := internals.fake_mode_of(leaf):
+            if fakes is self.fakes:
                 return leaf
             raise NotImplementedError("it reads a tensor that it stored during an earlier trace")
         if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.layout is not torch.strided:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import TorchDynamoException
 
-from fpipe.core import keys
+from fpipe.core import internals, keys
 from fpipe.errors import Error
 from fpipe.jit import cuts
 from fpipe.jit.code import Part, render
@@ -45,7 +44,7 @@ def build(mode: bool | str, ops: list[Op], inputs: Sequence[Value], results: Seq
         try:
             with without_autocast():
                 values += kernel([values[index] for index in places])
-        except TorchDynamoException as error:
+        except internals.compile_error() as error:
             raise Error(f"torch.compile failed on a stage with jit={mode!r}. Give it jit=True.\n{error}") from error
         return finish(values, sums)
 
@@ -117,4 +116,4 @@ def _fill(targets: list[Tensor], sources: list[Tensor]) -> None:
         into.append(target)
         out_of.append(source)
     for into, out_of in groups.values():
-        torch._foreach_copy_(into, out_of)
+        internals.copy_each(into, out_of)

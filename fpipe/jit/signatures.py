@@ -17,6 +17,20 @@ from fpipe.errors import Error
 WAY_OUT = "Give that stage jit=False, as in fp.Stage(fn, params, jit=False); the others stay traced."
 
 
+class TensorLayout(NamedTuple):
+    """All that a trace may know of a tensor."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "TensorLayout":
+        return TensorLayout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
+
+
 def describe(tree: Tree) -> tuple[Hashable, list[Tensor]]:
     """A tree's signature, and its distinct tensors."""
     found: dict[int, tuple[int, Tensor]] = {}
@@ -24,7 +38,7 @@ def describe(tree: Tree) -> tuple[Hashable, list[Tensor]]:
 
 
 def layout(x: Tensor) -> tuple[Any, ...]:
-    """The fields of a `Layout`."""
+    """The fields of a `TensorLayout`, which is slower to make."""
     if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
         raise Error(f"jit takes plain dense tensors, and a stage was given a {type(x).__name__}. {WAY_OUT}")
     return x.shape, x.stride(), x.dtype, x.device, x.is_conj()

@@ -15,8 +15,8 @@ from fpipe.core.trees import Tree, tree_map
 from fpipe.errors import Error
 from fpipe.jit import cuts, modes
 from fpipe.jit.code import Part
-from fpipe.jit.graph import Op, Recorder, TensorLayout, Value
-from fpipe.jit.signatures import describe
+from fpipe.jit.graph import Op, Recorder, Value
+from fpipe.jit.signatures import TensorLayout, describe
 from fpipe.vjp import tape
 from fpipe.vjp.segments import Bound, invoke
 from fpipe.vjp.sums import GradAccumulator

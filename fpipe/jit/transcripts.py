@@ -1,7 +1,8 @@
 """A list of calls in a form that can be compared with another run's, and that keeps no tensor alive."""
 
+import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.core.packets import PLAIN
-from fpipe.jit.graph import TensorLayout
+from fpipe.jit.signatures import TensorLayout
 
 _EXACT = frozenset({type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
 
@@ -65,10 +66,10 @@ class Transcript:
         """Number the tensors among these."""
         for leaf in leaves:
             if isinstance(leaf, Tensor):
-                self._add(leaf)
+                self.add(leaf)
 
     def note_call(self, what: Any, args: Iterable[Any], kwargs: Any = None) -> None:
-        named = [*kwargs, self._arguments(kwargs.values())] if kwargs else None
+        named = dict(zip(kwargs, self._arguments(kwargs.values()), strict=True)) if kwargs else {}
         self.calls.append((what, self._arguments(args), named))
 
     def note_result(self, result: Any) -> None:
@@ -78,15 +79,15 @@ class Transcript:
     def note_made(self, result: Any) -> None:
         """Only number the new tensors in a result, which is quicker."""
         for value in result if isinstance(result, (list, tuple)) else (result,):
-            if isinstance(value, Tensor) and self._number(value) is None:
-                self.made.append(self._add(value))
+            if isinstance(value, Tensor) and self.number(value) is None:
+                self.made.append(self.add(value))
 
-    def _add(self, tensor: Tensor) -> weakref.ref[Tensor]:
+    def add(self, tensor: Tensor) -> weakref.ref[Tensor]:
         self._numbers[id(tensor)] = len(self.tensors)
         self.tensors.append(reference := weakref.ref(tensor))
         return reference
 
-    def _number(self, value: Any) -> int | None:
+    def number(self, value: Any) -> int | None:
         number = self._numbers.get(id(value))
         return number if number is not None and self.tensors[number]() is value else None
 
@@ -98,10 +99,10 @@ class Transcript:
             self.incomplete |= not plain
             return value if plain else None
         found = self._described(value)
-        if (number := self._number(value)) is not None:
+        if (number := self.number(value)) is not None:
             return Known(number, found)
-        self.made.append(self._add(value))
-        return found and found._replace(base=self._number(internals.base(value)))
+        self.made.append(self.add(value))
+        return found and found._replace(base=self.number(internals.base(value)))
 
     def _described(self, tensor: Tensor) -> Any:
         dense = tensor.layout is torch.strided and not tensor.is_nested
@@ -109,30 +110,51 @@ class Transcript:
         return Made(TensorLayout.of(tensor), tensor.requires_grad) if dense else None
 
     def _arguments(self, values: Iterable[Any]) -> list[Any]:
+        """A tensor is written as its number, and most constants as a function and what it makes them from."""
         written: list[Any] = []
         for value in values:
             kind = type(value)
             if kind in _EXACT:
                 written.append(value)
-            elif kind is int or kind is bool or kind is float:  # 1, 1.0 and True are equal, and NaN is not NaN
-                written.append((repr(value),))
-            elif (number := self._number(value)) is not None:
-                written.append(number)
+            elif kind is int or kind is bool:  # 1, 1.0 and True are equal
+                written.append((kind, value))
+            elif kind is float:  # NaN is not NaN, and 0.0 is -0.0
+                written.append((float, repr(value)))
             else:
-                written.append((kind if kind in (list, tuple) else None, self._compound(value)))
+                written.append(self._compound(value) if (number := self.number(value)) is None else number)
         return written
 
-    def _compound(self, value: Any) -> Any:
+    def _compound(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, list | tuple):
-            return self._arguments(value)
+            return list if isinstance(value, list) else tuple, self._arguments(value)
         if isinstance(value, Tensor):
-            self.captured.append(self._add(value))
-            return "captured", self._described(value)
+            self.captured.append(self.add(value))
+            return _same, [self.number(value)], self._described(value)
         if isinstance(value, slice):
-            return "slice", self._arguments((value.start, value.stop, value.step))
+            return _slice, self._arguments((value.start, value.stop, value.step))
         if isinstance(value, np.ndarray | np.generic):
-            return value.dtype.str, value.shape, value.tobytes()
+            return pickle.loads, pickle.dumps(value)
         if isinstance(value, PLAIN):
-            return repr(value)
+            return _same, (value,), repr(value)
         self.incomplete = True
-        return type(value)
+        return (type(value),)
+
+
+def read(written: Any, tensors: Mapping[Any, Tensor]) -> Any:
+    """The arguments of a call in a complete transcript, with these `tensors` for their numbers."""
+    if type(written) is list:
+        return [read(item, tensors) for item in written]
+    if type(written) is dict:
+        return {name: read(item, tensors) for name, item in written.items()}
+    if type(written) is tuple:
+        make, source = written[:2]
+        return make(read(source, tensors) if type(source) is list else source)
+    return tensors[written] if type(written) is int else written
+
+
+def _same(values: Sequence[Any]) -> Any:
+    return values[0]
+
+
+def _slice(values: Sequence[Any]) -> slice:
+    return slice(*values)

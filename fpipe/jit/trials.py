@@ -67,10 +67,10 @@ def checked_trace(bound: Bound, x: Packet, context: MicrobatchContext, states: S
 def _record(
     bound: Bound, x: Packet, context: MicrobatchContext, states: States, mode: bool | str
 ) -> tuple[Trace, Watch]:
-    watch, training = Watch(bound, context, fake=True), context.backward is not Backward.NONE
+    watch, training = Watch(fake=True), context.backward is not Backward.NONE
     try:
         with torch.inference_mode(False):
-            return Trace(watch.stage(), x, context.batch, states.get(bound.number), training, mode), watch
+            return Trace(watch.stage(bound, context), x, context.batch, states.get(bound.number), training, mode), watch
     except Error as error:  # the eager run had no such fault
         raise Unfaithful(_ANOTHER_PATH) from error
     except Exception as error:
@@ -80,8 +80,8 @@ def _record(
 def _eager_trial(
     bound: Bound, x: Packet, context: MicrobatchContext, states: States
 ) -> tuple[_Results, Watch, Transcript]:
-    watch, backward, states = Watch(bound, context), Transcript(), dict(states)
-    y, input_pass = eager([watch.stage()])(x.copied(), context, states)
+    watch, backward, states = Watch(), Transcript(), dict(states)
+    y, input_pass = eager([watch.stage(bound, context)])(x.copied(), context, states)
     values, gradients = _values(y, states.get(bound.number)), []
     if input_pass is not None:
         dx, backward = watch.backward(input_pass, _cotangents(y), sums := GradAccumulator())

@@ -127,8 +127,8 @@ class Variant:
             with jitted.marked():
                 return eager([bound])(x.copied(), context, states)
         context = context._replace(offloadable=None)  # Its hooks would show in what the call is compared by.
-        watch, before = Watch(bound, context), dict(states)
-        y, input_pass = eager([watch.stage()])(x.copied(), context, states)
+        watch, before = Watch(), dict(states)
+        y, input_pass = eager([watch.stage(bound, context)])(x.copied(), context, states)
         self._judge_forward(watch, bound, x, context, before)
         if input_pass is None or not watch.python_in_backward:
             return y, input_pass

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpipe.core import internals, jitted, keys
 from fpipe.core.functions import LinearFunction
@@ -31,13 +30,14 @@ QUERIES |= {"device.default", "layout.default"}
 
 
 class Watch:
-    """The transcripts of one call of a stage.
+    """The transcripts of one call of a stage. It outlives the step, so it holds none of the call's arguments.
 
     On `fake` tensors no operation is listed. They are followed only to leave out the functions that they call.
     """
 
-    def __init__(self, bound: Bound, context: MicrobatchContext, *, fake: bool = False) -> None:
-        self._bound, self._turn, self.fake = bound, context, fake
+    def __init__(self, *, fake: bool = False) -> None:
+        self.fake = fake
+        self._stream: tuple[int, ...] = ()  # of the stage's random numbers
         self.functions, self.operations = Transcript(), Transcript()
         self.drew = False  # from Python's or NumPy's global generator
         self.python_in_backward = False
@@ -51,18 +51,18 @@ class Watch:
         """Whether two matching watches show that the stage's functions tell all that it does."""
         return not (self.python_in_backward or self.functions.incomplete) and self.functions.matches(earlier.functions)
 
-    def stage(self, dry_run: TorchFunctionMode | None = None) -> Bound:
+    def stage(self, bound: Bound, context: MicrobatchContext, dry_run: TorchFunctionMode | None = None) -> Bound:
         """The stage, under this watch. A `dry_run` notes the functions itself, and has no operations."""
-        bound = self._bound
+        self._stream = *context.stream, bound.number
 
         def fn(*args: Any) -> Any:
             if dry_run:
-                return self._call(args, dry_run)
+                return self._call(bound, args, dry_run)
             torch.clear_autocast_cache()  # or only a leaf's first call would cast it
             entries = _nodes(args)
             self.operations.introduce(flatten(args)[0])
             with _Operations(self, self.operations):
-                result = self._call(args, _Functions(self))
+                result = self._call(bound, args, _Functions(self))
             self.operations.note_call("return", flatten(result)[0])
             self.python_in_backward |= _has_custom_function(_nodes(result), entries)
             return result
@@ -82,12 +82,12 @@ class Watch:
         transcript.note_call("return", dx)
         return dx, transcript
 
-    def _call(self, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
+    def _call(self, bound: Bound, args: Sequence[Any], mode: TorchFunctionMode) -> Any:
         """Call the stage's function under a `mode` that notes its calls. Its arguments and result are noted here."""
         self.functions.introduce(flatten(args)[0])
         hooks = internals.hooks_registered()
         with self._watching(), jitted.marked(), mode:
-            result = self._bound.stage.fn(*args)
+            result = bound.stage.fn(*args)
         hooked = internals.hooks_registered() != hooks
         leaves, structure = flatten(result)
         self.functions.note_call(("return", structure, hooked), leaves)
@@ -97,7 +97,7 @@ class Watch:
     @contextmanager
     def _watching(self, *part: str) -> Iterator[None]:
         """To seed Python's and NumPy's generators twice is several times cheaper than to read their states."""
-        keys.seed_all((), seed := self._turn.seed_of(self._bound.number, *part))
+        keys.seed_all((), seed := keys.derive(*self._stream, *part))
         with torch.compiler.set_stance("force_eager"):  # as when it is traced
             yield
         after = _next_draws()
@@ -125,7 +125,7 @@ class _Functions(TorchFunctionMode):
         return result
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(internals.TorchDispatchMode):
     supports_higher_order_operators = True  # tracing refuses them clearly
 
     def __init__(self, watch: Watch, transcript: Transcript) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.audit.audit import Audit
-from fpipe.audit.audited import Audited, Audits
+from fpipe.audit.audited import Audited, Audits, trained_addresses
 from fpipe.audit.leftovers import Leftovers
 from fpipe.core import keys
 from fpipe.core.fingerprints import any_true
@@ -33,7 +33,7 @@ class Engines:
     def __init__(self, stages: Sequence[Stage] = ()) -> None:
         self.leftovers = Leftovers([stage.fn for stage in stages])
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
-        self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
+        self._segments: weakref.WeakSet[Audited] = weakref.WeakSet()  # of this step
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
         self._started: set[int] = set()  # the first stages of the segments that have run on a device
         # To seed Python's and NumPy's generators takes as long as a small layer. Once a step has shown that no stage
@@ -153,13 +153,15 @@ class Engines:
 
     def _audited(self, bounds: Sequence[Bound], without_backward: bool) -> Segment:
         if (key := (bounds[0].number, bounds[-1].number)) not in self._audits:
-            self._audits[key] = Audits(*[Audit(self._trained, self.leftovers) for _ in Audits._fields])
-        if not self._audits[key].training.passed:
-            self._trained |= {x.data_ptr(): x for bound in bounds for x in bound.trained if type(x) is Tensor}
+            self._audits[key] = Audits(
+                *[Audit(partial(trained_addresses, self._segments), self.leftovers) for _ in Audits._fields]
+            )
         # A trace with custom code is checked in its backward.
         option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
         self._needs_python_seeded |= bool(option)
-        return Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
+        segment = Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
+        self._segments.add(segment)
+        return segment
 
     @cached_property
     def _tracer(self) -> Compiler:

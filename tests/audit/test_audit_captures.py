@@ -26,6 +26,8 @@ def impurities():
     captured, draws = "that it captures from outside", "generator of its own"
     return {
         "a write": (lambda p, h, b: total.add_(1), captured),
+        "a write to a default": (lambda p, h, b, total=total: total.add_(1), captured),
+        "a generator's method": (lambda p, h, b, draw=rng.random: draw(), draws),
         "a write through data": (lambda p, h, b: mean.data.add_(h[0]), captured),
         "statistics": (lambda p, h, b: F.batch_norm(h, mean, mean.exp(), training=True), captured),
         "a module's statistics": (lambda p, h, b: norm(h), captured),
@@ -188,6 +190,32 @@ def test_logs_and_caches_are_no_fault_and_cost_no_runs_once_they_are_known():
     assert job(2).run(harmless) == [2, 2]
     with fp.local(2) as world:
         assert harmless(world) == 4
+
+
+def test_a_log_that_grows_in_every_step_costs_no_runs():
+    history, losses, calls = [], [], []
+
+    def middle(p, h, b):
+        calls.append(len(losses))
+        history[-1]["norm"] = h.detach().norm()
+        return checkpoint(torch.sin, h @ p["w"], use_reentrant=True)
+
+    stages, params, batch = model(middle)
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
+        for _ in range(4):
+            history.append({})
+            losses.append(float(pipe.value_and_grad(params, batch)[0]))
+    assert calls.count(2) == calls.count(3) == 2
+
+
+def test_a_trained_parameter_that_is_captured_later_is_refused():
+    stages, params, batch = model(lambda p, h, b: h @ params["a"] if b["on"] else h)
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 3), world)
+        pipe.value_and_grad(params, batch | {"on": False})
+        with pytest.raises(fp.Error, match="captures a parameter of shape"):
+            pipe.value_and_grad(params, batch | {"on": True})
 
 
 def attached(h, weight):

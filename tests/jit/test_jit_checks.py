@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import enum
+import gc
 import itertools
 import os
 import random
 import sys
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,7 +47,7 @@ def problem(middle, **options):
 def replays(monkeypatch):
     """Has an entry for each run of a trace."""
     runs, call = [], Trace.__call__
-    monkeypatch.setattr(Trace, "__call__", lambda trace, inputs: (runs.append(1), call(trace, inputs))[1])
+    monkeypatch.setattr(Trace, "__call__", lambda *args: (runs.append(1), call(*args))[1])
     return runs
 
 
@@ -228,6 +230,18 @@ def test_a_steady_step_runs_the_python_once_and_computes_nothing_twice(remat):
             counts.append(sum(event.name == "aten::tanh" for event in profiler.events()))
     assert len(calls) == 1
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("middle", [torch.sin, lambda h: Reverse.apply(h, Slots())])
+def test_a_pipeline_keeps_no_parameters_or_batch_of_a_past_step(middle):
+    stages, params, batch = problem(middle)
+    memories = [weakref.ref(tensor.untyped_storage()) for tensor in (params[0], batch)]
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 4), world, jit=True)
+        pipe.value_and_grad(params, batch)
+        del params, batch
+        gc.collect()
+        assert [memory() for memory in memories] == [None, None]
 
 
 def anneal(world):
