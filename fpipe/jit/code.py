@@ -80,7 +80,7 @@ def _call(target: Any, args: Any, kwargs: Any) -> tuple[Any, str]:
     return target, repr(each(Tensor, id, (list(args), sorted(kwargs.items()))))
 
 
-class _Probe(internals.TorchDispatchMode):
+class _Probe(internals.DispatchMode):
     """Finds which operation a call leads to, with which arguments, and stops it there."""
 
     reached: tuple[Any, str] | None = None

@@ -95,10 +95,8 @@ class _Functions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Recorder(internals.TorchDispatchMode):
+class Recorder(internals.DispatchMode):
     """Appends to `ops` while it is `recording`."""
-
-    supports_higher_order_operators = True  # in order to refuse them clearly
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

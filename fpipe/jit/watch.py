@@ -125,9 +125,7 @@ class _Functions(TorchFunctionMode):
         return result
 
 
-class _Operations(internals.TorchDispatchMode):
-    supports_higher_order_operators = True  # tracing refuses them clearly
-
+class _Operations(internals.DispatchMode):
     def __init__(self, watch: Watch, transcript: Transcript) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watch, self.transcript, self.paused = watch, transcript, watch.fake

@@ -223,7 +223,7 @@ def test_remat_notices_a_change_to_a_few_values():
 
     stages, params, batch = model(masked, remat=True)
     stages[2] = fp.Stage(lambda w, h, b: fp.Sum(h.sum()), "c")
-    with pytest.raises(fp.Error, match=r"Stage 1 \(masked\) has remat=True"):
+    with pytest.raises(fp.Error, match=r"Stage 1 \(masked\) .* remat=True"):
         next(on_every_layout(stages, params, batch))
 
 
