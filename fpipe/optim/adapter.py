@@ -1,7 +1,9 @@
 """Takes trees of parameters, gradients and state to an algorithm's batches, and back."""
 
+import math
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,28 +16,35 @@ from torch import Tensor
 from fpipe.core import dtensors, internals
 from fpipe.core.leaves import (
     Elsewhere,
+    Shard,
     address_of,
     blank,
     data_of,
     has_data,
     local_of,
     replacing,
+    shape_of,
     with_local,
 )
 from fpipe.core.origin import is_buffer
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
-from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Algorithm, Batch, Setting, is_array
-from fpipe.optim.plans import Plan, is_spread
+from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Batch, Setting, is_array
+from fpipe.optim.gathering import Sharded, update_whole
+from fpipe.optim.plans import Plan
+from fpipe.optim.rates import Rate, rate_for
+from fpipe.runtime.weights import shard_of
+from fpipe.worlds.world import World
 
 
 @dataclass(frozen=True)
 class Adapter:
-    algorithm: Algorithm
+    lr: Rate
     survey: Callable[[list[Any], list[str]], Plan]
     clip: float | None
     norm: Callable[[Tree], Tensor] | None
     donate: bool
+    world: World | None  # if it has several replicas, each in processes of its own
     latest: list[Any] = field(default_factory=list)  # the last tree's form and plan
 
     def init(self, params: Tree) -> Tree:
@@ -45,20 +54,25 @@ class Adapter:
         unused = [leaf if isinstance(leaf, Elsewhere) else None for leaf in leaves]
         state = _State(list(unused), {name: list(unused) for name in plan.slot_names}, list(unused))
         for position, setting in plan.settings.items():
-            state.counts[position], data = 0, local_of(leaf := leaves[position])
+            state.counts[position], leaf = 0, leaves[position]
             if setting.mastered:
                 state.masters[position] = _blank_master(leaf)
-            for name, example in setting.example.items():
-                if is_array(example):
-                    sizes = dict(enumerate(data.shape, 2))  # the probe's sizes tell its dimensions apart
-                    shape = [sizes.get(size, size) for size in example.shape] if data.ndim else []
-                    state.slots[name][position] = with_local(leaf, blank(shape, example.dtype, data.device))
-                elif name in state.slots:
-                    state.slots[name][position] = 0
-        return state.tree(structure, 0)
+            for name in setting.example.keys() & state.slots.keys():
+                state.slots[name][position] = self._blank_slot(leaf, setting.example[name], setting.gathered)
+        return {"step": 0, "skipped": 0} | state.trees(structure)
+
+    def _blank_slot(self, leaf: Any, example: Any, gathered: bool) -> Any:
+        if not is_array(example):
+            return 0
+        data = local_of(leaf)
+        sizes = dict(enumerate(shape_of(leaf) if gathered else data.shape, 2))  # the probe's sizes are 2, 3, ...
+        zeros = blank([sizes.get(size, size) for size in example.shape] if sizes else [], example.dtype, data.device)
+        if gathered and self.world:
+            return shard_of(zeros, self.world.replica, self.world.replicas)
+        return with_local(leaf, zeros)
 
     @torch.no_grad()
-    def update(self, grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+    def update(self, grads: Tree, state: Tree, params: Tree, *, lr: float | None = None) -> tuple[Tree, Tree]:
         leaves, structure = flatten(params)
         plan = self._plan(leaves, structure)
         if not isinstance(state, dict) or "counts" not in state or state["slots"].keys() != {*plan.slot_names}:
@@ -75,17 +89,23 @@ class Adapter:
                 groups[plan.settings[position], flat.counts[position]].append(position)
             elif self.donate and has_data(leaf):
                 idle.append(address_of(local_of(leaf)))  # A frozen reference may be on a trained leaf's memory.
-        update = _Update(self, plan, leaves, gradients, flat, set(idle) if self.donate else None)
-        work = [update.batch(*key, places) for key, places in groups.items()]  # which checks all before any is updated
-        if self.clip is not None:
-            norm = self.norm(grads) if self.norm else _norm([x for x in gradients if isinstance(x, Tensor)])
-            scale = (self.clip / (torch.as_tensor(norm) + 1e-6)).clamp(max=1)
-            for _, batch in work:
-                internals.multiply_each(batch.grads, scale.to(batch.grads[0].device))
-        for places, (weights, batch) in zip(groups.values(), work, strict=True):
-            self.algorithm.step(batch, state["step"])
-            update.store(places, weights, batch)
-        return structure.unflatten(leaves), flat.tree(structure, state["step"] + 1)
+        counters = {"step": state["step"] + 1, "skipped": state.get("skipped", 0)}
+        if not math.isfinite(norm := self._measure(grads, gradients)):
+            counters["skipped"] += 1
+            warnings.warn(f"The optimizer skips step {state['step']}: the gradients' norm is {norm}.", stacklevel=3)
+            return structure.unflatten(leaves), counters | flat.trees(structure)
+
+        scale = min(self.clip / (norm + 1e-6), 1) if self.clip else 1
+        update = _Update(plan, leaves, gradients, scale, flat, set(idle) if self.donate else None)
+        rates = {setting: rate_for(setting.options["lr"], self.lr, lr, state["step"]) for setting, _ in groups}
+        update.run([update.work(*key, rates[key[0]], places) for key, places in groups.items()], self.world)
+        return structure.unflatten(leaves), counters | flat.trees(structure)
+
+    def _measure(self, grads: Tree, gradients: list[Any]) -> float:
+        """The global norm, if it is wanted. Reading it is an update's only wait for the device."""
+        if self.norm:
+            return float(dtensors.whole(self.norm(grads)))
+        return float(_norm([x for x in gradients if isinstance(x, Tensor)])) if self.clip else 0.0
 
     def _plan(self, leaves: list[Any], structure: Structure) -> Plan:
         forms = [
@@ -93,9 +113,17 @@ class Adapter:
             for leaf, x in zip(leaves, map(data_of, leaves), strict=True)
         ]
         if self.latest[:2] != [structure, forms]:
-            if self.clip and not self.norm and any(is_spread(x) or isinstance(x, Elsewhere) for x in leaves):
+            is_part = any(isinstance(x, Shard | Elsewhere) or dtensors.is_dtensor(x) for x in leaves)
+            if self.clip and not self.norm and is_part:
                 raise Error("This process holds only a part of the model, so `clip` needs `norm=pipe.global_norm`.")
-            self.latest[:] = structure, forms, self.survey(leaves, structure.paths())
+            new = self.survey(leaves, structure.paths())
+            for position, setting in new.settings.items():
+                if setting.gathered and not self.world:
+                    raise Error(
+                        f"{setting.algorithm.label} needs whole leaves, and this process has a shard of "
+                        f"{new.paths[position]!r}. Pass `world=pipe.world`, so that the replicas can gather each."
+                    )
+            self.latest[:] = structure, forms, new
         plan: Plan = self.latest[2]
         return plan
 
@@ -107,35 +135,43 @@ class _State(NamedTuple):
     slots: dict[str, list[Any]]
     masters: list[Any]
 
-    def tree(self, structure: Structure, step: int) -> Tree:
+    def trees(self, structure: Structure) -> dict[str, Tree]:
         counts, masters = structure.unflatten(self.counts), structure.unflatten(self.masters)
         slots = {name: structure.unflatten(values) for name, values in self.slots.items()}
-        return {"step": step, "counts": counts, "slots": slots, "masters": masters}
+        return {"counts": counts, "slots": slots, "masters": masters}
+
+
+class _Work(NamedTuple):
+    """The positions of some leaves, their values, and their batch, whose `params` are those values or their masters."""
+
+    places: list[int]
+    weights: list[Tensor]
+    batch: Batch
 
 
 class _Update(NamedTuple):
     """One call of `update`. Takes batches out of its lists, and puts the results back."""
 
-    adapter: Adapter
     plan: Plan
     leaves: list[Any]
     gradients: list[Any]
+    scale: float  # by which the gradients are clipped
     state: _State
     taken: set[int] | None  # with donation: the addresses that must not be written again
 
-    def batch(self, setting: Setting, updates: int, places: list[int]) -> tuple[list[Tensor], Batch]:
-        """The leaves' values, and the batch that updates them. Its `params` are those values, or their masters."""
+    def work(self, setting: Setting, updates: int, lr: float, places: list[int]) -> _Work:
+        """Check the leaves, so that a mistake in one batch is found before any is updated."""
         if not isinstance(updates, int):
             raise Error(f"The state has nothing for {self.plan.paths[places[0]]!r}. Make it from these parameters.")
         params = weights = self.take(self.leaves, places, "value")
-        shapes, name, example = [x.shape for x in weights], self.adapter.algorithm.name, setting.example
+        shapes, name, example = [x.shape for x in weights], setting.algorithm.name, setting.example
         if setting.mastered:
             for position in places:
                 if self.state.masters[position] is None:  # as when the leaf was wider at `init`
                     self.state.masters[position] = _blank_master(self.leaves[position])
             params = self.take(self.state.masters, places, "master weight", shapes, torch.float32)
             _follow(params, weights)
-        only_read = self.adapter.clip is None and name in DIRECT and not setting.options.get("nesterov")
+        only_read = self.scale == 1 and name in DIRECT and not setting.options.get("nesterov")
         grads = self.take(self.gradients, places, "gradient", shapes, params[0].dtype, write=not only_read)
         slot_shapes = shapes if name in ELEMENTWISE else None
         slots = {
@@ -145,7 +181,23 @@ class _Update(NamedTuple):
             for slot, values in self.state.slots.items()
             if slot in example
         }
-        return weights, Batch(setting, updates, params, grads, slots)
+        return _Work(places, weights, Batch(setting, updates, lr, params, grads, slots))
+
+    def run(self, works: list[_Work], world: World | None) -> None:
+        for _, _, batch in works if self.scale != 1 else ():
+            internals.scale_each(batch.grads, self.scale)
+        if world:
+            update_whole(world, [x for work in works if work.batch.setting.gathered for x in self.shards(work)])
+        for places, weights, batch in works:
+            if not batch.setting.gathered:
+                batch.setting.algorithm.step(batch)
+            self.store(places, weights, batch)
+
+    def shards(self, work: _Work) -> Iterator[Sharded]:
+        for index, position in enumerate(work.places):
+            slots = {name: self.state.slots[name][position] for name in work.batch.slots}
+            extents = {name: slot.extent for name, slot in slots.items() if isinstance(slot, Shard)}
+            yield Sharded(self.plan.paths[position], work.batch, index, self.leaves[position].extent, extents)
 
     def store(self, places: list[int], weights: list[Tensor], batch: Batch) -> None:
         columns = [(self.state.slots[name], values) for name, values in batch.slots.items()]
@@ -154,8 +206,9 @@ class _Update(NamedTuple):
             columns.append((self.state.masters, batch.params))
         for column, values in columns:
             for position, x in zip(places, values, strict=True):
-                if x is not column[position]:
-                    column[position] = with_local(self.leaves[position], x) if isinstance(x, Tensor) else x
+                if x is not (old := column[position]):
+                    like = old if batch.setting.gathered else self.leaves[position]  # a slot may have its own shape
+                    column[position] = with_local(like, x) if isinstance(x, Tensor) else x
         for position, x in zip(places, weights, strict=True):
             self.state.counts[position] += 1
             if x is not (leaf := self.leaves[position]) and x is not (old := local_of(leaf)):

@@ -11,6 +11,7 @@ from torch import Tensor
 from fpipe.core import internals
 from fpipe.core.trees import flatten
 from fpipe.errors import Error
+from fpipe.optim.rates import rate_at
 
 Options = Mapping[str, Any]
 
@@ -23,9 +24,11 @@ _FUSED = {"Adam": ("cpu", "cuda"), "AdamW": ("cpu", "cuda"), "SGD": ("cpu", "cud
 class Setting:
     """How one kind of leaf is updated."""
 
+    algorithm: "Algorithm"
     options: Options
     example: dict[str, Any]  # torch's state for such a leaf
     mastered: bool  # whether the algorithm runs on a float32 copy
+    gathered: bool  # whether the leaf is a shard, and the algorithm needs it whole
 
 
 class Batch(NamedTuple):
@@ -33,6 +36,7 @@ class Batch(NamedTuple):
 
     setting: Setting
     updates: int
+    lr: float
     params: list[Tensor]
     grads: list[Tensor]
     slots: dict[str, list[Any]]
@@ -50,8 +54,8 @@ class Algorithm:
             self.cls = type(self.name, (cls,), {"add_param_group": inspect.unwrap(cls.add_param_group)})
             self.run = inspect.unwrap(cls.step)
 
-    def build(self, params: list[Tensor], options: Options, step: int) -> Any:
-        options = {**options, "lr": options["lr"](step) if callable(options["lr"]) else options["lr"]}
+    def build(self, params: list[Tensor], options: Options, lr: float) -> Any:
+        options = {**options, "lr": lr}
         fits = params[0].is_floating_point() and params[0].device.type in _FUSED.get(self.name or "", ())
         faulty = self.name == "SGD" and params[0].element_size() == 2  # torch 2.13's CPU kernel skips most elements
         if fits and not faulty and not options.get("foreach"):
@@ -61,27 +65,30 @@ class Algorithm:
     def probe(self, options: Options, ndim: int, dtype: torch.dtype) -> dict[str, Any]:
         """The state after one step on a leaf of shape (2, 3, ...). torch makes state only during a step."""
         shape = tuple(range(2, 2 + max(ndim, 1)))
-        leaf, state = self._try(options, [torch.ones(shape, dtype=dtype, device="cpu")])
+        _, state = self._try(options, shape, dtype, [1])
         if not self.name:
-            beside_another = self._try(options, [torch.full(shape, x, dtype=dtype, device="cpu") for x in (1, 100)])
-            if not all(map(_is_close, flatten((leaf, state))[0], flatten(beside_another)[0])):
+            first, second = (flatten(self._try(options, shape, dtype, [1, other]))[0] for other in (1, 100))
+            if not all(map(_is_close, first, second)):
                 raise Error(
                     f"{self.label} updates a leaf by the gradients of others, so its result would depend on the cut. "
                     "If it clips by a global norm, turn that off, and pass `clip` and `norm=pipe.global_norm`."
                 )
         return state
 
-    def _try(self, options: Options, grads: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
-        """The first leaf and its state, after one step from ones."""
+    def _try(
+        self, options: Options, shape: tuple[int, ...], dtype: torch.dtype, grads: list[int]
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The first leaf and its state, after one step from ones. `grads` has a number for each leaf."""
 
         def numbers() -> dict[str, Any]:
             return {k: v for k, v in (vars(optimizer) | optimizer.param_groups[0]).items() if type(v) in (int, float)}
 
-        leaves = [_with_grad(torch.ones_like(grad), grad) for grad in grads]
+        ones = torch.ones(shape, dtype=dtype, device="cpu")
+        leaves = [_with_grad(ones.clone(), ones * grad) for grad in grads]
         options = {**options, "capturable": False} if "capturable" in options else options  # which needs a GPU
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                optimizer = self.build(leaves, options, 0)
+                optimizer = self.build(leaves, options, rate_at(options["lr"], 0))
                 before = numbers()
                 self.run(optimizer)
         except Exception as error:
@@ -92,12 +99,12 @@ class Algorithm:
             raise Error(f"{self.label} keeps state other than tensors and numbers for each leaf, which would be lost.")
         return leaves[0], state
 
-    def step(self, batch: Batch, step: int) -> None:
+    def step(self, batch: Batch) -> None:
         """Update the batch's parameters and slots, in place or by replacing entries of `batch.slots`."""
         examples = batch.setting.example
         resumes = self.name and batch.updates  # then the constructor, slow for many leaves, has no state to make
         leaves = list(map(_with_grad, batch.params[:1] if resumes else batch.params, batch.grads))
-        optimizer = self.build(leaves, batch.setting.options, step)
+        optimizer = self.build(leaves, batch.setting.options, batch.lr)
         group = optimizer.param_groups[0]
         if resumes and self.name in DIRECT and group["fused"]:
             return _call_kernel(batch, group)

@@ -1,6 +1,6 @@
 """Decides which leaves of a tree are updated, and with which options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from fpipe.core import dtensors
 from fpipe.core.leaves import SIXTEEN_BITS, Shard, data_of, differentiable, local_of, shape_of
 from fpipe.core.origin import is_buffer
 from fpipe.errors import Error, nearest
-from fpipe.optim.algorithm import Algorithm, Options, Setting, is_array
+from fpipe.optim.algorithm import Options, Setting, is_array
+from fpipe.optim.rules import Rule
 
 PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
 
@@ -24,39 +25,43 @@ class Plan(NamedTuple):
     slot_names: list[str]
 
 
-def is_spread(leaf: Any) -> bool:
-    return isinstance(leaf, Shard) or dtensors.is_dtensor(leaf)
-
-
-def survey(
-    algorithm: Algorithm, common: Options, per_path: PerPath, masters: bool, leaves: list[Any], paths: list[str]
-) -> Plan:
-    for pattern in () if callable(per_path) else per_path:
+def survey(rules: Sequence[Rule], per_path: PerPath, masters: bool, leaves: list[Any], paths: list[str]) -> Plan:
+    """A leaf follows the first rule that takes it. The last rule takes all."""
+    patterns = [rule.where for rule in rules[:-1] if isinstance(rule.where, str)]
+    for pattern in patterns if callable(per_path) else [*patterns, *per_path]:
         if not any(fnmatchcase(path, pattern) for path in paths):
-            raise Error(f"The pattern {pattern!r} of `per_path` matches no leaf.{nearest(pattern, paths)}")
-    # Slots are named from the common options alone, so that every rank has the same ones.
-    slots = algorithm.probe(common, 2, torch.float32)
-    with suppress(Error):
-        slots |= algorithm.probe(common, 1, torch.float32)
+            raise Error(f"The optimizer's pattern {pattern!r} matches no leaf.{nearest(pattern, paths)}")
+    slots = {name: example for rule in rules for name, example in _slots(rule).items()}
     settings, by_kind = {}, {}
     for position, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
         if is_buffer(data_of(leaf)) or not differentiable(data := local_of(leaf)):
             continue
-        if (special := dict(_special(per_path, path, shape_of(leaf)) or {})).pop("frozen", False):
+        if (special := dict(_special(per_path, path, shape := shape_of(leaf)) or {})).pop("frozen", False):
             continue
-        if is_spread(leaf) and not algorithm.elementwise:
-            raise Error(f"{algorithm.label} needs whole leaves, and this process has a part of {path!r}.")
-        if (kind := (repr(special), data.ndim, data.dtype, data.device)) not in by_kind:
+        _, algorithm, common = next(rule for rule in rules if rule.takes(path, shape))
+        if dtensors.is_dtensor(leaf) and not algorithm.elementwise:
+            raise Error(f"{algorithm.label} needs whole leaves, and {path!r} is a DTensor.")
+        gathered = isinstance(leaf, Shard) and not algorithm.elementwise
+        ndim = len(shape) if gathered else data.ndim
+        if (kind := (algorithm, repr(special), gathered, ndim, data.dtype, data.device)) not in by_kind:
             options, mastered = {**common, **special}, masters and data.dtype in SIXTEEN_BITS
             try:
-                example = algorithm.probe(options, data.ndim, torch.float32 if mastered else data.dtype)
+                example = algorithm.probe(options, ndim, torch.float32 if mastered else data.dtype)
             except Error as error:
                 raise Error(f"For {path!r}: {error}") from error
-            if added := example.keys() - slots.keys():
+            if added := example.keys() - slots.keys() - {"step"}:
                 raise Error(f"The options for {path!r} add the slots {added}. `per_path` can only turn slots off.")
-            by_kind[kind] = Setting(options, example, mastered)
+            by_kind[kind] = Setting(algorithm, options, example, mastered, gathered)
         settings[position] = by_kind[kind]
-    return Plan(paths, settings, [name for name, x in slots.items() if name != "step" or is_array(x) or x != 1])
+    return Plan(paths, settings, list(slots))
+
+
+def _slots(rule: Rule) -> dict[str, Any]:
+    """They follow from the rule alone, so every rank has the same. A plain count of updates needs no slot."""
+    slots = rule.algorithm.probe(rule.options, 2, torch.float32)
+    with suppress(Error):
+        slots |= rule.algorithm.probe(rule.options, 1, torch.float32)
+    return {name: x for name, x in slots.items() if name != "step" or is_array(x) or x != 1}
 
 
 def _special(per_path: PerPath, path: str, shape: tuple[int, ...]) -> Options | None:

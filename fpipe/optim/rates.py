@@ -5,6 +5,24 @@ from collections.abc import Callable
 
 from fpipe.errors import Error
 
+Rate = float | Callable[[int], float]
+
+
+def rate_at(rate: Rate, step: int) -> float:
+    return rate(step) if callable(rate) else rate
+
+
+def rate_for(own: Rate, common: Rate, given: float | None, step: int) -> float:
+    """The rate of a leaf. One that is `given` replaces the common rate, and the others keep their ratio to that."""
+    if given is None:
+        return rate_at(own, step)
+    if callable(given) or not 0 <= given < math.inf:
+        raise Error(f"The `lr` of an update must be a finite number, and not negative. It is {given!r}.")
+    own, common = rate_at(own, step), rate_at(common, step)
+    if own and not common:
+        raise Error("Some leaves have a rate of their own, which cannot keep its ratio to the optimizer's rate of 0.")
+    return float(given if own == common else given * own / common)
+
 
 def warmup_linear(peak: float, warmup: int, steps: int, end: float = 0.0) -> Callable[[int], float]:
     """A rate that rises from 0, and then falls in a line.

@@ -5,10 +5,12 @@ import math
 import subprocess
 import sys
 
+import launch
 import pytest
 import torch
 from test_storage import part
 
+import fpipe as fp
 from fpipe import optim
 from fpipe.core.leaves import Elsewhere
 from fpipe.core.trees import flatten, tree_map
@@ -171,7 +173,7 @@ def test_ranks_hold_parts_of_one_state_and_tied_copies_stay_equal(cls):
         leaves, structure = flatten(run(opt, start, grads))
         assert structure == whole[1]
         for path, found, expected in zip(structure.paths(), leaves, whole[0], strict=True):
-            if path == "1.step" or path.split(".")[-1] in mine:
+            if path in ("1.step", "1.skipped") or path.split(".")[-1] in mine:
                 torch.testing.assert_close(found, expected, rtol=0, atol=0)
             else:
                 assert isinstance(found, Elsewhere)
@@ -236,6 +238,92 @@ def test_two_optimizers_share_a_tree():
     params, _ = run(optim.adamw(0.1, per_path={"w": {"frozen": True}}), params, grads)
     torch.testing.assert_close(params["w"], reference(lambda p: O.Muon([p["w"]], lr=0.1), start, grads)["w"])
     torch.testing.assert_close(params["bias"], reference(lambda p: O.AdamW([p["bias"]], lr=0.1), start, grads)["bias"])
+
+
+def is_matrix(path, shape):
+    return len(shape) == 2
+
+
+@pytest.mark.parametrize("where", ["w", is_matrix])
+def test_rules_share_one_clipping_and_follow_the_rate_of_each_call(where):
+    rates, grads = [0.1, 0.3, 0.0, 0.05], [tree(seed) for seed in range(1, 5)]
+    expected = tree(0)
+    muon = O.Muon([expected["w"]], momentum=0.8)
+    adamw = O.AdamW([expected["conv"], expected["bias"], expected["gain"]], eps=0.1)
+    opt = optim.adamw(1.0, eps=0.1, clip=2.0, rules=[optim.rule(where, O.Muon, 4.0, momentum=0.8)])
+    params, state = tree(0), opt.init(tree(0))
+    for lr, each in zip(rates, grads, strict=True):
+        params, state = opt.update(each, state, params, lr=lr)
+        for name, p in expected.items():
+            p.grad = each[name].clone()
+        torch.nn.utils.clip_grad_norm_(expected.values(), 2.0)
+        muon.param_groups[0]["lr"], adamw.param_groups[0]["lr"] = 4 * lr, lr
+        muon.step(), adamw.step()
+    torch.testing.assert_close(params, expected)
+
+
+@pytest.mark.parametrize(("lr", "message"), [(-1, "negative"), (math.nan, "finite"), (abs, "number"), (1, "ratio")])
+def test_a_rate_that_means_nothing_is_refused(lr, message):
+    opt = optim.sgd(0.0, per_path={"w": {"lr": 0.1}})
+    with pytest.raises(Error, match=message):
+        opt.update(tree(1), opt.init(tree(0)), tree(0), lr=lr)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("options", [{"clip": 1.0, "donate": True}, {"norm": lambda grads: grads["bias"].norm()}])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(options, bad):
+    opt, spoilt = optim.adamw(0.1, **options), tree(9) | {"bias": torch.tensor([1, bad])}
+    with pytest.warns(UserWarning, match=r"skips step [02]") as warned:
+        params, state = run(opt, tree(0), [spoilt, tree(1), spoilt, tree(2)])
+    assert [warning.filename for warning in warned] == [__file__] * 2
+    expected, clean = run(opt, tree(0), [tree(1), tree(2)])
+    torch.testing.assert_close((params, state), (expected, clean | {"step": 4, "skipped": 2}), rtol=0, atol=0)
+
+
+SPREAD = {"tied": (5, 7), "tiny": (1, 1), "w": (6, 3), "bias": (3,), "gain": ()}
+
+
+def update_shards(world, cls, dtype, donate, folder):
+    """Rank 1 has no matrix of its own. Its third gradient is NaN on one replica, and the run resumes after that."""
+    stages = [fp.Stage(print, ["tied", "tiny", "w"]), fp.Stage(print, ["tied", "bias", "gain"])]
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world, sharded=True)
+    rules = [optim.rule(is_matrix, cls, 0.05)]
+    opt = optim.adamw(0.1, rules=rules, norm=pipe.global_norm, world=world, donate=donate)
+    params = pipe.shard(tree(0, SPREAD, dtype))
+    state = opt.init(params)
+    for step in range(1, 6):
+        grads = tree(step, SPREAD, dtype)
+        if step != 3:
+            params, state = opt.update(pipe.shard(grads), state, params)
+            continue
+        grads["bias"][-1] = math.nan
+        with pytest.warns(UserWarning, match="skips step 2"):
+            params, state = opt.update(pipe.shard(grads), state, params)
+        pipe.save(folder, pipe.shard(pipe.gather((params, state))))
+        params, state = pipe.load(folder, (params, opt.init(params)))
+    if world.processes > 1:
+        with pytest.raises(Error, match="different leaves"):
+            lopsided = pipe.shard(tree(1, SPREAD, dtype)) | ({"tied": None} if world.process == 0 else {})
+            opt.update(lopsided, state, params)
+    return params["tied"], pipe.gather(params), state["skipped"]
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize(
+    ("cls", "dtype", "donate"),
+    [(O.Muon, torch.float32, True), (O.Muon, torch.bfloat16, False), (O.Adafactor, torch.float32, False)],
+)
+def test_a_class_that_needs_whole_leaves_runs_on_shards(cls, dtype, donate, tmp_path):
+    start, *grads = cast([tree(seed, SPREAD, dtype) for seed in (0, 1, 2, 4, 5)], torch.float32)
+    expected = reference(lambda p: cls([p["tied"], p["tiny"], p["w"]], lr=0.05), start, grads)
+    vectors = reference(lambda p: O.AdamW([p["bias"], p["gain"]], lr=0.1), start, grads)
+    results = launch.job(4).run(update_shards, cls, dtype, donate, tmp_path, replicas=2)
+    with fp.local(2, replicas=2) as world:
+        results.append(update_shards(world, cls, dtype, donate, tmp_path))
+    torch.testing.assert_close([x[0] for x in results[:2]], [x[0] for x in results[2:4]], rtol=0, atol=0)
+    for _, params, skipped in results:
+        assert skipped == 1 and all(torch.equal(params[k], expected[k].to(dtype)) for k in ("tied", "tiny", "w"))
+        torch.testing.assert_close(params["bias"], vectors["bias"].to(dtype))
 
 
 def test_a_part_of_a_model_is_never_clipped_by_its_own_norm():
@@ -311,6 +399,10 @@ class Counting(Lion):
         (lambda: optim.from_torch(O.LBFGS, 0.1), "closure"),
         (lambda: optim.from_torch(Counting, 0.1), "would be lost"),
         (lambda: optim.from_torch(Clipping, 0.1), "gradients of others"),
+        (lambda: optim.adamw(0.1, rules=[optim.rule("W", O.Muon, 0.1)]), "'W' matches no leaf"),
+        (lambda: optim.adamw(0.1, rules=[optim.rule("*", O.Muon, 0.1)]), "'bias'.*2D"),
+        (lambda: optim.adamw(0.1, rules=[optim.rule(["w"], O.Muon, 0.1)]), "glob pattern"),
+        (lambda: optim.adamw(0.1, rules=[optim.sgd(0.1)]), "fp.optim.rule"),
         (lambda: optim.from_torch("adam", 0.1), "optimizer class"),
     ],
 )
