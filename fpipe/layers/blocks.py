@@ -11,7 +11,7 @@ from fpipe.core.jitted import marked
 from fpipe.layers.labels import IGNORED, check_range, counted
 from fpipe.layers.logits import Softmax
 
-_CPU_BLOCK = 512, 1024  # rows and words: small enough for the cache
+_CPU_BLOCK = 512, 512  # rows and words: small enough for the cache
 _DEVICE_BLOCK = 4096, 8192  # large enough to hide the launches
 _HELD_BLOCKS = 16  # of logits, while a frozen table's slopes are taken
 _LEAST_ROWS = 8  # the largest factor by which that may shrink a block's rows
