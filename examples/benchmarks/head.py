@@ -167,11 +167,14 @@ def standin(options):
     """Width, words and tokens are an eighth of 1,024, 151,936 and 4,096. A transfer takes 0.1 of a block's forward."""
     import standin_gpus
 
+    from fpipe.pipeline import runner
+
     width, words, tokens = 128, 151936 // 8, options.tokens or 512
     shapes = {"qkv": (4, 1), "out": (1, 2), "up": (6, 1), "down": (1, 3)}
 
     def run(world):
         standin_gpus.send_shapes_from_the_host()
+        runner.check_copies = lambda *_: None  # It samples tied leaves with kernels, which do nothing here.
         torch.manual_seed(0)
         blocks = [{name: torch.zeros(a * width, b * width) for name, (a, b) in shapes.items()} for _ in range(28)]
         sizes = words, width, tokens, options.microbatches or 32
