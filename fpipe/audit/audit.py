@@ -4,11 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from fpipe.audit.breaches import Size, StageCall, Watched, compare, examine_backward, observe, try_leftovers
-from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
 from fpipe.audit.leftovers import Leftovers, restored
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
 from fpipe.audit.trails import Trail
@@ -21,8 +17,7 @@ from fpipe.vjp.tape import Tape
 
 _MOST_WATCHED = 32  # calls in search of a new size; a graph that never repeats must not be watched for ever
 _FIRST_REVIEW, _LONGEST_GAP = 16, 256  # steps
-_LARGE = 1 << 20  # bytes of an array that are not worth reading in every step
-_UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
+_OVERWRITES = Conduct(overwrites_outputs=True, overwrites_operands=True)
 _KERNELS = frozenset({"numpy", "data_ptr", "ops", "triton"})  # names for ways to compute that leave no trail
 
 
@@ -43,11 +38,9 @@ class Audit:
         self._trained, self._leftovers = trained, leftovers
         self._conduct = Conduct()
         self._code: set[Hashable] = set()  # that is custom
-        self._tripwires = Tripwires()
-        self._guards: list[Guard[str]] = []  # of this step
-        self._has_arrays = False
+        self._opaque = False  # whether some of it leaves no trail
         self._switch_names: set[Hashable] = set()  # those that a probe has met; a log may gain names in every step
-        self._checks_each_call = True
+        self._tripwires = Tripwires()
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._budget = _MOST_WATCHED
@@ -60,11 +53,7 @@ class Audit:
     @property
     def conduct(self) -> Conduct:
         """That of the backward. Code that has turned up unwatched is taken to overwrite all that it can."""
-        return (
-            self._conduct | Conduct(overwrites_outputs=True, overwrites_operands=True)
-            if self._unprobed
-            else self._conduct
-        )
+        return self._conduct | _OVERWRITES if self._unprobed else self._conduct
 
     @property
     def has_custom_code(self) -> bool:
@@ -78,7 +67,12 @@ class Audit:
     @property
     def needs_checking(self) -> bool:
         """Whether the next call must be made within `checking`."""
-        return self._checks_each_call or self.is_due
+        return not self._tripwires.is_armed or self._tripwires.guards_batch or self._opaque
+
+    @property
+    def may_run_again(self) -> bool:
+        """Stages that call collectives may only in their first call, when their partners do the same."""
+        return not (self.passed and self.communicates)
 
     def begin(self, *, knows_more: bool) -> None:
         """Begin a step. `knows_more` says that all processes have just learnt of leftovers."""
@@ -86,43 +80,31 @@ class Audit:
         self._again = self._finished = self._unprobed = False
         self._due |= knows_more
         self._may_try_leftovers = knows_more
-        self._disarm()
-        self._guards.clear()
+        self._tripwires.disarm()
 
     @contextmanager
     def checking(self, call: StageCall) -> Iterator[None]:
         """The cheap checks around a call. Most are set before a step's first call, and read when the step ends."""
         is_first = not self._tripwires.is_armed
         if is_first:
-            self._tripwires.arm(call, _UNVERSIONED)
             self._count_step()
-        guard = None
-        if self._due or self._has_arrays or self._names(_UNVERSIONED):
-            guard = self._guard(named_parameters(call.bounds), by_norm=True) if is_first else None
-            self._guard(named_batch(call.context.batch), by_norm=False)
-        if self._is_opaque():
+        self._tripwires.arm(call, thorough=self._due)
+        if self._opaque:
             switches = self._switches(call, captured=is_first)
             self.trail.note_switches(switch for switch in switches if switch[0] in self._switch_names)
         yield
-        self._checks_each_call = self._has_arrays or self._names(_UNVERSIONED) or self._is_opaque()
-        if guard:
-            guard.compare()  # Gathered shards are gone when the step ends.
         if is_first:
+            self._tripwires.compare_parameters()
             self._again |= self._tripwires.tripped()  # A later stage may take away what this one has left.
 
     def finish(self, *, sharded: bool) -> bool:
         """End a step, raise what its guards have found, and say whether it must run again."""
-        while self._guards:
-            guard = self._guards.pop()
-            if not (sharded and guard.by_norm):
-                guard.compare()
-            for name in guard.changed():
-                raise changed_in_place(name)
+        self._tripwires.check_arguments(sharded=sharded)
         self._again |= self._tripwires.tripped()
-        self._disarm()
+        self._tripwires.disarm()
         if self._code and self.trail.news() and self._conduct != UNKNOWN:
             self._again = True
-            if self._watches_all or not self._may_run_again():  # No probe can meet it.
+            if self._watches_all or not self.may_run_again:  # No probe can meet it.
                 self._conduct = UNKNOWN
         self._finished = True
         return self._again
@@ -155,28 +137,31 @@ class Audit:
 
     def _watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
         spare, first = call.copied(), self._observe(call)
+        met = len(self._leftovers.known)  # Those that this call adds are tried in the next.
         self.communicates |= first.observer.communicates
         self.draws_in_python |= first.observer.python_drew()
         self._tripwires.excuse(first.changes)
         is_new = not first.code <= self._code
         self._code |= first.code
+        names_kernel = not _KERNELS.isdisjoint(self._tripwires.captured.names)
+        self._opaque = any(names_kernel or is_opaque(code) for code in self._code)
         with internals.without_dispatch_modes():
-            if first.leftovers and (self._may_run_again() or self._may_try_leftovers):
+            if first.leftovers and (self.may_run_again or self._may_try_leftovers):
                 try_leftovers(spare.copied(), first)
-            if first.is_suspect and self._may_run_again():
+            if first.is_suspect and self.may_run_again:
                 with restored((change.holder.node, change.key) for _, change in first.left):
                     left = compare(first, self._observe(spare.copied()))
                 for stage, change in left:
                     self._leftovers.add(stage, change)
-            if is_new or self._watches_all or (self._due and self._is_opaque()):
+            if is_new or self._watches_all or (self._due and self._opaque):
                 self._probe(spare, first, is_new=is_new)
         self.passed, self._due, self._may_try_leftovers = True, False, False
-        self._leftovers_met = len(self._leftovers.known)
+        self._leftovers_met = met
         return first.y, first.tape
 
     def _probe(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
-        if self._conduct != UNKNOWN and self._may_run_again():
-            trail, switches = Trail(), dict(self._switches(call, captured=True) if self._is_opaque() else ())
+        if self._conduct != UNKNOWN and self.may_run_again:
+            trail, switches = Trail(), dict(self._switches(call, captured=True) if self._opaque else ())
             if first.code:
                 self._conduct |= examine_backward(call, first, trail)
             trail.note_switches(switches.items())
@@ -185,37 +170,11 @@ class Audit:
         elif is_new:
             self._conduct = UNKNOWN
 
-    def _disarm(self) -> None:
-        self._tripwires.disarm()
-        self._checks_each_call = True
-
-    def _guard(self, values: Mapping[str, Any], *, by_norm: bool) -> Guard[str]:
-        """Arrays have no version counters, and code that names no way around them cannot fool those of tensors."""
-        guarded: dict[str, Any] = {
-            name: x for name, x in values.items() if type(x) is np.ndarray and (self._due or x.nbytes < _LARGE)
-        }
-        self._has_arrays |= bool(guarded)
-        if self._names(_UNVERSIONED):
-            guarded |= {name: x for name, x in values.items() if isinstance(x, Tensor)}
-        self._guards.append(guard := Guard(guarded, by_norm=by_norm))
-        return guard
-
     def _count_step(self) -> None:
         self._steps += 1
         if self._steps == self._next_review:
             self._next_review += min(self._steps, _LONGEST_GAP)
             self._due, self._budget = True, _MOST_WATCHED
-
-    def _names(self, names: frozenset[str]) -> bool:
-        return not names.isdisjoint(self._tripwires.names)
-
-    def _is_opaque(self) -> bool:
-        """Whether the backward has custom code that leaves no trail."""
-        return bool(self._code) and (any(map(is_opaque, self._code)) or self._names(_KERNELS))
-
-    def _may_run_again(self) -> bool:
-        """Stages that call collectives may only in their first call, when their partners do the same."""
-        return not (self.passed and self.communicates)
 
     def _observe(self, call: StageCall) -> Watched:
         watched = observe(call, self._trained(), self._leftovers)

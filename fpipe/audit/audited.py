@@ -48,7 +48,7 @@ class Audited:
 
     def _forward(self, audit: Audit, call: StageCall) -> _Forward:
         _, _, x, context, states = call
-        if (self._traced or audit.conduct.draws) and audit.is_due:
+        if (self._traced or audit.conduct.draws) and audit.is_due and audit.may_run_again:
             _audit_aside(audit, call, traced=bool(self._traced))
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)

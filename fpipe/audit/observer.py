@@ -27,8 +27,7 @@ class _Values:
     """What a tensor held at some time."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._address = tensor.detach(), tensor.data_ptr()
-        self._original = tensor
+        self._original, self._tensor, self._address = tensor, tensor.detach(), tensor.data_ptr()
         self._copy = tensor.detach().clone() if tensor.numel() <= _SMALL and tensor.is_contiguous() else None
         self._fingerprint = self._read()
 
@@ -80,7 +79,7 @@ class Observer:
         self.communicates = False
         self.in_forward = True
         self.hooks_saved_tensors = False  # as a checkpoint does
-        self._turn = context
+        self._context = context
         self._python_drew = self._read_a_number = False
         self._seeded: Any = None  # the states of Python's generators when the stage began
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -99,7 +98,7 @@ class Observer:
         tensors = [leaf for leaf in flatten(activation)[0] if isinstance(leaf, Tensor)]
         with internals.outside_transforms():
             self._python_drew = self.python_drew()
-            self._turn.seed(bound.number)
+            self._context.seed(bound.number)
             self._seeded = keys.python_state()
             self._inputs = derivatives.edges_of(tensors)
             self._shared = {*self._names, *map(id, bound.tied)}

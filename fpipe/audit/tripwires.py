@@ -1,47 +1,71 @@
-"""Notices, in every step, a change to the tensors and generators that some stages capture."""
+"""Notices, in every step, a change to what some stages capture, and a write that raises no version counter."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fpipe.audit.breaches import StageCall
 from fpipe.audit.captures import Captures, Change, Path, Snapshot, may_change
-from fpipe.audit.guards import Guard
+from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
+
+_UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
+_LARGE = 1 << 20  # bytes of an array that are not worth reading in every step
 
 
 class Tripwires:
-    """A change may be harmless, as a cache's or a log's is. Only a watched call can tell, so each place trips once."""
+    """A change to a captured value may be harmless, as a cache's is. Only a watched call can tell, so each trips once.
+
+    Tensors are compared by value only if the stages' code names a way around their versions. Arrays always are.
+    """
 
     def __init__(self) -> None:
-        self._captured = Captures({}, [], set())
+        self.captured = Captures({}, [], set())
+        self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
+        self._by_value = False
         self._excused: set[Path] = set()
         self._trips_left = 32  # in case a log makes a new place in every step
+        # These last for one step.
         self._snapshot: Snapshot | None = None
-        self._guard: Guard[Path] | None = None
+        self._captures: Guard[Path] | None = None
+        self._arguments: list[Guard[str]] = []  # of the parameters, and then of each microbatch
 
     @property
     def is_armed(self) -> bool:
         return self._snapshot is not None
 
-    @property
-    def names(self) -> set[str]:
-        """Those that the stages' code uses."""
-        return self._captured.names
+    def arm(self, call: StageCall, *, thorough: bool) -> None:
+        """Before a step's first call, and before the others if this `guards_batch`. `thorough` reads large arrays."""
+        if is_first := self._snapshot is None:
+            self._snapshot = Snapshot(self.captured)
+            if _objects(self._snapshot) != self._objects:
+                self.captured = call.captures()
+                self._snapshot = Snapshot(self.captured)
+                self._objects, self._by_value = _objects(self._snapshot), bool(_UNVERSIONED & self.captured.names)
+            if self._by_value:
+                self._captures = Guard({path: x for path, x in self.entries() if isinstance(x, Tensor)}, by_norm=True)
+        if thorough or self.guards_batch or self._by_value:
+            if is_first:
+                self._guard(named_parameters(call.bounds), thorough, by_norm=True)
+            self._guard(named_batch(call.context.batch), thorough, by_norm=False)
 
-    def arm(self, call: StageCall, unversioned: frozenset[str]) -> None:
-        """Before a step's first call. Values are compared too if the code has one of the `unversioned` names."""
-        snapshot = Snapshot(self._captured)
-        if _objects(snapshot) != self._objects:
-            self._captured = call.captures()
-            snapshot = Snapshot(self._captured)
-        self._snapshot, self._objects = snapshot, _objects(snapshot)
-        if not unversioned.isdisjoint(self.names):
-            self._guard = Guard({path: x for path, x in self.entries() if isinstance(x, Tensor)}, by_norm=True)
+    def compare_parameters(self) -> None:
+        """After a step's first call. Gathered shards are gone when the step ends."""
+        if self._arguments:
+            self._arguments[0].compare()
+
+    def check_arguments(self, *, sharded: bool) -> None:
+        """Raise if a parameter or the batch has changed."""
+        for guard in self._arguments:
+            if not (sharded and guard.by_norm):
+                guard.compare()
+            for name in guard.changed():
+                raise changed_in_place(name)
 
     def disarm(self) -> None:
-        self._snapshot = self._guard = None
+        self._snapshot, self._captures, self._arguments = None, None, []
 
     def entries(self) -> Iterator[tuple[Path, Any]]:
         """What the holders held when the step began, by path, unless the stages change it."""
@@ -61,13 +85,21 @@ class Tripwires:
             return False
         news = [change for change in self._snapshot.changes() if _kind(change) not in self._excused]
         changes, written = [change for change in news if any(map(may_change, change.leaves))], set[Path]()
-        if self._guard:
-            self._guard.compare()
-            written = set(map(_general, self._guard.changed())) - self._excused
+        if self._captures:
+            self._captures.compare()
+            written = set(map(_general, self._captures.changed())) - self._excused
         self.excuse(changes)
         self._excused |= written
         self._trips_left -= bool(changes or written)
         return bool(changes or written)
+
+    def _guard(self, values: Mapping[str, Any], thorough: bool, *, by_norm: bool) -> None:
+        def is_guarded(value: Any) -> bool:
+            return (thorough or value.nbytes < _LARGE) if type(value) is np.ndarray else self._by_value
+
+        guarded = {name: value for name, value in values.items() if is_guarded(value)}
+        self.guards_batch |= bool(guarded)
+        self._arguments.append(Guard(guarded, by_norm=by_norm))
 
 
 def _objects(snapshot: Snapshot) -> set[int]:

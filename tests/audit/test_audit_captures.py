@@ -155,6 +155,18 @@ def test_it_is_refused_where_the_reader_finds_nothing(name):
     job(2).run(through_a_channel, name)
 
 
+def test_a_stage_may_not_read_what_it_left_for_the_next_microbatch():
+    space = SimpleNamespace(mean=0.0)
+
+    def middle(p, h, b):
+        space.mean = 0.9 * space.mean + 0.1 * h.mean().item()
+        return h @ p["w"] * (1 + 1e-6 * space.mean)
+
+    stages, params, batch = model(middle)
+    with fp.local(1) as world, pytest.raises(fp.Error, match=r"space\.mean by stage 1"):
+        fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world).value_and_grad(params, batch)
+
+
 def test_it_is_refused_under_jit():
     with fp.local(2) as world:
         through_a_channel(world, "a list", jit=True)

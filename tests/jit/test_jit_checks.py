@@ -189,6 +189,7 @@ def test_a_cache_that_is_refilled_after_a_change_gets_real_values():
         def middle(h):
             with torch.autocast("cpu", torch.bfloat16):
                 steps = torch.arange(4.0)[None] @ torch.eye(4)
+            steps = torch.cat([*steps[:, 1:].split(2, dim=-1), torch.tensor(np.ones((1, 1), "f"))], 1).clamp(max=2.5)
             h = h.add_(1)
             if cache.scale != settings.scale:
                 cache.scale = settings.scale
