@@ -3,14 +3,17 @@
     torchrun --nproc-per-node 2 examples/benchmarks/checkpoints.py [FOLDER]
 
 Both sides fsync their files, save over their previous checkpoint, and load from the page cache. The peer loads into
-tensors that exist already, while fpipe makes new ones.
+tensors that exist already, while fpipe makes new ones. The last columns have the time for which a save in the
+background holds up its caller, in its call and its wait, over that of fpipe's blocking save.
 """
 
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,6 +40,14 @@ def model(world, count, size):
     return pipe, pipe.init(shapes, lambda path, tensor: tensor.uniform_())
 
 
+def held_up(world, pipe, folder, params):
+    handles = []
+    call = seconds(world, lambda: handles.append(pipe.save(folder, params, background=True)))
+    while any(thread.name == "fpipe save" for thread in threading.enumerate()):
+        time.sleep(0.01)  # in place of training
+    return call + seconds(world, handles[0].wait)
+
+
 def compare(world, folder, count, size):
     pipe, params = model(world, count, size)
     own = {f"{world.process}.{name}": x for name, x in params[world.process].items()}
@@ -46,9 +57,11 @@ def compare(world, folder, count, size):
         lambda: pipe.load(folder / "fpipe", params),
         lambda: dcp.load(own, checkpoint_id=folder / "peer"),
     ]
-    rounds = [[seconds(world, call) for call in calls] for _ in range(5)]
-    save, peer_save, load, peer_load = map(statistics.median, zip(*rounds[1:], strict=True))
-    return f"{save / peer_save:.2f} ({peer_save:.2f} s) | {load / peer_load:.2f} ({peer_load:.2f} s)"
+    background = partial(held_up, world, pipe, folder / "background", params)
+    rounds = [[*(seconds(world, call) for call in calls), background()] for _ in range(5)]
+    save, peer_save, load, peer_load, held = map(statistics.median, zip(*rounds[1:], strict=True))
+    blocking = f"{save / peer_save:.2f} ({peer_save:.2f} s) | {load / peer_load:.2f} ({peer_load:.2f} s)"
+    return f"{blocking} | {held / save:.2f} ({save:.2f} s) | {rounds[0][-1] / save:.2f}"
 
 
 if __name__ == "__main__":
@@ -57,4 +70,4 @@ if __name__ == "__main__":
         folder = Path(world.exchange(scratch)[0])
         rows = [f"| {name} | {compare(world, folder / name, *sizes)} |" for name, sizes in MODELS.items()]
         if world.process == 0:
-            print("| Tree | Save | Load |", *rows, sep="\n")
+            print("| Tree | Save | Load | In the background | The first time |", *rows, sep="\n")

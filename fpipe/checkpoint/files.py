@@ -3,13 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -135,7 +135,16 @@ def _bytes_of(x: Tensor) -> Bytes:
     return x.as_strided([x.numel()], [1]).view(torch.uint8).numpy()
 
 
-def write(file: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+class Inline(Executor):
+    """Starts no thread. Python refuses pools their work once the process has begun to exit."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(fn(*args, **kwargs))
+        return done
+
+
+def write(file: Path, tensors: dict[str, Tensor], helpers: Executor) -> dict[str, str]:
     """Write tensors of any device and layout, which may overlap, and return their checksums. `sync` comes next."""
     plain = {name: x.detach().cpu().resolve_conj().resolve_neg().contiguous() for name, x in tensors.items()}
     end = 0
@@ -144,9 +153,8 @@ def write(file: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
             plain[name] = x.clone()
         end = max(end, x.data_ptr() + x.nbytes)
     memory = {name: _bytes_of(x) for name, x in plain.items()}
-    with ThreadPoolExecutor(1) as pool:
-        sums = pool.submit(lambda: {name: checksums.of_chunks(data) for name, data in memory.items()})
-        save_file(plain, file)
+    sums = helpers.submit(lambda: {name: checksums.of_chunks(data) for name, data in memory.items()})
+    save_file(plain, file)
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
     return sums.result()
 

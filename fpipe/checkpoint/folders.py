@@ -64,4 +64,6 @@ def _locked(folder: Path, operation: int) -> Iterator[None]:
             pass  # some network file systems have no locks
         yield
     finally:
+        with suppress(OSError):  # Closing would not do: a worker that was forked meanwhile has the descriptor too.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

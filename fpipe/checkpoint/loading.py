@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
+from fpipe.checkpoint.base import checked_base
 from fpipe.checkpoint.blocks import Box, home
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
 from fpipe.checkpoint.matching import match
@@ -109,6 +110,8 @@ def _read(data: Path, saved: Manifest, like: Tree, names: Names, device: torch.d
             return None if has_data(leaf) and local_of(leaf).is_meta else leaf
         if not has_data(leaf):
             return leaf if isinstance(leaf, Elsewhere) else found[path]
+        if found[path].samples is not None:
+            return checked_base(path, leaf, found[path])
         if is_blank(old := local_of(leaf)) and found[path].pieces and found[path].is_blank:
             return replacing(leaf, blank(old.shape, old.dtype, home(old, device)))
         return source(path).read(path, leaf, device)

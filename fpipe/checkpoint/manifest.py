@@ -17,7 +17,7 @@ from fpipe.core.trees import Structure, Tree, children_of, fields_of, flatten
 from fpipe.errors import Error
 
 NAME = "fpipe.json"
-VERSION = 2
+VERSIONS = 1, 2, 3
 DATA_FOLDER = re.compile(r"fpipe-[0-9a-f]{16}")
 Outline = Any  # a leaf's path, {"dict": [[key, outline], ...]}, {"list": [outline, ...]} or {"tuple": [outline, ...]}
 
@@ -38,6 +38,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     pieces: tuple[Piece, ...] = ()
+    samples: tuple[float, ...] | None = None  # in place of pieces, if the leaf was left out
 
     @property
     def is_blank(self) -> bool:
@@ -57,11 +58,12 @@ class Manifest(NamedTuple):
     leaves: dict[str, Any]
     outline: Outline
     identity: str = ""
-    version: int = VERSION
+    version: int = 2
 
     def to_json(self) -> str:
         leaves = {path: _encode(leaf) for path, leaf in self.leaves.items()}
-        fields = {"version": VERSION, "data": self.data, "leaves": leaves, "tree": self.outline}
+        version = 3 if any("samples" in leaf for leaf in leaves.values()) else 2  # the oldest that can hold the tree
+        fields = {"version": version, "data": self.data, "leaves": leaves, "tree": self.outline}
         return json.dumps(fields | {"checksum": _checksum(fields)})
 
 
@@ -79,9 +81,9 @@ def read(folder: Path) -> Manifest:
     way_out = "Restore it from a copy, or use another folder."
     try:
         found = json.loads(file.read_bytes())
-        if found["version"] not in (1, VERSION):
+        if found["version"] not in VERSIONS:
             raise Error(
-                f"{file} has format version {found['version']!r}, and this fpipe reads versions 1 and {VERSION}. "
+                f"{file} has format version {found['version']!r}, and this fpipe reads versions 1 to 3. "
                 "Unless the file is damaged, it needs a newer fpipe."
             )
         if not DATA_FOLDER.fullmatch(found["data"]):
@@ -108,7 +110,8 @@ def _encode(leaf: Any) -> dict[str, Any]:
         {"offset": box.offset, "shape": box.shape, "file": file, "checksums": checksums}
         for box, file, checksums in leaf.pieces
     ]
-    return {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch."), "pieces": pieces}
+    fields = {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch."), "pieces": pieces}
+    return fields if leaf.samples is None else fields | {"samples": leaf.samples}
 
 
 def _decode(leaf: dict[str, Any]) -> Any:
@@ -117,7 +120,8 @@ def _decode(leaf: dict[str, Any]) -> Any:
     pieces = [Piece(Box(_ints(p["offset"]), _ints(p["shape"])), p["file"], p.get("checksums")) for p in leaf["pieces"]]
     if any(piece.file is not None and os.path.basename(piece.file) != piece.file for piece in pieces):
         raise ValueError("a piece lies outside the data folder")
-    return Entry(_ints(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces))
+    samples = tuple(map(float, leaf["samples"])) if "samples" in leaf else None
+    return Entry(_ints(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces), samples)
 
 
 def _ints(numbers: list[Any]) -> tuple[int, ...]:

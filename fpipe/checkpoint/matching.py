@@ -111,12 +111,16 @@ def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
     return structure.unflatten([fill(path, node) for path, node in zip(structure.paths(), nodes, strict=True)])
 
 
+def is_optimizer_state(node: Tree) -> bool:
+    return isinstance(node, dict) and node.keys() >= {"step", "counts", "slots"}
+
+
 def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], saved: Manifest) -> dict[str, Any]:
     """What lets a state of `fp.optim` that has no master weights, or no count of skips, stand for one that has.
 
     Its 16-bit slots are read as float32. Its masters are zeros, which the next update replaces with the parameters.
     """
-    states = [path for path, x in stored.items() if isinstance(x, dict) and x.keys() >= {"step", "counts", "slots"}]
+    states = [path for path, x in stored.items() if is_optimizer_state(x)]
     masters, slots = (tuple(f"{path}.{key}" if path else key for path in states) for key in ("masters.", "slots."))
     skips = (f"{path}.skipped" if path else "skipped" for path in states)
     stand_ins: dict[str, Any] = {path: 0 for path in skips if path not in saved.leaves}

@@ -3,26 +3,28 @@
 import math
 import os
 from collections import ChainMap
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
+from fpipe.checkpoint.base import samples_of
 from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, outline_of, refuse
 from fpipe.checkpoint.together import together
 from fpipe.core.leaves import Elsewhere, alike, has_data, is_blank, local_of, sample, shape_of
-from fpipe.core.trees import Tree, flatten
+from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 
 FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
+Checksums = dict[str, str]  # by the pieces' names
 
 
 def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
@@ -39,28 +41,69 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     ...     fp.load(folder)
     {'w': tensor([1., 1.]), 'step': 7}
     """
-    folder, process = Path(path), world.process if world else 0
+    with ExitStack() as claim:
+        begin(path, tree, world, (), claim).save()
+
+
+class Draft(NamedTuple):
+    """A save that the processes have agreed on. Its data folder is there, and empty."""
+
+    world: Any
+    process: int
+    data: Path
+    claim: ExitStack  # Closing it unlocks the folder, and removes the data that is not the checkpoint's.
+    entries: dict[str, Any]
+    structure: Structure
+    parts: dict[str, dict[str, Tensor]]  # the files that this process writes, each with its tensors by name
+
+    def save(self) -> None:
+        with ThreadPoolExecutor(len(self.parts) + 1) as pool:  # so that no checksum waits behind a sync
+            self.finish(partial(self.write, pool), self.commit)
+
+    def finish(self, write: Callable[[], Checksums], commit: Callable[[list[Checksums]], None]) -> None:
+        on_all = partial(together, self.world, f"Cannot save to {self.data.parent}")
+        _, written = on_all("the data of a save", write)
+        on_all("the manifest of a save", lambda: None if self.process else commit(written))
+
+    def write(self, helpers: Executor) -> Checksums:
+        """Write this process's pieces durably."""
+        if not self.data.is_dir():
+            raise Error("this process cannot see what process 0 wrote. All need one path on a shared file system.")
+        checksums: Checksums = {}
+
+        def written() -> Iterator[Path]:
+            for file, tensors in self.parts.items():
+                checksums.update(files.write(self.data / file, tensors, helpers))
+                yield self.data / file
+
+        list(helpers.map(files.sync, written()))
+        return checksums
+
+    def commit(self, written: list[Checksums]) -> None:
+        checksums = dict(ChainMap(*written))
+        described = {path: _with_checksums(path, entry, checksums) for path, entry in self.entries.items()}
+        outline = outline_of(self.structure.unflatten(self.structure.paths()))
+        folders.commit(self.data.parent, Manifest(self.data.name, described, outline))
+
+
+def begin(path: str | os.PathLike[str], tree: Tree, world: Any, left_out: Collection[int], claim: ExitStack) -> Draft:
+    """Agree on who writes what, and claim the folder. `left_out` has the positions of the leaves not to store."""
+    folder, process = Path(path).absolute(), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
     compare = bool(world and world.processes > 1)
     on_all = partial(together, world, f"Cannot save to {folder}")
 
-    with ExitStack() as stack:
-        _, offers = on_all("the leaves of a save", lambda: {p: _describe(p, x, compare) for p, x in own.items()})
-        entries = _merge(offers)
-        _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, stack))
-        _, written = on_all("the data of a save", lambda: _write(folder / name, own, entries, process))
+    def describe() -> dict[str, Any]:
+        return {path: _describe(path, x, compare, index in left_out) for index, (path, x) in enumerate(own.items())}
 
-        def commit() -> None:
-            checksums = dict(ChainMap(*written))
-            described = {path: _with_checksums(path, entry, checksums) for path, entry in entries.items()}
-            folders.commit(folder, Manifest(name, described, outline_of(structure.unflatten(list(own)))))
-
-        on_all("the manifest of a save", lambda: None if process else commit())
+    entries = _merge(on_all("the leaves of a save", describe)[1])
+    _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, claim))
+    return Draft(world, process, folder / name, claim, entries, structure, _own_parts(own, entries, process))
 
 
-def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]:
-    """What the leaf is, and for each box held here a sample, which is None for blank ones."""
+def _describe(path: str, leaf: Any, compare: bool, left_out: bool) -> tuple[Any, dict[Any, Any]]:
+    """What the leaf is, and for each box held here a sample, which is None for blank ones; or a base's samples."""
     if not has_data(leaf):
         value = leaf.item() if isinstance(leaf, np.generic) else leaf
         if not isinstance(value, Elsewhere | int | float | str | None):
@@ -69,6 +112,8 @@ def _describe(path: str, leaf: Any, compare: bool) -> tuple[Any, dict[Box, Any]]
     data = local_of(leaf)
     if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
         raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
+    if left_out:
+        return Entry(shape_of(leaf), data.dtype, samples=()), samples_of(path, leaf)
     marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
     return Entry(shape_of(leaf), data.dtype), marks
 
@@ -87,6 +132,10 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
             continue
         (entries[path],) = (entry,) = kinds.values()
         if not isinstance(entry, Entry):
+            continue
+        if entry.samples is not None:
+            samples = ChainMap(*(marks for _, marks in found.values()))
+            entries[path] = entry._replace(samples=tuple(samples[number] for number in sorted(samples)))
             continue
         holders: dict[Box, dict[int, Any]] = {}
         for index, (_, marks) in found.items():
@@ -107,30 +156,18 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
     return entries
 
 
-def _with_checksums(path: str, entry: Any, checksums: dict[str, str]) -> Any:
+def _with_checksums(path: str, entry: Any, checksums: Checksums) -> Any:
     if not isinstance(entry, Entry):
         return entry
     pieces = tuple(Piece(piece.box, piece.file, checksums.get(piece.name(path))) for piece in entry.pieces)
-    return Entry(entry.shape, entry.dtype, pieces)
+    return entry._replace(pieces=pieces)
 
 
-def _write(data: Path, own: dict[str, Any], entries: dict[str, Any], process: int) -> dict[str, str]:
-    """Write this process's pieces durably, and return their checksums by name."""
-    if not data.is_dir():
-        raise Error("this process cannot see what process 0 wrote. All need one path on a shared file system.")
-    grouped: dict[Path, dict[str, Tensor]] = {}
+def _own_parts(own: dict[str, Any], entries: dict[str, Any], process: int) -> dict[str, dict[str, Tensor]]:
+    grouped: dict[str, dict[str, Tensor]] = {}
     for path, leaf in own.items():
         parts = dict(blocks(path, leaf, local_of(leaf))) if has_data(leaf) else {}
         for piece in entries[path].pieces if parts else ():
             if piece.file and piece.file.startswith(f"{process}-"):
-                grouped.setdefault(data / piece.file, {})[piece.name(path)] = parts[piece.box]
-    checksums: dict[str, str] = {}
-
-    def written() -> Iterator[Path]:
-        for file, tensors in grouped.items():
-            checksums.update(files.write(file, tensors))
-            yield file
-
-    with ThreadPoolExecutor(4) as pool:  # the disk takes one file while the next is written
-        list(pool.map(files.sync, written()))
-    return checksums
+                grouped.setdefault(piece.file, {})[piece.name(path)] = parts[piece.box]
+    return grouped

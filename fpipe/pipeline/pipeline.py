@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -72,6 +72,7 @@ class Pipeline:
         self._slots = fit(self.stages, schedule, world, cuts)
         self.cuts = tuple(slot.start for slot in self._slots[1:])
         self._step = Runner(self.stages, self._slots, schedule, world, frozen, sharded, jit, costs)
+        self._snapshot: dict[str, Tensor] = {}  # the host's memory for saves in the background
 
     def __repr__(self) -> str:
         slots = zip(self._slots, self.schedule.placement, strict=True)
@@ -223,14 +224,33 @@ class Pipeline:
         with self._together("init", {"key": str(key)}):
             return checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
 
-    def save(self, path: Path, tree: Tree) -> None:
-        """Write any `tree` to the folder `path`, each rank its own part. It replaces a checkpoint only once whole."""
-        with self._together("save", {}, flatten(tree)[1].paths()):
-            checkpoint.save(path, tree, self.world)
+    def save(
+        self, path: Path, tree: Tree, *, omit_frozen: bool = False, background: bool = False
+    ) -> checkpoint.BackgroundSave | None:
+        """Write `tree`, each rank its own part. It replaces a checkpoint only once whole.
+
+        Args:
+            path: A folder, which is made if need be.
+            tree: This rank's part of any tree of tensors, numbers, strings and None.
+            omit_frozen: Leaves out the frozen parameters. `load` then takes them from its `like`.
+            background: Returns once this rank's part is copied to the host, with a handle that has `wait()`. The next
+                save or load waits too, and so does the end of the world.
+        """
+        facts = {"options": f"omit_frozen={omit_frozen}, background={background}"}
+        with self._together("save", facts, flatten(tree)[1].paths()), ExitStack() as claim:
+            self.world.background.close()
+            draft = checkpoint.begin(path, tree, self.world, self._frozen(tree) if omit_frozen else (), claim)
+            if not background:
+                draft.save()
+                return None
+            handle = checkpoint.BackgroundSave(draft, self._snapshot)
+            self.world.background.push(handle.close)
+            return handle
 
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves that `like`, this rank's tree, has, from the folder `path`. Any layout may have saved them."""
         with self._together("load", {}):
+            self.world.background.close()
             return checkpoint.load(path, like, self.world, self.stages)
 
     def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
@@ -255,6 +275,16 @@ class Pipeline:
                 check_distinct(layout, leaves)
             holders += layout.holders if alike else [()]
         return holders
+
+    def _frozen(self, tree: Tree) -> set[int]:
+        """The positions of frozen leaves in the trees like the parameters. An optimizer's slots have no base."""
+        frozen, start = set(), 0
+        for part in flatten(tree, lambda node: checkpoint.is_optimizer_state(node) or self._is_like_params(node))[0]:
+            structure = flatten(part)[1]
+            if self._is_like_params(part):
+                frozen |= {start + index for index in self._step.layout("params", structure).frozen}
+            start += structure.size
+        return frozen
 
     def _is_like_params(self, tree: Tree) -> bool:
         finder = Finder(tree)

@@ -53,7 +53,9 @@ def connect(
     if where.type == "cuda":
         torch.cuda.set_device(where)
     if count == 1:
-        yield LocalWorld(1, 1, where)
+        alone = LocalWorld(1, 1, where)
+        with alone.background:
+            yield alone
         return
     _allow_open_files(count)
     store, process = _job_store(adopted, timeout)
@@ -75,7 +77,8 @@ def connect(
                 raise Error(f"Process 0 connects as {layouts[0]}, and process {other} as {layouts[other]}.")
             if where.type == "cuda" and grid.tp_size > 1:
                 _prepare_tensor_parallelism(mesh, where)
-            yield world
+            with world.background:
+                yield world
         except BaseException as error:
             world.leave(None if isinstance(error, SystemExit) and not error.code else error)
             raise

@@ -42,7 +42,9 @@ def local(ranks: int, *, replicas: int = 1, device: torch.device | str | None = 
     """
     if not all(isinstance(count, int) and count >= 1 for count in (ranks, replicas)):
         raise Error(f"A world needs at least one rank and one replica, not {ranks!r} and {replicas!r}.")
-    yield LocalWorld(ranks, replicas, None if device is None else torch.empty(0, device=device).device)
+    world = LocalWorld(ranks, replicas, None if device is None else torch.empty(0, device=device).device)
+    with world.background:
+        yield world
 
 
 class LocalWorld(World):

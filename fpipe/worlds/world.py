@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class World(ABC):
         self.own_replicas = sorted({member.replica for member in members})  # those whose batch this process passes
         self.device = device or torch.get_default_device()
         self.target = device  # where parameters are moved to; None leaves them where they are
+        self.background = ExitStack()  # Closing it waits for a save that is under way, and all do that together.
         self._in_call = self._communicating = False
 
     @contextmanager

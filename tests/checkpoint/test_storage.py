@@ -196,7 +196,7 @@ def edit_manifest(folder, change):
         (lambda folder, file: safetensors.torch.save_file({}, file), "0-0.safetensors lacks its part of 'w'"),
         (lambda folder, file: os.truncate(folder / "fpipe.json", 30), "fpipe.json is truncated"),
         (lambda folder, file: shutil.rmtree(folder), "no checkpoint at"),
-        (lambda folder, file: edit_manifest(folder, lambda m: m.update(version=3)), "version 3"),
+        (lambda folder, file: edit_manifest(folder, lambda m: m.update(version=4)), "version 4"),
         (lambda folder, file: edit_manifest(folder, lambda m: m.update(data="..")), "not a data folder"),
         (lambda folder, file: edit_manifest(folder, lambda m: m.update(version=1)), "its checksum"),
         (lambda folder, file: edit_manifest(folder, lambda m: m.pop("checksum")), "damaged.*checksum"),

@@ -34,6 +34,15 @@ def test_each_mode_of_jit_gives_the_eager_results(mode):
     test_jit.check(test_jit.block, params, x, mode=mode, rounds=3, rtol=1e-3, atol=1e-3)
 
 
+def test_a_save_in_the_background_is_a_snapshot_of_the_device(tmp_path):
+    with fp.local(1, device="cuda") as world:
+        pipe = fp.Pipeline([fp.Stage(print, ["w", "base"])], fp.schedules.gpipe(1, 1), world, frozen=["base"])
+        params = pipe.shard({"w": torch.arange(15.0).view(5, 3).T, "base": torch.arange(4.0)})
+        pipe.save(tmp_path, params, omit_frozen=True, background=True)
+        params["w"].zero_()
+        assert pipe.load(tmp_path, params)["w"].T.flatten().tolist() == list(range(15))
+
+
 def test_a_checkpoint_comes_back_to_the_device(tmp_path):
     tree = {"w": torch.randn(5, 3, device="cuda")}
     fp.save(tmp_path, tree)

@@ -1,0 +1,69 @@
+"""A checkpoint without its frozen leaves loads over the base weights, and over no others."""
+
+import json
+
+import launch
+import pytest
+import torch
+from test_storage import FIXTURES, assert_same, on_meta, stored_bytes
+
+import fpipe as fp
+
+STAGES = [fp.Stage(print, ["base.w", "adapter"]), fp.Stage(print, "base")]
+
+
+def whole():
+    base = {"w": torch.arange(900.0).view(30, 30), "gain": torch.tensor(2.0).bfloat16(), "ids": torch.arange(5)}
+    base |= {"mask": torch.tensor([0, -torch.inf]), "on": torch.tensor([True]), "turn": torch.tensor([1j, 2])}
+    return {"base": base | {"empty": torch.ones(0, 2)}, "adapter": torch.ones(3)}
+
+
+def pipeline(world, sharded=False):
+    return fp.Pipeline(STAGES, fp.schedules.gpipe(world.size, 1), world, frozen=["base"], sharded=sharded)
+
+
+def save_adapter(world, folder, background=False):
+    """The optimizer has a momentum for "gain", from before that was frozen."""
+    pipe, opt = pipeline(world, sharded=True), fp.optim.sgd(0.0, momentum=0.5)
+    grads = {"base": dict.fromkeys(whole()["base"]) | {"gain": torch.tensor(4.0)}, "adapter": torch.full((3,), 5.0)}
+    params = pipe.shard(whole() | {"adapter": torch.full((3,), 7.0)})
+    run = {"params": params, "opt": opt.update(pipe.shard(grads), opt.init(params), params)[1]}
+    pipe.save(folder, run, omit_frozen=True, background=background)
+
+
+def load_adapter(world, folder, sharded=False):
+    pipe, opt = pipeline(world, sharded), fp.optim.sgd(0.0, momentum=0.5)
+    params = pipe.shard(whole())
+    run = pipe.gather(pipe.load(folder, {"params": params, "opt": opt.init(params)}))
+    assert_same(run["params"], whole() | {"adapter": torch.full((3,), 7.0)})
+    assert run["opt"]["slots"]["momentum_buffer"]["base"]["gain"] == 4
+    with pytest.raises(fp.Error, match=r"'params.base.\w+' was frozen.*has the base weights"):
+        pipe.load(folder, {"params": on_meta(params)})
+    for name, change in {"w": torch.t, "gain": torch.neg, "ids": torch.zeros_like, "turn": torch.conj}.items():
+        other = whole()
+        other["base"][name] = change(other["base"][name]).resolve_conj()
+        with pytest.raises(fp.Error, match=rf"'params.base.{name}' was frozen.*other values"):
+            pipe.load(folder, {"params": pipe.shard(other)})
+
+
+def test_only_the_trained_leaves_are_stored(tmp_path):
+    with fp.local(2) as world:
+        save_adapter(world, tmp_path)
+        load_adapter(world, tmp_path)
+    assert stored_bytes(tmp_path) < 100 and json.loads((tmp_path / "fpipe.json").read_text())["version"] == 3
+    assert fp.load(tmp_path, {"params": {"adapter": torch.empty(3)}})["params"]["adapter"].tolist() == [7] * 3
+    with pytest.raises(fp.Error, match="was frozen"):
+        fp.load(tmp_path)
+
+
+@pytest.mark.multiprocess
+def test_the_base_is_known_under_any_layout(tmp_path):
+    launch.job(4).run(save_adapter, tmp_path, True, replicas=2)
+    launch.job(2).run(load_adapter, tmp_path)
+    launch.job(4).run(load_adapter, tmp_path, True, replicas=2)
+
+
+def test_a_checkpoint_of_the_third_format_loads():
+    """`save_adapter` wrote the fixture, on two ranks and two replicas."""
+    with fp.local(2) as world:
+        load_adapter(world, FIXTURES / "checkpoint-v3")
