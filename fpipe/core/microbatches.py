@@ -46,8 +46,9 @@ class Microbatches:
         if self.work is not None and len(self.work) != len(self.parts):
             raise Error(f"There are {len(self.parts)} microbatches, but `work` has {len(self.work)} entries.")
 
-    def check(self, stages: Sequence[Stage]) -> None:
-        """Raise if the batch was made for another kind of model than `stages`."""
+    def for_stages(self, stages: Sequence[Stage]) -> "Microbatches":
+        """The same batch, in a form that `stages` can run."""
+        return self
 
 
 def flat_batch(batch: Tree) -> Flat:
@@ -60,7 +61,7 @@ def deal(
 ) -> list[Microbatches]:
     """The batch of each of `replicas`, cut. `Microbatches` are dealt out in order, in whole trees."""
     if isinstance(batch, Microbatches):
-        batch.check(stages)
+        batch = batch.for_stages(stages)
     parts = cut(batch, count * replicas, device)
     parents, work = (batch.parents, batch.work) if isinstance(batch, Microbatches) else ((None,) * len(parts), None)
     return [

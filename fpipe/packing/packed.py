@@ -16,6 +16,7 @@ from fpipe.errors import Error
 from fpipe.packing.pieces import Budget, Piece, pieces
 from fpipe.packing.prefixes import branches
 from fpipe.packing.rows import Integers, Row, read
+from fpipe.packing.whole import whole_rows
 from fpipe.programs.forests import has_parents
 
 if TYPE_CHECKING:
@@ -39,12 +40,12 @@ class Packed(Microbatches):
         super().__init__(parts, parents, work=work)
         object.__setattr__(self, "lengths", tuple(lengths))
 
-    def check(self, stages: Sequence[Stage]) -> None:
+    def for_stages(self, stages: Sequence[Stage]) -> Microbatches:
+        """Without a carry, no piece would see the tokens before it. Such a model gets whole rows."""
         if has_parents(self.parents) and not any(stage.carry for stage in stages):
-            raise Error(
-                "pack has cut rows into pieces, and no stage has carry=True, so no piece would see the tokens before "
-                "it. Give attention a carry. If no stage mixes tokens, pass fp.Microbatches(batch.parts)."
-            )
+            parts = list(whole_rows(self.parts, self.parents))
+            return Microbatches(parts, work=[part["input_ids"].numel() for part in parts])
+        return self
 
     def unpack(self, values: Tensor, world: "World | None" = None) -> list[Tensor]:
         """For each row, a tensor that lines up with its labels, and is zero where it has no term. Differentiable.
@@ -126,7 +127,7 @@ def _places(layout: Sequence[Piece], offsets: Integers, tokens: Sequence[Integer
 
 
 def _terms(rows: Sequence[Row], places: Mapping[int, Integers], offsets: Integers) -> list[dict[str, Any]]:
-    """The `terms` and `fields` of each microbatch."""
+    """The `terms` and `fields` of each microbatch, in the order of the tokens that predict them."""
     place = np.concatenate([places[number][row.sources] for number, row in enumerate(rows)])
     microbatch = np.searchsorted(offsets, place, side="right") - 1
     terms = {
@@ -143,5 +144,5 @@ def _terms(rows: Sequence[Row], places: Mapping[int, Integers], offsets: Integer
             "terms": {name: torch.from_numpy(column[own]) for name, column in terms.items()},
             "fields": {name: column[torch.from_numpy(own)] for name, column in fields.items()},
         }
-        for own in np.split(np.argsort(microbatch, kind="stable"), np.cumsum(counts)[:-1])
+        for own in np.split(np.argsort(place, kind="stable"), np.cumsum(counts)[:-1])
     ]

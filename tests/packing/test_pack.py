@@ -234,11 +234,14 @@ def test_other_mistakes_are_named(rows, max_tokens, message):
         fp.pack(rows, max_tokens=max_tokens)
 
 
-def test_pieces_are_refused_by_a_model_without_a_carry():
-    stages = [fp.Stage(lambda w, _, batch: fp.Sum((w * batch["input_ids"]).sum()), "")]
-    batch = fp.pack([{"input_ids": range(9)}], max_tokens=4)
-    with fp.local(1) as world:
-        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
-        with pytest.raises(fp.Error, match="no stage has carry=True"):
-            pipe.apply(torch.tensor(1.0), batch)
-        assert pipe.apply(torch.tensor(1.0), fp.Microbatches(batch.parts)) == sum(range(8))
+@pytest.mark.parametrize("seed", range(20))
+def test_a_model_without_a_carry_gets_whole_rows(seed):
+    def body(p, _, batch):
+        return block(p["b"], block(p["a"], embed(p, None, batch), batch, None)[0], batch, None)[0]
+
+    rows, params = random_rows(seed), parameters()
+    batch = fp.pack(rows, max_tokens=[3, 7, 16, 40][seed % 4])
+    (loss, nll), grads = fp.sequential([fp.Stage(body, ""), fp.Stage(head, "")], params, batch)
+    expected = differentiated(dense, params, rows)
+    actual = loss if len(nll) else expected[0], batch.unpack(nll), grads  # A mean of no terms is NaN.
+    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
