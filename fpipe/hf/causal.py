@@ -1,18 +1,22 @@
 """`causal_lm`: a stock language model as stages for the microbatches of `pack`."""
 
 import os
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fpipe.core.reducers import Mean
 from fpipe.core.stage import Stage
 from fpipe.errors import Error
-from fpipe.modules import from_module, meta_parameters
-from fpipe.packing import pack
+from fpipe.hf.head import Loss, cross_entropy, head_and_loss
+from fpipe.hf.stages import cut
+from fpipe.hf.trial import Findings, examine
+from fpipe.modules import meta_parameters
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,25 +24,53 @@ class CausalLM:
     """What `causal_lm` returns.
 
     Args:
-        stages: For `Pipeline` or `plan`.
+        scoring: The stages without the loss. The last one returns the log-probability of each term.
+        loss: As for `causal_lm`.
         params: A flat dict with a whole tensor for each of the model's own names, as `from_module` makes it.
         model: The model, unchanged. One that was built from a name has its parameters on the meta device.
         source: The hub name or folder that has the weights, or None if a model was given.
     """
 
-    stages: tuple[Stage, ...]
+    scoring: tuple[Stage, ...]
+    loss: Loss
     params: dict[str, Tensor]
     model: nn.Module
     source: str | None
 
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """For `Pipeline` or `plan`. They take the microbatches of `pack`, and cost about the same."""
+        *body, last = self.scoring
+        return *body, replace(last, fn=partial(head_and_loss, last.fn, self.loss))
 
-def causal_lm(source: str | os.PathLike[str] | nn.Module, *, dtype: torch.dtype = torch.float32) -> CausalLM:
+    def with_loss(self, loss: Loss) -> "CausalLM":
+        """The same model with another loss. Under the same cut and placement, both take the same sharded parameters.
+
+        Args:
+            loss: As for `causal_lm`.
+        """
+        return replace(self, loss=_checked(loss))
+
+
+@torch.inference_mode(False)
+def causal_lm(
+    source: str | os.PathLike[str] | nn.Module,
+    *,
+    loss: Loss = cross_entropy,
+    dtype: torch.dtype = torch.float32,
+    slices: int | None = None,
+) -> CausalLM:
     """Cut a causal language model into stages that take the microbatches of `fp.pack`.
 
     Args:
         source: A hub name or a folder, of which only the config is read, or a model of `transformers` or `peft`.
+        loss: `loss(log_probs, microbatch)` returns what a last stage returns. It gets a log-probability for each term.
         dtype: That of a model which is built from a name.
+        slices: How many stages the head takes. By default, each costs about as much as a block.
     """
+    loss = _checked(loss)
+    if slices is not None and (type(slices) is not int or slices < 1):
+        raise Error(f"causal_lm's `slices` must be a positive integer or None, not {slices!r}.")
     if isinstance(source, nn.Module):
         model, name = source, None
     elif isinstance(source, str | os.PathLike):
@@ -46,11 +78,28 @@ def causal_lm(source: str | os.PathLike[str] | nn.Module, *, dtype: torch.dtype 
         model = _empty_model(name, dtype)
     else:
         raise Error(f"causal_lm takes a hub name, a folder or a model, not {type(source).__name__}.")
-    lists = {path: part for path, part in model.named_modules() if isinstance(part, nn.ModuleList)}
-    blocks = max(lists, key=lambda path: sum(param.numel() for param in lists[path].parameters()))
-    example = pack([{"input_ids": [3, 4, 5, 6]}], max_tokens=4)
-    split = from_module(model, _loss, example, cuts=[f"{blocks}.*"])
-    return CausalLM(split.stages, split.params, model, name)
+    if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
+        raise Error(f"{type(model).__name__} is no causal language model. Use AutoModelForCausalLM or fp.from_module.")
+    found = examine(model)
+    stages, params = cut(model, found, slices)
+    if notes := " ".join(_notes(model, found)):
+        warnings.warn(f"{type(model).__name__}: {notes}", stacklevel=3)
+    return CausalLM(tuple(stages), loss, params, model, name)
+
+
+def _checked(loss: Loss) -> Loss:
+    if not callable(loss):
+        raise Error(f"A loss is a function of the log-probabilities and the microbatch, not {loss!r}.")
+    return loss
+
+
+def _notes(model: Any, found: Findings) -> Iterator[str]:
+    if found.obstacle:
+        yield f"Rows run whole and share no prefixes, since {found.obstacle}."
+    if not found.softmax:
+        yield "The head runs whole, since it is more than a linear layer with a scale and a cap."
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        yield "The loss leaves out the routers' auxiliary loss, which depends on the cut into microbatches."
 
 
 def _empty_model(name: str, dtype: torch.dtype) -> nn.Module:
@@ -58,9 +107,3 @@ def _empty_model(name: str, dtype: torch.dtype) -> nn.Module:
     with meta_parameters():
         model: nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     return model.eval()
-
-
-def _loss(model: nn.Module, batch: dict[str, Any]) -> Mean:
-    logits, terms = model(input_ids=batch["input_ids"], use_cache=False).logits, batch["terms"]
-    total = nn.functional.cross_entropy(logits.flatten(0, 1)[terms["index"]], terms["label"], reduction="sum")
-    return Mean(total, len(terms["label"]))

@@ -51,7 +51,7 @@ class Vocabulary:
         """
         if table.shape[:1] != (self.words,):
             raise Error(f"A tensor of shape {list(table.shape)} does not have a row for each word of {self}.")
-        return [table[words.start : words.stop] for words in self._spans()]
+        return [table[words.start : words.stop] for words in self.spans()]
 
     def embedding(self, table: str, *, tokens: str | int = "input_ids") -> list[Stage]:
         """A model's first stages, which give `F.embedding(batch[tokens], table)`.
@@ -62,7 +62,7 @@ class Vocabulary:
         """
         return [
             Stage(partial(embedding_slice, self.words, words, tokens), f"{table}.{number}")
-            for number, words in enumerate(self._spans())
+            for number, words in enumerate(self.spans())
         ]
 
     def log_probs(
@@ -88,7 +88,7 @@ class Vocabulary:
         softmax = Softmax(scale, soft_cap).check()
         slices = [
             Stage(partial(head_slice, words, softmax), (f"{table}.{number}", bias and f"{bias}.{number}"))
-            for number, words in enumerate(self._spans())
+            for number, words in enumerate(self.spans())
         ]
         # A V brings the last stages back to the ranks of the first, so this order can keep tied slices together.
         return [Stage(partial(head_start, self.words, labels)), *slices[::-1], Stage(partial(head_end, labels))]
@@ -103,7 +103,8 @@ class Vocabulary:
         """
         return [*self.log_probs(table, labels=labels, **options)[:-1], Stage(partial(head_loss, labels))]
 
-    def _spans(self) -> list[range]:
+    def spans(self) -> list[range]:
+        """The words of each slice."""
         unit = _ALIGNMENT if self.words >= 4 * _ALIGNMENT * self.slices else 1
         starts = [number * self.words // self.slices // unit * unit for number in range(self.slices)]
         return [range(*pair) for pair in pairwise([*starts, self.words])]

@@ -1,0 +1,193 @@
+"""Every causal architecture in `transformers`, built tiny: `hf.causal_lm` on two ranks against the plain model.
+
+Each is right, refused with an error, WRONG, or not built because the plain model does not run at this size.
+With --results, a later run goes on where this one stopped.
+"""
+
+import argparse
+import copy
+import json
+import time
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
+
+import fpipe as fp
+from fpipe import hf
+
+WORDS, LAYERS = 384, 4
+SIZES = {  # The value of each of these settings that a config has. Windows are longer than causal_lm's own example.
+    32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width qk_head_dim "
+    "index_n_heads input_embedding_size output_embedding_size attention_hidden_size cross_attention_hidden_size",
+    48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff dim_ff ffn_hidden_size "
+    "feed_forward_size intermediate_size_mlp dense_intermediate_size shared_intermediate_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size q_lora_rank "
+    "expert_ffn_hidden_size kv_lora_rank o_lora_rank sliding_window window_size attention_window_size "
+    "attention_chunk_size floor_scale index_topk head_dim v_head_dim d_head dim_head kv_channels attention_head_size "
+    "global_head_dim swa_head_dim index_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
+    "mamba_d_head mamba_head_dim qk_rope_head_dim qk_nope_head_dim",
+    8: "rotary_dim state_size mamba_d_state ssm_state_size chunk_size "
+    "mamba_chunk_size hidden_size_per_layer_input laurel_rank",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num mamba_n_heads mamba_num_heads",
+    2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
+    "num_decoder_attention_heads num_key_value_heads num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts "
+    "linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads "
+    "swa_num_key_value_heads",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
+    64: "mamba_d_ssm",
+    WORDS: "vocab_size vocab_size_per_layer_input",
+}
+SETTINGS = {name: value for value, names in SIZES.items() for name in names.split()}
+DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "num_decoder_layers",
+]
+OWN_SETTINGS = {}  # of the architectures that the sizes above do not fit
+
+
+def shrunken(settings, depth):
+    """A config's settings, made small. A list with an entry for each layer keeps each kind of entry."""
+    layers = next((settings[name] for name in DEPTHS if settings.get(name)), None)
+    small = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            value = shrunken(value, depth)
+        elif (name in SETTINGS or name in DEPTHS) and type(value) is int and value > 0:
+            value = SETTINGS.get(name, depth)
+        elif isinstance(value, list | tuple) and len(value) == layers:
+            kinds = [entry for number, entry in enumerate(value) if entry not in value[:number]]
+            value = [min(x, SETTINGS.get(name, x)) if type(x) is int else x for x in (kinds * depth)[:depth]]
+        elif str(name).endswith(("token_id", "token_index")) and type(value) is int:
+            value = min(value, 2 if name[:3] in ("pad", "bos", "eos") else WORDS - 1)
+        elif name == "is_decoder":
+            value = True
+        small[name] = value
+    return small
+
+
+def tiny(name, layers=LAYERS, **settings):
+    """A seeded model in eval mode, in which no weight is zero or so small that a fault could hide behind it."""
+    model_class = getattr(transformers, ARCHITECTURES[name])
+    config_class = model_class.config_class
+    config = config_class.from_dict(shrunken(config_class().to_dict(), layers) | OWN_SETTINGS.get(name, {}) | settings)
+    with torch.device("meta"):
+        size = sum(param.numel() for param in model_class(copy.deepcopy(config)).parameters())
+    if size > 40e6:
+        raise ValueError(f"It has {size:,} parameters.")
+    torch.manual_seed(0)
+    model = model_class(config).eval()
+    with torch.no_grad():
+        for param in model.parameters():
+            if param.is_floating_point():
+                param += 0.1 * torch.randn_like(param)
+    return model
+
+
+def example_rows():
+    """Answers to one prompt, a row that needs a chain, and short rows."""
+    generator = torch.Generator().manual_seed(0)
+    prompt, *rests = (torch.randint(3, 99, (n,), generator=generator) for n in (20, 7, 5, 4, 40, 9, 6))
+    answered = [{"input_ids": torch.cat([prompt, x]), "labels": F.pad(x, (20, 0), value=-100)} for x in rests[:3]]
+    return answered + [{"input_ids": x, "labels": x} for x in rests[3:]]
+
+
+def plain_log_probs(model, rows):
+    """Those of each row's labels, from the plain model, one row at a time."""
+    for row in rows:
+        logits = model(input_ids=row["input_ids"][None], use_cache=False).logits[0, :-1]
+        yield F.pad(-F.cross_entropy(logits, row["labels"][1:], reduction="none"), (1, 0))
+
+
+def plain_step(model, rows):
+    """The loss, and the gradients by name."""
+    loss = -torch.cat(list(plain_log_probs(model, rows))).sum() / sum((row["labels"][1:] >= 0).sum() for row in rows)
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+    return loss.detach(), dict(zip(trained, grads, strict=True))
+
+
+def assert_same_step(actual, expected):
+    """Each gradient is compared at its own scale, unless it is only rounding beside the others."""
+    torch.testing.assert_close(actual[0], expected[0], rtol=1e-5, atol=1e-5)
+    floor = 1e-5 * max(grad.norm() for grad in expected[1].values())
+    for name, grad in expected[1].items():
+        error = (actual[1][name] - grad).norm()
+        assert error <= 1e-3 * grad.norm() + floor, f"The gradient of {name} is off by {error / grad.norm():.2g}."
+
+
+def gradients(case):
+    loss, grads = case.pipe.value_and_grad(case.params, fp.pack(case.rows, max_tokens=24))
+    assert_same_step((loss, case.pipe.gather(grads)), case.expected)
+
+
+CHECKS = {"gradients": gradients}  # Each takes the case, and raises AssertionError if a result is wrong.
+
+
+def examine(name, checks, verbose):
+    """The outcome, and what there is to say about it."""
+    outcome, step = "not built", "plain model"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model, rows = tiny(name), example_rows()
+            expected = plain_step(model, rows)
+            if not expected[0].isfinite():
+                raise ValueError("Its loss is not finite.")
+        outcome, step = "refused", "causal_lm"
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            lm = hf.causal_lm(model)
+        with fp.local(2) as world, warnings.catch_warnings(action="ignore"):
+            pipe = fp.Pipeline(lm.stages, fp.schedules.zbv(2, 4), world)
+            case = SimpleNamespace(model=model, rows=rows, expected=expected, lm=lm, world=world, pipe=pipe)
+            case.params = pipe.shard(lm.params)
+            for step in checks:
+                CHECKS[step](case)
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        is_wrong = outcome == "refused" and isinstance(error, AssertionError)
+        return "WRONG" if is_wrong else outcome, f"{step}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    prefix = f"{type(model).__name__}: "
+    return "right", " ".join(text.removeprefix(prefix) for x in caught if (text := str(x.message)).startswith(prefix))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="model types, which run even if they have a result; by default all")
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--results", type=Path, help="a JSON file that keeps the results")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no architecture after this long")
+    parser.add_argument("--verbose", action="store_true", help="print tracebacks")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    end = time.monotonic() + options.seconds
+    for name in options.names or [name for name in ARCHITECTURES if name not in results]:
+        if time.monotonic() > end:
+            break
+        results[name] = examine(name, options.checks, options.verbose)
+        print(f"{name:28}{results[name][0]:10}{results[name][1]}", flush=True)
+        if options.results:
+            options.results.write_text(json.dumps(results, indent=0))
+    counts = Counter(outcome for outcome, _ in results.values())
+    built = len(results) - counts["not built"]
+    pieces = sum(outcome == "right" and "Rows run whole" not in note for outcome, note in results.values())
+    print(f"{len(results)} of {len(ARCHITECTURES)}: {dict(counts)}.")
+    print(f"{counts['right'] / max(built, 1):.1%} of those built are right, and {pieces} share prefixes.")
+    raise SystemExit(counts["WRONG"] > 0)
+
+
+if __name__ == "__main__":
+    main()

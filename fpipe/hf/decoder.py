@@ -1,0 +1,47 @@
+"""Runs a model on a microbatch, whole or up to its head."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Batch = Mapping[str, Any]
+
+
+class _ReachedHead(BaseException):
+    """Unwinds the model's forward, and carries the hidden states."""
+
+
+def private_copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
+    """A copy without gradient checkpointing or routers' outputs. `tensors` replaces those of the model, by id."""
+    model = copy.deepcopy(model, dict(tensors))
+    for attributes in (vars(each) for part in model.modules() for each in (part, vars(part).get("config", part))):
+        attributes.update(dict.fromkeys(attributes.keys() & {"gradient_checkpointing", "output_router_logits"}, False))
+    return model
+
+
+def head_of(model: Any) -> nn.Module | None:
+    head: nn.Module | None = model.get_output_embeddings()
+    return head
+
+
+def end_at_head(model: nn.Module) -> None:
+    """Change `model` in place, so that `forward` returns what the head would be given."""
+    vars(head_of(model))["forward"] = _reach_head
+
+
+def _reach_head(h: Tensor) -> None:
+    raise _ReachedHead(h)
+
+
+def forward(model: nn.Module, batch: Batch, *, positions: bool) -> Tensor:
+    """The logits, or the hidden states after `end_at_head`. Without `positions`, rows must begin at their start."""
+    ids = batch["input_ids"]
+    inputs = {"position_ids": batch["position_ids"]} if positions else {}
+    try:
+        result: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs).logits
+    except _ReachedHead as reached:
+        result = reached.args[0]
+    return result

@@ -1,0 +1,96 @@
+"""Cuts a model into stages of about equal cost, from tokens to the log-probabilities of `pack`'s terms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Tree
+from fpipe.errors import Error
+from fpipe.hf import decoder, head
+from fpipe.hf.attention import WithPast, attending, replace_attention
+from fpipe.hf.decoder import Batch
+from fpipe.hf.trial import EXAMPLE, Findings
+from fpipe.modules import from_module
+from fpipe.packing import pack
+
+_FEW_STAGES = 8  # With fewer, the embedding is a stage of its own, to fill more slots.
+_BLOCK_OVERHEAD = 1.25  # a block's time over that of its weights' products
+
+
+def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Stage], dict[str, Tensor]]:
+    """The stages, the last of which returns the log-probabilities, and the parameters."""
+    own = decoder.private_copy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+    linear: Any = decoder.head_of(own)
+    slices = (slices or _even_slices(own, found.blocks, linear.weight)) if found.softmax else 1
+    cuts = found.blocks[len(found.blocks) + slices >= _FEW_STAGES :]
+    if found.softmax:
+        decoder.end_at_head(own)
+    else:
+        cuts += [name for name, part in own.named_modules() if part is linear]
+    if carry := not found.obstacle:
+        replace_attention(own)
+    example = pack([{"input_ids": EXAMPLE[0]}], max_tokens=len(EXAMPLE[0]))
+    run = partial(_run, carry, bool(found.softmax))
+    split = from_module(own, run, example, cuts=cuts)
+    remat = any(part.training and vars(part).get("gradient_checkpointing") for part in model.modules())
+    stages = [replace(_without_state(stage, split.state, model), remat=remat) for stage in split.stages]
+    if carry:
+        stages = [replace(stage, fn=partial(block, stage.fn), carry=True) for stage in stages]
+    last = stages[-1]
+    if not found.softmax:
+        return [*stages, Stage(head.passed_on)], split.params
+
+    name_of = {id(param): name for name, param in own.named_parameters()}
+    names = name_of[id(linear.weight)], name_of.get(id(linear.bias))
+    if len(stages) > 1:  # `from_module` has put the head where it would have run.
+        stages[-1] = _reading(last, last.params.keys() - names)
+    reader = replace(_reading(last, set(names)), carry=False, remat=False)
+    functions = head.head_functions(len(linear.weight), slices, found.softmax, names)
+    return [*stages, *(replace(reader, fn=fn) for fn in functions)], split.params
+
+
+def block(fn: Callable[..., Any], params: Tree, x: Tree, batch: Batch, past: Tree) -> tuple[Tree, Tree]:
+    """A stage of `from_module`, which carries the keys and values of its attention."""
+    with attending(attend := WithPast(past)):
+        return fn(params, x, batch), tuple(attend.carry)
+
+
+def _run(positions: bool, ends_at_head: bool, model: nn.Module, batch: Batch) -> Tensor:
+    if not isinstance(batch, Mapping) or "terms" not in batch:
+        raise Error("The stages of causal_lm take what fp.pack(rows, max_tokens=...) returns, and got another batch.")
+    result = decoder.forward(model, batch, positions=positions)
+    return result if ends_at_head else head.from_logits(result, batch)
+
+
+def _even_slices(model: Any, blocks: Sequence[str], table: Tensor) -> int:
+    """How many blocks the head costs. A token meets only some of the experts, whose weights are stacked."""
+    active = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    params = [param for name in blocks for param in model.get_submodule(name).parameters()]
+    weights = sum(x[:active].numel() if x.ndim == 3 and type(active) is int else x.numel() for x in params)
+    slices = round(table.numel() / (_BLOCK_OVERHEAD * weights / len(blocks)))
+    return int(max(1, min(slices, 2 * len(blocks), len(table))))
+
+
+def _reading(stage: Stage, names: set[Any]) -> Stage:
+    params = {name: path for name, path in stage.params.items() if name in names}
+    return replace(stage, params=params, frozen=[path for path in stage.frozen if path in params])
+
+
+def _without_state(stage: Stage, state: Mapping[str, Tensor], model: nn.Module) -> Stage:
+    """A buffer that changes and is not saved is a cache. Each call starts from its first value."""
+    if stage.state is None:
+        return stage
+    for name in stage.state.keys() & model.state_dict().keys():
+        raise Error(f"The model changes its buffer {name!r} as it runs. Use fp.from_module, which passes it as state.")
+    fn = partial(_with_caches, stage.fn, {name: state[name] for name in stage.state})
+    return replace(stage, fn=fn, state=None, combine=None)
+
+
+def _with_caches(fn: Callable[..., Any], caches: Mapping[str, Tensor], params: Tree, x: Tree, batch: Batch) -> Tree:
+    device = batch["input_ids"].device
+    return fn(params, x, batch, {name: cache.to(device, copy=True) for name, cache in caches.items()})[0]
