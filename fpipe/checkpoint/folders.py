@@ -1,7 +1,6 @@
 """The life of a checkpoint's data folders: made by a save, kept while they are read, and removed once replaced."""
 
 import fcntl
-import json
 import os
 import secrets
 import shutil
@@ -17,9 +16,7 @@ def claim(folder: Path, stack: ExitStack) -> str:
     """Lock the folder against other saves, make a data folder in it, and sweep up when `stack` closes."""
     folder.mkdir(parents=True, exist_ok=True)
     stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-    if (folder / manifest.NAME).exists():
-        manifest.read(folder)  # a file that this version cannot read is not its to replace
-    _sweep(folder)
+    _sweep(folder)  # which raises for a manifest that this version cannot read, since that is not its to replace
     stack.callback(_sweep, folder)
     (folder / (name := f"fpipe-{secrets.token_hex(8)}")).mkdir()
     return name
@@ -43,8 +40,7 @@ def keep(data: Path, stack: ExitStack) -> None:
 
 def _sweep(folder: Path) -> None:
     """Remove the data folders that the manifest does not name and that no load is reading, and nothing else."""
-    file = folder / manifest.NAME
-    current = json.loads(file.read_bytes())["data"] if file.exists() else None
+    current = manifest.read(folder, with_leaves=False).data if (folder / manifest.NAME).exists() else None
     for child in folder.iterdir():
         if manifest.DATA_FOLDER.fullmatch(child.name) and child.name != current:
             with suppress(OSError), _locked(child, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -76,7 +76,8 @@ def _checksum(fields: dict[str, Any]) -> str:
     return f"{zlib.crc32(contents.encode()):08x}"
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Path, *, with_leaves: bool = True) -> Manifest:
+    """A save needs no leaves of the manifest that it replaces, and they take most of the time."""
     file = folder / NAME
     way_out = "Restore it from a copy, or use another folder."
     try:
@@ -91,8 +92,8 @@ def read(folder: Path) -> Manifest:
         first_format = found["version"] == 1 and "checksum" not in found  # so that a damaged version skips no check
         if not first_format and found["checksum"] != _checksum(found):
             raise Error(f"{file} is damaged or was edited: it does not match its checksum. {way_out}")
-        leaves = {path: _decode(leaf) for path, leaf in found["leaves"].items()}
-        if first_format and set(flatten(paths_of(found["tree"]))[0]) != leaves.keys():
+        leaves = {path: _decode(leaf) for path, leaf in found["leaves"].items()} if with_leaves else {}
+        if first_format and set(flatten(paths_of(found["tree"]))[0]) != found["leaves"].keys():
             raise ValueError("the tree and the leaves have different paths")
         return Manifest(
             found["data"], leaves, found["tree"], found["data" if first_format else "checksum"], found["version"]

@@ -123,7 +123,7 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
     entries, faults, loads = {}, [], [0] * len(offers)
     for path in dict.fromkeys(path for offer in offers for path in offer):
         if absent := [index for index, offer in enumerate(offers) if path not in offer]:
-            faults.append(f"{path!r} is not in the tree of process {absent[0]}.")
+            faults.append(f"{path!r} is not in the tree of process {absent[0]}. It may be fp.Elsewhere() there.")
             continue
         found = {index: offer[path] for index, offer in enumerate(offers) if not isinstance(offer[path][0], Elsewhere)}
         if len(kinds := {str(kind): kind for kind, _ in found.values()}) != 1:

@@ -237,7 +237,7 @@ class Pipeline:
                 save or load waits too, and so does the end of the world.
         """
         facts = {"options": f"omit_frozen={omit_frozen}, background={background}"}
-        with self._together("save", facts, flatten(tree)[1].paths()), ExitStack() as claim:
+        with self._together("save", facts), ExitStack() as claim:
             self.world.background.close()
             draft = checkpoint.begin(path, tree, self.world, self._frozen(tree) if omit_frozen else (), claim)
             if not background:
@@ -257,9 +257,9 @@ class Pipeline:
         agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)
 
     @contextmanager
-    def _together(self, call: str, facts: Mapping[str, str], paths: Sequence[str] = ()) -> Iterator[None]:
+    def _together(self, call: str, facts: Mapping[str, str]) -> Iterator[None]:
         with self.world.guard():
-            self._agree(call, facts, paths)
+            agree(self.world, call, facts)
             yield
             self.world.exchange(None, f"the end of {call}")
 

@@ -212,7 +212,8 @@ def save_another_tree_on_each_rank(world, folder):
 @pytest.mark.multiprocess
 def test_trees_that_differ_are_told_apart_by_a_path(tmp_path):
     assert all(
-        "Only some ranks have 'state.1'" in r.text for r in job(2).attempt(save_another_tree_on_each_rank, tmp_path)
+        "'state.1' is not in the tree of process 0" in r.text
+        for r in job(2).attempt(save_another_tree_on_each_rank, tmp_path)
     )
 
 
