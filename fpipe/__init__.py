@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from fpipe.packing import pack as pack
     from fpipe.pipeline import Pipeline as Pipeline
     from fpipe.pipeline.sequential import sequential as sequential
+    from fpipe.planner import Hardware as Hardware
     from fpipe.planner import Plan as Plan
     from fpipe.planner import plan as plan
     from fpipe.programs import passes as passes
@@ -59,6 +60,7 @@ _HOMES = {
     "Costs": "programs.simulate",
     "Elsewhere": "core.leaves",
     "Error": "errors",
+    "Hardware": "planner",
     "Mean": "core.reducers",
     "Microbatches": "core.microbatches",
     "Pipeline": "pipeline",

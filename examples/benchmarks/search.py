@@ -12,8 +12,10 @@ from timeit import timeit
 
 import fpipe as fp
 from fpipe.programs.forests import Forest
-from fpipe.schedules.cuts import Profile, arrange
+from fpipe.schedules.budgets import Budget
+from fpipe.schedules.cuts import arrange
 from fpipe.schedules.greedy import Problem
+from fpipe.schedules.profiles import Layer, Links, Profile
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import paper_cases
@@ -75,10 +77,10 @@ def scaling():
     """The host's time for the cut, which `plan` searches once, and for steering, which every uneven step pays."""
     for ranks, microbatches in (2, 16), (8, 32), (16, 64):
         times = [0.1, *[1] * (5 * ranks), 4]
-        profile = Profile(fp.Costs(*[times] * 5), [0.02] * len(times))
+        profile = Profile([Layer(*[each] * 5) for each in times], links=Links(latency=0.02))
         schedule, sizes = fp.schedules.zbv(ranks, microbatches), Random(0).choices(range(5, 100), k=microbatches)
-        forest = Forest.flat(microbatches)
-        cut = timeit(partial(arrange, profile, ranks, forest, 5 * ranks), number=1, timer=time.process_time)
+        budget = Budget(profile, Forest.flat(microbatches), activations=5 * ranks)
+        cut = timeit(partial(arrange, budget, ranks), number=1, timer=time.process_time)
         step = partial(fp.schedules.reorder, schedule, schedule.parents, work=sizes)
         steering = timeit(step, number=10, timer=time.process_time) / 10
         print(f"{ranks} ranks, {microbatches} microbatches: the cut {cut:.1f} s, steering {steering * 1e3:.1f} ms")

@@ -20,10 +20,20 @@ class Allocations(internals.DispatchMode):
         self._stack = ExitStack()
         # For each storage, the dtype, offset, shape and strides of its first tensor.
         self._made: weakref.WeakKeyDictionary[UntypedStorage, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+        self._live = self._peak = 0
 
     def bytes(self) -> int:
         """The size of what was allocated and is still alive."""
         return sum(storage.nbytes() for storage in self._made)
+
+    def reading(self) -> tuple[int, int]:
+        """The bytes now, and the most since the last reading."""
+        peak, self._peak = self._peak, self._live
+        return self._live, peak
+
+    def storages(self) -> list[UntypedStorage]:
+        """Those that were allocated and are still alive."""
+        return list(self._made)
 
     def tensors(self) -> tuple[Tensor, ...]:
         """A tensor on each storage that was allocated and is still alive."""
@@ -46,9 +56,15 @@ class Allocations(internals.DispatchMode):
         result = func(*args, **(kwargs or {}))
         given = {tensor.untyped_storage() for tensor in _dense((args, kwargs))}
         for tensor in _dense(result):
-            if (storage := tensor.untyped_storage()) not in given:
+            if (storage := tensor.untyped_storage()) not in given and storage not in self._made:
                 self._made[storage] = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
         return result
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self._peak = max(self._peak, self._live)
 
 
 def _dense(tree: Tree) -> list[Tensor]:

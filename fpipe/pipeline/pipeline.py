@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.constants import check_constants
 from fpipe.pipeline.differentiable import Conditions, differentiable_loss
 from fpipe.pipeline.layout import check_distinct
+from fpipe.pipeline.metering import Meter
 from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.originals import guard_optimizers
 from fpipe.pipeline.runner import MethodCall, Result, Runner
@@ -146,11 +148,24 @@ class Pipeline:
         new_state = results.pop().state
         return loss if state is None else (loss, new_state)
 
-    def record(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Timeline:
-        """Run `value_and_grad` on these arguments, and return when each compute of each rank ran, in seconds."""
-        timeline = self._step(MethodCall("record", key), params, batch, state).timeline
+    def record(
+        self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None, memory: bool = False
+    ) -> Timeline:
+        """Run `value_and_grad`, and return when each compute of each rank ran, in seconds.
+
+        Args:
+            params: As in `value_and_grad`.
+            batch: As in `value_and_grad`.
+            key: As in `value_and_grad`.
+            state: As in `value_and_grad`.
+            memory: Whether to measure each rank's bytes by kind too, as the result's `usage`. That slows the step.
+        """
+        meter = Meter(self.world) if memory else None
+        with meter.allocations if meter else nullcontext():
+            timeline = self._step(MethodCall("record", key, meter=meter), params, batch, state).timeline
         assert timeline is not None
-        return timeline()
+        leaves, _, layout = self._step.parameters(params)
+        return replace(timeline(), usage=meter.usage(leaves, layout) if meter else ())
 
     def shard(self, tree: Tree) -> Tree:
         """This rank's part of `tree`, on the world's device. It is the whole parameters, or contains trees like them.

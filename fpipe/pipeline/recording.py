@@ -3,11 +3,12 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from fpipe.pipeline.metering import Meter
 from fpipe.programs.actions import Action
 from fpipe.programs.charts import Span
 from fpipe.programs.forests import Parents
@@ -17,19 +18,22 @@ from fpipe.worlds.world import World
 
 
 class ActionTimer:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, meter: Meter | None) -> None:
+        self._device, self._meter = device, meter
         self.restart()
 
     def restart(self) -> None:
         """Call this just after an exchange, so that the clocks of all ranks start together."""
         self._origin = self._now()
         self._marks: dict[int, list[tuple[Action, Any, Any]]] = defaultdict(list)
+        if self._meter:
+            self._meter.restart()
 
     @contextmanager
     def __call__(self, member: Member, action: Action) -> Iterator[None]:
         start = self._now()
-        yield
+        with self._meter(member, action) if self._meter else nullcontext():
+            yield
         if not member.replica and not member.tp_rank:
             self._marks[member.rank].append((action, start, self._now()))
 

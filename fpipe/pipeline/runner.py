@@ -31,6 +31,7 @@ from fpipe.pipeline.layout import (
     resolve,
     sample_copies,
 )
+from fpipe.pipeline.metering import Meter
 from fpipe.pipeline.programs import Forests, Programs
 from fpipe.pipeline.recording import ActionTimer
 from fpipe.programs.forests import Forest
@@ -54,6 +55,7 @@ class MethodCall(NamedTuple):
     count: Any = None
     loss_scale: Any = 1.0
     flag: bool = False
+    meter: Meter | None = None
 
 
 class _Opening(NamedTuple):
@@ -136,7 +138,7 @@ class Runner:
             said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
             trained = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
-            timer = ActionTimer(device) if call.name == "record" else None
+            timer = ActionTimer(device, call.meter) if call.name == "record" else None
             context = StepContext(None, trained if train else None, said[0].key, device, (), self._engines, timer)
             inputs = {
                 replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept)

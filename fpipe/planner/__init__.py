@@ -1,6 +1,7 @@
 """Measures a model, and chooses its cut, placement and order."""
 
+from fpipe.planner.hardware import Hardware
 from fpipe.planner.planning import plan
 from fpipe.planner.plans import Plan
 
-__all__ = ["Plan", "plan"]
+__all__ = ["Hardware", "Plan", "plan"]

@@ -1,36 +1,46 @@
-"""`plan`: measure, then search the cut, the placement and the order."""
+"""`plan`: measure or count, and then search the cut, the placement, the recomputation and the order."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
-from math import inf
+from math import floor, inf
 from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors, keys
+from fpipe.core import keys
 from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.core.microbatches import EMPTY, Microbatches, deal, forest_of
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
+from fpipe.optim import Optimizer, adamw
 from fpipe.pipeline import layout as layouts
 from fpipe.pipeline.agreement import agree, describe_stages
 from fpipe.pipeline.pipeline import Pipeline
 from fpipe.pipeline.runner import with_jit
-from fpipe.planner.measure import PROBE_BYTES, MeasuredModel, link, rehearse
+from fpipe.planner.hardware import CountedModel, Hardware
+from fpipe.planner.measure import MeasuredModel, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
-from fpipe.programs.actions import F
-from fpipe.programs.forests import Forest
+from fpipe.planner.sizes import available_bytes, other_bytes, sizes_of_leaves
+from fpipe.programs.actions import B, F, I, W
+from fpipe.programs.forests import Forest, has_parents
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
-from fpipe.schedules import one_f_one_b, search
-from fpipe.schedules.cuts import Partition, Profile, arrange
+from fpipe.runtime.collectives import BUCKET_BYTES
+from fpipe.schedules import one_f_one_b
+from fpipe.schedules.budgets import Budget
+from fpipe.schedules.cuts import arrange
+from fpipe.schedules.profiles import Layer, Links, Partition, Profile, Times
 from fpipe.schedules.steer import steer
 from fpipe.worlds.world import World
+
+_ADAMW = adamw(1e-3, donate=True)
+_SMALLEST_PROBE, _LARGEST_PROBE = 1 << 12, 4 << 20  # bytes
 
 
 def plan(
@@ -40,13 +50,16 @@ def plan(
     world: World,
     *,
     microbatches: int | None = None,
+    device_memory: float | None = None,
     memory_limit: float | None = None,
+    optimizer: Optimizer | None = _ADAMW,
+    hardware: Hardware | None = None,
     state: Tree = None,
     frozen: Sequence[str] = (),
     sharded: bool = False,
     jit: bool | str = False,
 ) -> PlannedPipeline:
-    """The fastest pipeline found for batches like `batch`. Its `.plan` can be printed and saved.
+    """The fastest pipeline found that fits, for batches like `batch`. Its `.plan` can be printed and saved.
 
     All ranks call this, and get the same plan.
 
@@ -56,7 +69,11 @@ def plan(
         batch: A typical batch. The plan is made for its parents, if it has any.
         world: The ranks, from `fp.connect` or `fp.local`.
         microbatches: How many to cut a batch into. `Microbatches` need no number.
-        memory_limit: The bytes of activations that a rank may hold. By default, what 1F1B holds on an even cut.
+        device_memory: The bytes that one device may use in all. By default, nine tenths of what it has.
+        memory_limit: The bytes of activations that a rank may hold between actions. Without `device_memory`, it is
+            the only limit, and nothing is recomputed.
+        optimizer: One like that which will update the parameters, or None. By default, AdamW with `donate=True`.
+        hardware: The machines to plan for. With it, the stages' FLOPs and bytes are counted, and nothing is timed.
         state: The whole state tree, if stages have state.
         frozen: As for `Pipeline`.
         sharded: As for `Pipeline`.
@@ -68,52 +85,70 @@ def plan(
     ranks = getattr(world, "size", 1)
     even = Pipeline(stages, one_f_one_b(ranks, ranks if microbatches is None else microbatches), world, **options)
     with world.guard(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        limit = memory_limit if memory_limit in (None, inf) else amounts("memory_limit", [memory_limit])[0]
-        model = _model(even, params, state, frozen, jit)
+        device_limit, limit = _bytes("device_memory", device_memory), _bytes("memory_limit", memory_limit)
+        model = _model(even, params, state, frozen, jit, hardware)
         stack.enter_context(keys.borrowed(model.device))
         own = max(
             deal(batch, stages, microbatches or 1, model.device, len(world.own_replicas)), key=lambda x: len(x.parts)
         )
         if not own.parts:
             raise Error(EMPTY)
+        leaves = sizes_of_leaves(model, params, optimizer)
         facts = {"stages": describe_stages(stages), "parameters": model.layout.description}
-        facts["options"] = f"microbatches={microbatches}, memory_limit={limit}, sharded={sharded}"
-        own_work = forest_of(own, by_size=True).work
-        forest = max(agree(world, "plan", facts, Forest(own.parents, own_work)), key=lambda x: sum(x.work))
+        facts["options"] = f"{microbatches=}, {device_memory=}, {memory_limit=}, {hardware=}, {sharded=}"
+        own_forest = Forest(own.parents, forest_of(own, by_size=True).work)
+        forest = max(agree(world, "plan", facts, own_forest), key=lambda x: sum(x.work))
+        layers = _layers(world, replace(model, has_parents=has_parents(own.parents)), own, own_forest, forest)
+        links = hardware.links if hardware else _links(world, model.device, layers)
+        other = max(world.exchange(other_bytes(model, own), "the measurements of plan"))
+        profile = Profile(layers, leaves, links, world.replicas, sharded and world.replicas > 1, other, BUCKET_BYTES)
+        if device_memory is None and memory_limit is None:
+            device_limit = min(world.exchange(available_bytes(world, model.device, hardware), "the memory of plan"))
+
         # Time goes by the average microbatch, and memory by the largest.
-        mean, forest, count = fmean(forest.work), forest.relative(), len(forest.work)
-        typical = min(range(len(own_work)), key=lambda m: abs(own_work[m] - mean))
-        largest = max(range(len(own_work)), key=own_work.__getitem__)
-        factor = mean / own_work[typical] if own_work[typical] else 1
-
-        rows = [[value * factor for value in row] for row in model.times(_path(own, typical), count)]
-        f, i, w, output_bytes = _pooled(world, rows, median)
-        after_f, after_i = _pooled(world, model.memory(_path(own, largest)), max)
-        profile = _profile(world, model, Costs(f, i, w, after_f, after_i), output_bytes)
-        all_largest = forest._replace(work=(1,) * count)
-        if limit is None:
-            costs = profile.costs(Partition((0, *even.cuts, len(stages)), even.schedule.placement))
-            limit = max(simulate(steer(even.schedule, costs, all_largest, keep_order=True), costs).peak_memory)
-        layout = arrange(profile, world.size, all_largest, limit)
-
-        def simulated(schedule: Schedule, costs: Costs) -> float:
-            order = steer(schedule, costs, forest, keep_order=any(stage.state is not None for stage in stages))
-            return simulate(order, costs, scale=forest.work).makespan
-
-        costs, rest = profile.costs(layout), profile.after(layout)
-        schedule = search(costs, layout.placement, count, limit, parents=forest.parents)
+        budget = Budget(profile, forest._replace(work=(1,) * len(forest.work)), device_limit, limit)
+        partition = arrange(budget, world.size)
+        costs = profile.costs(partition)
+        schedule = budget.order(partition, costs)
         world.exchange(None, "the search of plan")
-    if len(world.members) == 1:  # Otherwise this process would hold the parameters of every rank.
+
+    def simulated(schedule: Schedule, costs: Costs) -> float:
+        order = steer(schedule, costs, forest.relative(), keep_order=any(stage.state is not None for stage in stages))
+        return simulate(order, costs, scale=forest.relative().work).end or 0
+
+    def planned(schedule: Schedule, costs: Costs, rest: float = 0) -> Plan:
+        seconds, memory = simulated(schedule, costs) + rest, tuple(budget.usage(partition, schedule, costs))
+        return Plan(len(stages), partition.bounds[1:-1], schedule, costs, seconds, (*sorted(partition.remat),), memory)
+
+    found = planned(schedule, costs)
+    if len(world.members) == 1 and not hardware:  # Otherwise this process would hold the parameters of every rank.
         # In a step, stages share overheads and compete for caches and the allocator, so correct their times.
-        draft = Pipeline(stages, schedule, world, cuts=layout.bounds[1:-1], costs=costs, **options)
-        seconds, timeline = rehearse(draft, params, batch, state, model.device)
-        costs = profile.costs(layout, _corrected(profile.columns(layout), timeline, count))
+        seconds, timeline = rehearse(found.pipeline(stages, world, **options), params, batch, state, model.device)
+        costs = profile.costs(partition, _corrected(profile, partition, timeline, len(forest.work)))
         rest = seconds - simulated(schedule, costs)
-        again = search(costs, layout.placement, count, limit, parents=forest.parents)
-        schedule = min(schedule, again, key=lambda order: simulated(order, costs))
-    found = Plan(len(stages), layout.bounds[1:-1], schedule, costs, simulated(schedule, costs) + rest)
+        plans = [planned(order, costs, rest) for order in (schedule, budget.order(partition, costs))]
+        # The new times move the transfers, and so what is in flight.
+        fitting = [each for each in plans if max(memory.peak for memory in each.memory) <= device_limit]
+        found = min(fitting, key=lambda each: each.seconds, default=replace(found, seconds=seconds))
     first: Plan = world.exchange(None if world.process else found, "the end of plan")[0]
     return first.pipeline(stages, world, **options)
+
+
+def _bytes(name: str, limit: float | None) -> float:
+    return inf if limit is None or limit == inf else floor(amounts(name, [limit])[0])
+
+
+def _layers(world: World, model: MeasuredModel, batch: Microbatches, own: Forest, forest: Forest) -> list[Layer]:
+    """`own` is the forest of this process's batch, and `forest` the one that the plan is for."""
+    mean, work = fmean(forest.work), own.work
+    typical = min(range(len(work)), key=lambda m: abs(work[m] - mean))
+    largest = max(range(len(work)), key=work.__getitem__)
+    factor = mean / work[typical] if work[typical] else 1
+    rows = [[time * factor for time in row] for row in model.times(_path(batch, typical), len(forest.work))]
+    times, sizes = _pooled(world, rows, min), _pooled(world, model.memory(_path(batch, largest)), max)
+    stages = model.stages
+    apart = [a.carry or b.carry or a.jit != b.jit for a, b in zip([stages[0], *stages], stages, strict=False)]
+    return [Layer._make((*times[n], *sizes[n], stage.remat, apart[n])) for n, stage in enumerate(stages)]
 
 
 def _path(batch: Microbatches, microbatch: int | None) -> list[Tree]:
@@ -125,17 +160,21 @@ def _path(batch: Microbatches, microbatch: int | None) -> list[Tree]:
     return parts[::-1]
 
 
-def _corrected(columns: list[list[float]], timeline: Timeline, microbatches: int) -> list[list[float]]:
-    """The slots' columns with the times of a real step. I and W keep their ratio, since a B does not show it."""
-    _, input_grad, weight_grad, *held = columns
-    forward, backward = [0.0] * len(input_grad), [0.0] * len(input_grad)
-    for action, start, end in chain(*timeline.rows):
-        (forward if action.kind is F else backward)[action.stage] += (end - start) / microbatches
-    input_grad = [time * i / (i + w or 1) for time, i, w in zip(backward, input_grad, weight_grad, strict=True)]
-    return [forward, input_grad, [max(0, time - i) for time, i in zip(backward, input_grad, strict=True)], *held]
+def _corrected(profile: Profile, partition: Partition, timeline: Timeline, microbatches: int) -> Times:
+    """The slots' times in a real step. I and W keep their ratio, since a B does not show it."""
+    slots = [profile.slot(slot, partition.remat) for slot in partition.slots]
+    forward, backward = [0.0] * len(slots), [0.0] * len(slots)
+    for (stage, kind, _), start, end in chain(*timeline.rows):
+        if kind in (F, B, I, W):
+            (forward if kind is F else backward)[stage] += (end - start) / microbatches
+    shares = [slot.input_grad / (slot.input_grad + slot.weight_grad or 1) for slot in slots]
+    input_grad = [time * share for time, share in zip(backward, shares, strict=True)]
+    return forward, input_grad, [max(0, time - i) for time, i in zip(backward, input_grad, strict=True)]
 
 
-def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str) -> MeasuredModel:
+def _model(
+    pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit: bool | str, hardware: Hardware | None
+) -> MeasuredModel:
     """Each stage stands for a rank here, so that a leaf's holders are the stages that read it."""
     stages, world = pipe.stages, pipe.world
     layouts.check_state_given(stages, state)
@@ -146,27 +185,24 @@ def _model(pipe: Pipeline, params: Tree, state: Tree, frozen: Sequence[str], jit
     for path, leaf in zip(layout.paths + state_layout.paths, leaves + kept, strict=True):
         if isinstance(leaf, Elsewhere | Shard):
             raise Error(f"plan() takes whole trees, and {path!r} is not whole. Gather it, or pass meta tensors.")
+    if hardware is not None:
+        if not isinstance(hardware, Hardware):
+            raise Error(f"`hardware` must be an fp.Hardware, not {hardware!r}.")
+        return CountedModel(stages, layout, leaves, state_layout, kept, torch.device("cpu"), hardware=hardware)
     device = world.target or next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_meta), world.device)
     return MeasuredModel(with_jit(stages, jit), layout, leaves, state_layout, kept, device)
 
 
-def _profile(world: World, model: MeasuredModel, layers: Costs, output_bytes: Sequence[float]) -> Profile:
-    measured = world.run([link(world.grid, member, model.device) for member in world.members])
-    (tiny,), (large,) = _pooled(world, [list(map(max, zip(*measured, strict=True)))], median)
-
-    def transfer(size: float) -> float:
-        return tiny + max(0, large - tiny) * size / PROBE_BYTES
-
-    tied: dict[tuple[int, ...], int] = {}
-    for index, readers in enumerate(model.layout.holders):
-        if len(readers) > 1 and model.trains(index):
-            tied[readers] = tied.get(readers, 0) + dtensors.local(model.leaves[index]).nbytes
-    ties = [(readers, 2 * transfer(size)) for readers, size in tied.items()]
-    # gloo copies with the cores that compute, where NCCL works beside them.
-    return Profile(layers, list(map(transfer, output_bytes)), model.device.type == "cpu", ties)
+def _links(world: World, device: torch.device, layers: Sequence[Layer]) -> Links:
+    """The probe is no larger than a message of the step, so that it fits the budget. Replicas count as neighbours."""
+    probe = int(min(max(_SMALLEST_PROBE, *(layer.output for layer in layers)), _LARGEST_PROBE))
+    measured = world.run([link(world.grid, member, device, probe) for member in world.members])
+    ((latency, per_byte),) = _pooled(world, [list(map(max, zip(*measured, strict=True)))], median)
+    bandwidth = 1 / per_byte if per_byte else None
+    return Links(latency, bandwidth, bandwidth, on_host=device.type == "cpu")
 
 
 def _pooled(world: World, rows: list[list[float]], combine: Any) -> list[list[float]]:
-    """The columns of a table that every process has measured, with each cell combined over the processes."""
-    tables = world.exchange(list(zip(*rows, strict=True)), "the measurements of plan")
-    return [list(map(combine, zip(*columns, strict=True))) for columns in zip(*tables, strict=True)]
+    """A table that every process has measured, with each cell combined over the processes."""
+    tables = world.exchange(rows, "the measurements of plan")
+    return [list(map(combine, zip(*same, strict=True))) for same in zip(*tables, strict=True)]

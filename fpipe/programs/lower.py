@@ -88,9 +88,9 @@ def _time(schedule: Schedule, costs: Costs | None, scale: Sequence[float] | None
     costs, scale = fit(graph, costs, scale)
     lengths = durations(graph, costs, scale)
     # Every compute takes some time, so that time alone orders it before whatever needs it.
-    least = (max(lengths) + costs.latency or 1) * 1e-6
+    least = (max(*lengths, *costs.gather) + max(map(costs.delay, range(costs.stages))) or 1) * 1e-6
     lengths = [least if t < least and a.is_compute else t for a, t in zip(graph.actions, lengths, strict=True)]
-    return graph, *run(graph, lengths, costs.latency)
+    return graph, *run(graph, lengths, costs)
 
 
 def _time_forwards(schedule: Schedule) -> Timing:

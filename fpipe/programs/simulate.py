@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
 from typing import Any, Protocol, Self
 
@@ -31,6 +31,11 @@ class Costs:
         held_after_input_grad: What it holds from the end of its I until its W.
         latency: One number: the time that a value takes to another rank.
         held_before_recompute: What a microbatch holds from the end of its F until its R, if it has one; 0 by default.
+        output_bytes: The size of the stage's output, and of its gradient; 0 by default.
+        bandwidth: One number: the bytes that pass to another rank in a unit of time. None is no limit.
+        gather: The time to gather the stage's sharded parameters; 0 by default.
+        reduce: The time to reduce its gradients over the replicas; 0 by default.
+        tied_sum: One number: the time to sum the gradients of tied leaves, which comes last.
     """
 
     forward: Sequence[float]
@@ -40,16 +45,25 @@ class Costs:
     held_after_input_grad: Sequence[float]
     latency: float = 0
     held_before_recompute: Sequence[float] = ()
+    _: KW_ONLY
+    output_bytes: Sequence[float] = ()
+    bandwidth: float | None = None
+    gather: Sequence[float] = ()
+    reduce: Sequence[float] = ()
+    tied_sum: float = 0
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.name != "latency"):
-            values = amounts(name, getattr(self, name))
-            if name == "held_before_recompute":
-                values = values or (0,) * self.stages
+        for field in fields(self):
+            name, given = field.name, getattr(self, field.name)
+            if name in ("latency", "bandwidth", "tied_sum"):
+                if name == "bandwidth" and given == 0:
+                    raise ScheduleError("The bandwidth must be more than 0, or None for no limit.")
+                object.__setattr__(self, name, None if given is field.default is None else amounts(name, [given])[0])
+                continue
+            values = amounts(name, given) or (0,) * self.stages * (field.default == ())
             object.__setattr__(self, name, values)
             if len(values) != self.stages:
                 raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {name}.")
-        object.__setattr__(self, "latency", *amounts("latency", [self.latency]))
 
     @classmethod
     def uniform(
@@ -73,6 +87,10 @@ class Costs:
     def stages(self) -> int:
         return len(self.forward)
 
+    def delay(self, stage: int) -> float:
+        """The time that a stage's output, or its gradient, takes to another rank."""
+        return self.latency + self.output_bytes[stage] / self.bandwidth if self.bandwidth else self.latency
+
 
 def amounts(name: str, values: Any) -> tuple[float, ...]:
     try:
@@ -88,7 +106,8 @@ def amounts(name: str, values: Any) -> tuple[float, ...]:
 def simulate(schedule: _Checked, costs: Costs | None = None, *, scale: Sequence[float] | None = None) -> Timeline:
     """The timeline in which each rank runs its actions in order, each as early as it can.
 
-    Transfers and collectives take none of a rank's time.
+    Transfers and collectives run beside the computes. A rank's gathers run in turn from time 0, and the reduction of a
+    stage follows its last compute.
 
     Args:
         schedule: The `Schedule` to play.
@@ -101,10 +120,11 @@ def simulate(schedule: _Checked, costs: Costs | None = None, *, scale: Sequence[
     """
     graph = schedule.graph
     costs, scale = fit(graph, costs, scale)
-    starts, ends = run(graph, durations(graph, costs, scale), costs.latency)
+    starts, ends = run(graph, durations(graph, costs, scale), costs)
     spans = list(map(Span, graph.actions, starts, ends))
     rows = [spans[first:stop] for first, stop in pairwise(graph.offsets)]
-    return Timeline(rows, [list(_held(graph, row, costs, scale)) for row in rows], graph.parents)
+    held = [list(_held(graph, row, costs, scale)) for row in rows]
+    return Timeline(rows, held, graph.parents, max(_reduced_at(row, costs) for row in rows) + costs.tied_sum)
 
 
 def fit(graph: Graph, costs: Costs | None, scale: Sequence[float] | None) -> tuple[Costs, Sequence[float]]:
@@ -126,8 +146,10 @@ def durations(graph: Graph, costs: Costs, scale: Sequence[float]) -> list[float]
     return [times[kind][stage] * scale[m or 0] if kind in times else 0 for stage, kind, m in graph.actions]
 
 
-def run(graph: Graph, lengths: Sequence[float], latency: float = 0) -> tuple[list[float], list[float]]:
+def run(graph: Graph, lengths: Sequence[float], costs: Costs | None = None) -> tuple[list[float], list[float]]:
     """The start and end of each action. Raises, with the cycle, if ranks wait for each other."""
+    costs = costs or Costs.uniform(graph.stages)
+    delays, gathered = list(map(costs.delay, range(graph.stages))), _gathered_at(graph, costs)
     starts: list[float] = [0] * len(lengths)
     ends: list[float] = [-1] * len(lengths)
     cursors, stops = graph.offsets[:-1], graph.offsets[1:]
@@ -138,12 +160,14 @@ def run(graph: Graph, lengths: Sequence[float], latency: float = 0) -> tuple[lis
         n = cursors[rank]
         now = ends[n - 1] if n > graph.offsets[rank] else 0
         while n < stops[rank]:
+            stage, kind, _ = graph.actions[n]
             if (source := graph.source[n]) is not None:
                 if ends[source] < 0:
                     waiting.setdefault(source, []).append(rank)
                     break
-                now = max(now, starts[source] if graph.actions[n].kind in WAITS else ends[source] + latency)
-            starts[n] = now
+                arrival = ends[source] + delays[min(stage, graph.actions[source].stage)]
+                now = max(now, starts[source] if kind in WAITS else arrival)
+            starts[n] = now = max(now, gathered[stage]) if kind is F else now
             ends[n] = now = now + lengths[n]
             if n in waiting:
                 runnable += waiting.pop(n)
@@ -151,6 +175,20 @@ def run(graph: Graph, lengths: Sequence[float], latency: float = 0) -> tuple[lis
         cursors[rank] = n
     refuse(_cycles(graph, {rank: (cursors[rank], source) for source, ranks in waiting.items() for rank in ranks}))
     return starts, ends
+
+
+def _gathered_at(graph: Graph, costs: Costs) -> dict[int, float]:
+    times, busy_until = {}, [0.0] * len(graph.offsets)
+    for stage, rank in sorted(graph.home.items()):
+        times[stage] = busy_until[rank] = busy_until[rank] + costs.gather[stage]
+    return times
+
+
+def _reduced_at(row: Sequence[Span], costs: Costs) -> float:
+    last, time = {action.stage: end for action, _, end in row if action.is_compute}, 0.0
+    for stage in sorted(last, key=last.__getitem__):
+        time = max(time, last[stage]) + costs.reduce[stage]
+    return time
 
 
 def _cycles(graph: Graph, blocked: dict[int, tuple[int, int]]) -> Iterator[str]:

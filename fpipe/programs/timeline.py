@@ -3,8 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from fpipe.programs.charts import Chart, Span, svg
+
+
+class Memory(NamedTuple):
+    """The bytes on one rank's device, by kind, when it is fullest.
+
+    Args:
+        parameters: Its leaves, or its shards of them, and the state.
+        gradients: Their sums, which have at least 32 bits.
+        optimizer: The optimizer's state.
+        other: The batch, and what else was on the device.
+        gathered: Whole copies of sharded leaves.
+        activations: What microbatches hold between actions, carries included.
+        in_flight: Outputs and their gradients, on their way between slots.
+        temporaries: What one action takes only while it runs.
+        update: What the optimizer's update takes, when the four kinds before this are gone.
+    """
+
+    parameters: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    other: float = 0
+    gathered: float = 0
+    activations: float = 0
+    in_flight: float = 0
+    temporaries: float = 0
+    update: float = 0
+
+    @property
+    def peak(self) -> float:
+        """The most that the device holds at once."""
+        step = self.gathered + self.activations + self.in_flight + self.temporaries
+        return self.parameters + self.gradients + self.optimizer + self.other + max(step, self.update)
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,11 +48,15 @@ class Timeline:
         rows: For each rank, its spans: `(action, start, end)`.
         memory: For each rank, what it holds during each span, if that is known.
         parents: For each microbatch, its parent or None.
+        end: When the simulated step ends, with its gathers, reductions and the sum of tied gradients.
+        usage: For each rank, its bytes by kind, if they were measured.
     """
 
     rows: Sequence[Sequence[Span]]
     memory: Sequence[Sequence[float]] | None = None
     parents: Sequence[int | None] = ()
+    end: float | None = None
+    usage: Sequence[Memory] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", tuple(map(tuple, self.rows)))

@@ -13,8 +13,8 @@ from fpipe.runtime.recovery import Recovery
 
 K = TypeVar("K", bound=Hashable)
 
-_BUCKET_BYTES = 32 << 20
-_ALONE_BYTES = 8 << 20  # a larger tensor is not worth copying into a bucket
+BUCKET_BYTES = 32 << 20
+ALONE_BYTES = 8 << 20  # a larger tensor is not worth copying into a bucket
 _INLINE_BYTES = 64 << 10  # a larger tensor is broadcast from its device, not pickled
 
 
@@ -22,11 +22,11 @@ def buckets(tensors: Mapping[K, Tensor]) -> Iterator[dict[K, Tensor]]:
     """Groups of one dtype and a bounded size, in an order that all ranks agree on."""
     filling: dict[torch.dtype, tuple[dict[K, Tensor], int]] = {}
     for key, tensor in tensors.items():
-        if tensor.nbytes >= _ALONE_BYTES:
+        if tensor.nbytes >= ALONE_BYTES:
             yield {key: tensor}
             continue
         bucket, size = filling.get(tensor.dtype, ({}, 0))
-        if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+        if bucket and size + tensor.nbytes > BUCKET_BYTES:
             yield bucket
             bucket, size = {}, 0
         bucket[key] = tensor

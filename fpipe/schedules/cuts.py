@@ -1,145 +1,177 @@
-"""The search for where to cut a model, and where to place the parts."""
+"""The search for where to cut a model, where to place the parts, and which layers get `remat`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise, permutations
+from dataclasses import replace
+from itertools import accumulate, groupby, permutations
 from math import inf
 from typing import NamedTuple
 
 from fpipe.programs.actions import ScheduleError
-from fpipe.programs.forests import Forest, least_held
-from fpipe.programs.memory import ROUNDING
-from fpipe.programs.simulate import Costs
+from fpipe.programs.simulate import simulate
+from fpipe.schedules.budgets import MAX_WHOLE, Budget
 from fpipe.schedules.fitting import tightest
-from fpipe.schedules.greedy import Problem
+from fpipe.schedules.profiles import Bounds, Partition, Profile
 from fpipe.schedules.search import solve
 
-Bounds = tuple[int, ...]  # Where each slot begins, and where the last one ends.
+_DEPTHS = 0, 0.6, 1, 1.5  # see `Budget.rooms`
+_MOST_SLOTS = 4  # on a rank
+_SLOT_PRICE = 0.01  # the share of a step that each slot of a rank, beyond two, must save
+_SIMULATED_ACTIONS = 40_000
 
 
-class Partition(NamedTuple):
-    """Slot `n` has the layers from `bounds[n]` to `bounds[n + 1]`, and runs on rank `placement[n]`."""
+class _Cut(NamedTuple):
+    """Like a `Partition`, but of units: all calls of a layer are one unit."""
 
     bounds: Bounds
     placement: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Profile:
-    """What a model's layers cost.
-
-    `transfers` has the time for each layer's output to reach another rank. If they are `blocking`, both ranks spend
-    that time. Each of the `ties` has the layers that share some leaves, and the time to sum their gradients over ranks.
-    """
-
-    layers: Costs
-    transfers: Sequence[float]
-    blocking: bool = False
-    ties: Sequence[tuple[Sequence[int], float]] = ()
-
-    @cached_property
-    def _totals(self) -> list[list[float]]:
-        c = self.layers
-        columns = c.forward, c.input_grad, c.weight_grad, c.held_after_forward, c.held_after_input_grad
-        return [[0, *accumulate(column)] for column in columns]
-
-    def columns(self, layout: Partition) -> list[list[float]]:
-        """The lists of `Costs` for the slots, before transfers."""
-        return [[total[stop] - total[start] for start, stop in pairwise(layout.bounds)] for total in self._totals]
-
-    def costs(self, layout: Partition, columns: list[list[float]] | None = None) -> Costs:
-        forward, input_grad, weight_grad, after_forward, after_input_grad = map(list, columns or self.columns(layout))
-        latency = 0.0
-        for slot, (rank, following) in enumerate(pairwise(layout.placement)):
-            if rank != following:
-                time = self.transfers[layout.bounds[slot + 1] - 1]
-                latency = max(latency, time)
-                for column in (forward, input_grad) if self.blocking else ():
-                    column[slot] += time
-                    column[slot + 1] += time
-        return Costs(forward, input_grad, weight_grad, after_forward, after_input_grad, latency)
-
-    def after(self, layout: Partition) -> float:
-        """The time after the last compute that goes to tied leaves."""
-        homes = [
-            rank for rank, span in zip(layout.placement, pairwise(layout.bounds), strict=True) for _ in range(*span)
-        ]
-        return sum(time for layers, time in self.ties if len({homes[layer] for layer in layers}) > 1)
+    depth: float = 0
 
 
 class _Estimate(NamedTuple):
     """Lower is better, field by field."""
 
-    memory: float  # The least limit that fits, or the limit itself if that is more.
+    shortage: float  # of memory, on the fullest rank
     bound: float
     unevenness: float
-    layout: Partition
+    cut: _Cut
     fullest: int
+    partition: Partition
 
 
-def arrange(profile: Profile, ranks: int, forest: Forest, memory_limit: float = inf) -> Partition:
-    """The cut and placement with the shortest step found: a slot per rank, or two in a V or a loop."""
+def arrange(budget: Budget, ranks: int) -> Partition:
+    """The partition with the shortest step found: a slot for each rank, two in a V, or several in a loop."""
+    search = _Search(budget, units(budget.profile, ranks), ranks)
+    firsts = search.first_cuts([sum(layer[:3]) for layer in budget.profile.layers])
+    starts = _distinct([search.estimate(cut._replace(depth=depth)) for cut in firsts for depth in search.depths])
+    starts = _distinct([*starts, *map(search.descend, starts)])
+    if min(starts).shortage:
+        leanest = search.leanest()
+        if shortage := search.estimate(leanest).shortage:
+            raise ScheduleError(budget.refusal(shortage))
+        starts = _distinct([search.descend(search.estimate(leanest._replace(depth=depth))) for depth in search.depths])
+    return search.fastest(starts)
 
-    def problem(layout: Partition) -> Problem:
-        return Problem(profile.costs(layout), layout.placement, forest, [memory_limit] * ranks)
 
-    def estimate(layout: Partition) -> _Estimate:
-        posed = problem(layout)
-        fits = max(posed.least_limits) <= memory_limit * ROUNDING
-        weights = posed.loads if fits else posed.least_limits
-        memory, bound = memory_limit if fits else max(posed.least_limits), posed.bound + profile.after(layout)
-        unevenness = sum(weight**2 for weight in weights)
-        return _Estimate(memory, bound * fits, unevenness, layout, weights.index(max(weights)))
+def units(profile: Profile, ranks: int) -> list[int]:
+    """Each layer's unit. If the model is called several times, a layer's later calls are in the unit of its first."""
+    found: list[int] = []
+    calls: list[int] = []  # of each unit
+    for layer in range(len(profile.layers)):
+        read = profile.read_by(range(layer, layer + 1))
+        shared = [0.0] * len(calls)
+        for leaves in read:
+            if leaves.readers[0] < layer:
+                shared[found[leaves.readers[0]]] += leaves.parameters
+        if layer and not read:
+            found.append(found[-1])
+        elif 2 * max(shared, default=0) > sum(leaves.parameters for leaves in read):
+            found.append(shared.index(max(shared)))
+            calls[found[-1]] += 1
+        else:
+            found.append(len(calls))
+            calls.append(1)
+    # Only the two ends may be called once. A tied head, or one block that makes all layers, is something else.
+    once = calls.count(1)
+    is_repeated = once <= 2 and len(calls) - once >= max(2, once + 1) and 2 * max(calls) <= sum(calls)
+    return found if is_repeated and len(calls) >= ranks else list(range(len(found)))
 
-    def descend(best: _Estimate) -> _Estimate:
-        while (step := min(map(estimate, _moves(best, nearby=False)), default=best))[:3] < best[:3]:
+
+class _Search:
+    def __init__(self, budget: Budget, units: Sequence[int], ranks: int) -> None:
+        self._budget, self._units, self._ranks, self._count = budget, units, ranks, max(units) + 1
+        self.depths = _DEPTHS if budget.recomputes else _DEPTHS[:1]
+
+    def _placements(self, most_slots: int) -> list[tuple[int, ...]]:
+        down, calls = tuple(range(self._ranks)), round(len(self._units) / self._count)
+        most_slots = min(most_slots, MAX_WHOLE if self._budget.profile.sharded else most_slots) // calls
+        more = [down + down[::-1], *(down * slots for slots in range(2, most_slots + 1))]
+        return [down, *(p for p in more if self._ranks > 1 and len(p) <= min(self._count, most_slots * self._ranks))]
+
+    def _by_unit(self, amounts: Sequence[float]) -> list[float]:
+        sums = [0.0] * self._count
+        for unit, amount in zip(self._units, amounts, strict=True):
+            sums[unit] += amount
+        return sums
+
+    def first_cuts(self, times: Sequence[float]) -> list[_Cut]:
+        """Into equal numbers of units, and into equal times."""
+        placements, times = self._placements(_MOST_SLOTS if self._budget.recomputes else 2), self._by_unit(times)
+        return [_Cut(bounds, p) for p in placements for bounds in (_even(self._count, len(p)), _level(times, len(p)))]
+
+    def leanest(self) -> _Cut:
+        """The cut that needs least memory. It depends on no time and no limit, so a second call finds it again."""
+        nothing = {"device": 0, "activations": inf} if self._budget.device < inf else {"activations": 0}
+        search = _Search(replace(self._budget, **nothing), self._units, self._ranks)
+        sizes, placements = self._by_unit(self._budget.least_by_layer()), self._placements(2)
+        cuts = [_Cut(bounds, p) for p in placements for bounds in (tightest(sizes, p), _even(self._count, len(p)))]
+        return min(search.descend(search.estimate(cut)) for cut in cuts).cut
+
+    def estimate(self, cut: _Cut) -> _Estimate:
+        slot_of = [slot for slot in range(len(cut.placement)) for _ in range(*cut.bounds[slot : slot + 2])]
+        runs = [(slot, len(list(run))) for slot, run in groupby(slot_of[unit] for unit in self._units)]
+        partition = Partition((0, *accumulate(size for _, size in runs)), tuple(cut.placement[s] for s, _ in runs))
+        rooms = self._budget.rooms(partition, cut.depth)
+        partition = partition._replace(remat=frozenset().union(*(room.remat for room in rooms)))
+        weights, bound = [max(0, room.excess) for room in rooms], 0.0
+        if not (shortage := max(weights)):
+            problem = self._budget.problem(partition)
+            recomputing = self._budget.recomputing(problem)
+            weights = [load + more for load, more in zip(problem.loads, recomputing, strict=True)]
+            bound = max(problem.bound, max(weights) * sum(problem.scale))
+            bound += problem.costs.gather[0] + problem.costs.reduce[0] + problem.costs.tied_sum
+        return _Estimate(shortage, bound, sum(x**2 for x in weights), cut, weights.index(max(weights)), partition)
+
+    def descend(self, best: _Estimate) -> _Estimate:
+        while (step := min(map(self.estimate, _moves(best, nearby=False)), default=best))[:3] < best[:3]:
             best = step
         return best
 
-    down = tuple(range(ranks))
-    placements = [down] if ranks == 1 or profile.layers.stages < 2 * ranks else [down, down + down[::-1], down + down]
-    starts = [estimate(Partition(bounds, p)) for p in placements for bounds in _first_cuts(profile.layers, len(p))]
-    starts += map(descend, starts[:])
-    if (least := min(starts).memory) > memory_limit:  # Descent can end in a local minimum, so search all cuts.
-        held = [layer * max(least_held(forest)) for layer in profile.layers.held_after_forward]
-        found = [(tightest(held, p, least), p) for p in placements]
-        starts += [descend(estimate(Partition(bounds, p))) for bounds, p in found if bounds]
-    if (least := min(starts).memory) > memory_limit:
-        raise ScheduleError(f"No cut fits a memory limit of {memory_limit}. The least found that fits is {least}.")
+    def fastest(self, starts: Sequence[_Estimate]) -> Partition:
+        """The bound knows little of waiting for memory or for other ranks. So simulate, and go on from the fastest."""
+        times: dict[Partition, float] = {}
+        unexplored: list[_Estimate] = []
+        affordable = _SIMULATED_ACTIONS // (self._ranks * len(self._budget.forest.work))
+        candidates, most = starts, max(3, min(len(starts), affordable) + min(affordable // 10, 40))
+        while True:
+            for e in sorted(candidates):
+                is_new = not e.shortage and e.partition not in times and len(times) < most
+                if is_new and e.bound * self._price(e) < min(times.values(), default=inf):
+                    times[e.partition] = self._time(e.partition, 8 if affordable > 10 else 2) * self._price(e)
+                    unexplored.append(e)
+            if len(times) == most or not unexplored:
+                return min(times, key=times.__getitem__)
+            unexplored.remove(fastest := min(unexplored, key=lambda e: times[e.partition]))
+            candidates = list(map(self.estimate, _moves(fastest, nearby=True)))
 
-    # The bound knows nothing of waiting for memory or for other ranks. So simulate, and go on from the fastest.
-    times: dict[_Estimate, float] = {}
-    explored: set[_Estimate] = set()
-    candidates, budget = starts, len(starts) + min(4_000 // (ranks * len(forest.work)), 80)
-    while True:
-        for e in sorted(candidates):
-            if e.memory <= memory_limit and e not in times and e.bound < min(times.values(), default=inf):
-                times[e] = solve(problem(e.layout), 8)[0] + profile.after(e.layout)
-                if len(times) == budget:
-                    break
-        if len(times) == budget or len(times) == len(explored):
-            return min(times, key=times.__getitem__).layout
-        explored.add(fastest := min((e for e in times if e not in explored), key=times.__getitem__))
-        candidates = [estimate(layout) for layout in _moves(fastest, nearby=True)]
+    def _price(self, estimate: _Estimate) -> float:
+        return 1 + _SLOT_PRICE * max(0, len(estimate.partition.placement) / self._ranks - 2)
+
+    def _time(self, partition: Partition, runs: int) -> float:
+        problem = self._budget.problem(partition)
+        schedule = solve(problem, runs, recompute=any(self._budget.recomputing(problem)))[1]
+        return simulate(schedule, problem.costs).end or 0
 
 
-def _first_cuts(layers: Costs, slots: int) -> Iterator[Bounds]:
-    """Cuts into equal numbers of layers, and into equal times."""
-    count = layers.stages
-    yield tuple(slot * (count // slots) + min(slot, count % slots) for slot in range(slots + 1))
-    times = [0, *accumulate(map(sum, zip(layers.forward, layers.input_grad, layers.weight_grad, strict=True)))]
-    bounds = [0]
+def _distinct(estimates: Sequence[_Estimate]) -> list[_Estimate]:
+    return list({estimate.partition: estimate for estimate in estimates}.values())
+
+
+def _even(count: int, slots: int) -> Bounds:
+    return tuple(slot * (count // slots) + min(slot, count % slots) for slot in range(slots + 1))
+
+
+def _level(times: Sequence[float], slots: int) -> Bounds:
+    count, totals, bounds = len(times), [0, *accumulate(times)], [0]
     for left in range(slots - 1, 0, -1):
-        target = times[bounds[-1]] + (times[-1] - times[bounds[-1]]) / (left + 1)
-        bounds.append(min((abs(times[index] - target), index) for index in range(bounds[-1] + 1, count - left + 1))[1])
-    yield (*bounds, count)
+        target = totals[bounds[-1]] + (totals[-1] - totals[bounds[-1]]) / (left + 1)
+        bounds.append(min((abs(totals[index] - target), index) for index in range(bounds[-1] + 1, count - left + 1))[1])
+    return *bounds, count
 
 
-def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[Partition]:
-    """The layouts in which a slot of the fullest rank gives a layer to any slot or, if `nearby`, any to a neighbour."""
-    bounds, placement = origin.layout
+def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[_Cut]:
+    """The cuts in which a slot of the fullest rank gives a unit to any slot or, if `nearby`, any to a neighbour."""
+    bounds, placement, depth = origin.cut
     for giver, taker in permutations(range(len(placement)), 2):
         wanted = placement[giver] == origin.fullest or (nearby and abs(giver - taker) == 1)
         if wanted and bounds[giver + 1] - bounds[giver] > 1:
-            yield Partition(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement)
+            yield _Cut(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement, depth)

@@ -11,12 +11,13 @@ from fpipe.programs.memory import ROUNDING
 Cuts = tuple[int, ...]
 
 
-def tightest(held: Sequence[float], placement: Sequence[int], below: float) -> Cuts | None:
-    """The bounds of the slots with which the fullest rank holds least, or None if it cannot hold less than `below`.
+def tightest(held: Sequence[float], placement: Sequence[int]) -> Cuts:
+    """The bounds of the slots with which the fullest rank holds least.
 
     `held` has each layer's memory. `placement` passes the ranks once, or twice as a V or a loop.
     """
-    ranks, count, best = max(placement) + 1, len(held), None
+    ranks, count, below = max(placement) + 1, len(held), inf
+    best: Cuts = ()
     once, turns_back = len(placement) == ranks, placement[-1] == 0
     for middle in [count] if once else range(ranks, count - ranks + 1):
         # Each rank takes a run of the layers before the middle, and a run of those after it.

@@ -44,7 +44,8 @@ class Problem:
         self.stages = [[s for s, rank in enumerate(placement) if rank == r] for r in range(len(limits))]
         self.ranks = [*placement, *reversed(placement)]
         self.lengths = [*costs.forward, *reversed(costs.input_grad)]
-        self.delays = [costs.latency * (a != b) for a, b in pairwise(self.ranks)] + [0]
+        delays = [costs.delay(stage) * (a != b) for stage, (a, b) in enumerate(pairwise(placement))]
+        self.delays = [*delays, 0, *reversed(delays), 0]
         self.offsets = [0, *accumulate(map(sum, zip(self.lengths, self.delays, strict=True)))]
         self.loads = [
             sum(costs.forward[s] + costs.input_grad[s] + costs.weight_grad[s] for s in own) for own in self.stages

@@ -89,10 +89,15 @@ def solve(problem: Problem, runs: int, *, recompute: bool = False) -> tuple[floa
 
 
 def _with_more_room(problem: Problem, seeds: list[Keys], runs: int) -> Iterator[Schedule]:
-    """Orders for higher limits, and the one with a single microbatch under way, which holds least."""
+    """Orders for higher limits, and the one that holds least."""
     for slack in _SLACKS:
         limits = [max(limit * slack, least) for limit, least in zip(problem.limits, problem.least_limits, strict=True)]
         yield _tune(problem.within(limits), seeds, runs).schedule(problem.parents)
+    yield one_by_one(problem)
+
+
+def one_by_one(problem: Problem) -> Schedule:
+    """The order with a single microbatch under way, which holds least."""
     last = last_descendants(problem.parents)
     turns = [(m, F, m) for m in range(len(last))] + [(last[m], B, m) for m in problem.backward_order]
     turns.sort(key=itemgetter(0))
@@ -100,7 +105,7 @@ def _with_more_room(problem: Problem, seeds: list[Keys], runs: int) -> Iterator[
         [Action(stage, kind, m) for _, kind, m in turns for stage in (own if kind is F else reversed(own))]
         for own in problem.stages
     )
-    yield Schedule(rows, parents=problem.parents)
+    return Schedule(rows, parents=problem.parents)
 
 
 def _check_room(problem: Problem, *, recompute: bool) -> None:

@@ -20,6 +20,7 @@ from fpipe.planner import Plan
 from fpipe.planner.measure import MeasuredModel, rehearse
 
 FIRST_FORMAT = Path(__file__).parents[1] / "fixtures" / "plan-v1.json"
+SECOND_FORMAT = FIRST_FORMAT.with_name("plan-v2.json")
 
 
 def check(pipe, stages, params, batch, frozen=()):
@@ -132,16 +133,16 @@ def test_frozen_and_rematerialised_stages_hold_less():
     assert costs.held_after_forward == ((1 + 1 + 2) * 10 * 32 * 4,)
 
 
-def test_memory_stays_within_the_limit_which_by_default_is_that_of_1f1b():
+def test_memory_stays_within_the_limit_and_nothing_is_recomputed_for_it():
     stages, params = chain(6)
     activation = 10 * 32 * 4
 
     def peak(**limit):
         with fp.local(2) as world:
             pipe = fp.plan(stages, params, torch.ones(80, 32), world, microbatches=8, **limit)
+        assert not pipe.plan.remat and "R" not in pipe.schedule.to_csv()
         return max(fp.simulate(pipe.schedule, pipe.costs).peak_memory)
 
-    assert peak() <= 2 * 3 * 2 * activation  # two microbatches in three layers
     assert peak(memory_limit=7 * activation) <= 7 * activation
     with pytest.raises(fp.Error, match=f"The least found that fits is {6 * activation}"):
         peak(memory_limit=activation)
@@ -288,6 +289,9 @@ def test_bad_arguments_are_named():
             ({"microbatches": None}, "needs microbatches="),
             ({"batch": tokens(0)}, "The batch is empty"),
             ({"memory_limit": "1 GB"}, "memory_limit"),
+            ({"device_memory": -1}, "device_memory"),
+            ({"optimizer": torch.optim.AdamW}, "must be one of fp.optim"),
+            ({"hardware": "H100"}, "must be an fp.Hardware"),
             ({"world": 2}, "Expected a world"),
         ]:
             with pytest.raises(fp.Error, match=message):
@@ -311,6 +315,25 @@ def test_a_plan_in_the_first_format_prints_and_runs():
             plan.pipeline(stages[1:], world)
 
 
+def test_a_plan_in_the_second_format_prints_runs_and_is_saved_as_it_was(tmp_path):
+    stages, params = model()
+    plan = Plan.load(SECOND_FORMAT)
+    assert [" ".join(line.split()) for line in str(plan).splitlines()] == [
+        "8 stages on 2 ranks, 2 microbatches: 20.5 ms a step, bubble 40.8%",
+        "rank 0: stages 0-3; busy 7.0 ms; holds 8.00 MiB; recomputes 1 of 2 forwards",
+        "rank 1: stages 4-7; busy 16.0 ms; holds 3.00 MiB; remat in 4-5",
+        "MiB parameters gradients optimizer other gathered activations in flight temporaries update peak",
+        "rank 0 1.00 2.00 3.00 4.00 5.00 4.00 7.00 8.00 9.00 34.00",
+        "rank 1 2.00 4.00 6.00 4.00 10.00 3.00 1.00 2.00 30.00 46.00",
+    ]
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text()) == json.loads(SECOND_FORMAT.read_text())
+    with fp.local(2) as world:
+        pipe = plan.pipeline(stages, world)
+        assert [number for number, stage in enumerate(pipe.stages) if stage.remat] == [4, 5]
+        check(pipe, stages, params, tokens())
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_plan_saved_again_by_an_editor_reads_the_same(encoding, tmp_path):
     (tmp_path / "plan").write_text(FIRST_FORMAT.read_text(), encoding, newline="\r\n")
@@ -320,7 +343,9 @@ def test_a_plan_saved_again_by_an_editor_reads_the_same(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fpipe_plan": 2}, "version 2"),
+        ({"fpipe_plan": 3}, "version 3"),
+        ({"fpipe_plan": 2}, "lacks 'memory'"),
+        ({"fpipe_plan": 2, "memory": [], "remat": [8]}, "stages go from 0 to 7"),
         ({"cuts": [5, 3, 7]}, "do not divide"),
         ({"cuts": [3]}, "number of slots"),
         ({"schedule": ["0F0,0X0"]}, "0X0"),

@@ -15,7 +15,9 @@ import fpipe as fp
 from fpipe.programs.actions import F, I
 from fpipe.programs.forests import Forest
 from fpipe.schedules import BY_NAME, search
-from fpipe.schedules.cuts import Partition, Profile, arrange
+from fpipe.schedules.budgets import Budget
+from fpipe.schedules.cuts import arrange
+from fpipe.schedules.profiles import Layer, Leaves, Links, Partition, Profile
 from fpipe.schedules.steer import steer
 
 
@@ -142,7 +144,13 @@ def test_steering_keeps_long_and_short_microbatches_from_stalling_each_other():
 
 def language_model(blocks, head, transfers=None, ties=()):
     times, held = [0.1, *[1] * blocks, head], [0, *[10] * blocks, 20]
-    return Profile(fp.Costs(times, times, times, held, held), transfers or [0] * len(times), False, ties)
+    columns = zip(times, held, transfers or [0] * len(times), strict=True)
+    layers = [Layer(t, t, t, size, size, output=output) for t, size, output in columns]
+    return Profile(layers, [Leaves(readers, gradients=size) for readers, size in ties], Links(bandwidth=1))
+
+
+def cut(profile, ranks, microbatches, limit=math.inf):
+    return arrange(Budget(profile, Forest.flat(microbatches), activations=limit), ranks)
 
 
 def step_time(profile, layout, microbatches, limit):
@@ -162,13 +170,13 @@ def test_the_cut_is_near_the_best_of_all_cuts(head, limit):
         for cuts in combinations(range(1, 8), len(placement) - 1)
     ]
     best = min(step_time(profile, layout, 6, limit) for layout in layouts)
-    assert step_time(profile, arrange(profile, 2, Forest.flat(6), limit), 6, limit) <= 1.02 * best
+    assert step_time(profile, cut(profile, 2, 6, limit), 6, limit) <= 1.02 * best
 
 
 def test_the_cut_keeps_a_costly_tie_on_one_rank_and_avoids_a_costly_boundary():
-    assert arrange(language_model(6, 2, ties=[((0, 7), 50)]), 2, Forest.flat(8)).placement == (0, 1, 1, 0)
+    assert cut(language_model(6, 2, ties=[((0, 7), 50)]), 2, 8).placement == (0, 1, 1, 0)
     for layer in range(7):
-        layout = arrange(language_model(6, 2, transfers=[50 * (n == layer) for n in range(8)]), 2, Forest.flat(8))
+        layout = cut(language_model(6, 2, transfers=[50 * (n == layer) for n in range(8)]), 2, 8)
         crossings = [
             layout.bounds[n] for n in range(1, len(layout.placement)) if len({*layout.placement[n - 1 : n + 1]}) > 1
         ]
@@ -185,11 +193,11 @@ def fullest(held, layout):
 
 def holding(held, times=None):
     times = times or [1] * len(held)
-    return Profile(fp.Costs(times, times, times, held, held), [0] * len(held))
+    return Profile([Layer(t, t, t, size, size) for t, size in zip(times, held, strict=True)])
 
 
 def test_a_cut_that_no_single_move_leads_to_is_found():
-    assert arrange(holding([3, 8, 3, 3, 3]), 3, Forest.flat(4), 9).bounds == (0, 1, 2, 5)
+    assert cut(holding([3, 8, 3, 3, 3]), 3, 4, 9).bounds == (0, 1, 2, 5)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -204,16 +212,16 @@ def test_a_limit_is_refused_only_if_no_cut_fits(seed):
         for placement in (down, down + down[::-1], down + down)
         for cuts in combinations(range(1, count), len(placement) - 1)
     )
-    layout = arrange(profile, ranks, Forest.flat(1), least)
+    layout = cut(profile, ranks, 1, least)
     assert (layout.bounds[0], layout.bounds[-1], fullest(held, layout)) == (0, count, pytest.approx(least))
     if least:
         with pytest.raises(fp.Error, match="No cut fits") as caught:
-            arrange(profile, ranks, Forest.flat(1), least * random.choice([0, 0.999]))
+            cut(profile, ranks, 1, least * random.choice([0, 0.999]))
         assert float(str(caught.value).split()[-1].rstrip(".")) == pytest.approx(least)
 
 
 def test_a_limit_that_no_cut_fits_gives_one_that_fits():
     profile = language_model(6, 5)
     with pytest.raises(fp.Error, match="The least found that fits is 40"):
-        arrange(profile, 2, Forest.flat(8), 39)
-    assert step_time(profile, arrange(profile, 2, Forest.flat(8), 40), 8, 40) < math.inf
+        cut(profile, 2, 8, 39)
+    assert step_time(profile, cut(profile, 2, 8, 40), 8, 40) < math.inf
