@@ -17,7 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fpipe as fp
 
 VOCABULARY = 512
-SIZES = [(64, 8, 32, 8, 25), (256, 8, 128, 4, 20), (768, 4, 128, 4, 8)]  # width, layers, tokens, microbatches, turns
+# width, layers, tokens, microbatches, turns
+SIZES = [(64, 8, 32, 8, 40), (64, 80, 32, 8, 10), (256, 8, 128, 4, 20), (768, 4, 128, 4, 8)]
 
 
 def nll(logits, tokens):
