@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,15 @@ from fpipe.core.jitted import marked
 from fpipe.layers.labels import IGNORED, check_range, counted
 from fpipe.layers.logits import Softmax
 
-_CPU_BLOCK = 512, 512  # rows and words: small enough for the cache
-_DEVICE_BLOCK = 4096, 8192  # large enough to hide the launches
-_HELD_BLOCKS = 16  # of logits, while a frozen table's slopes are taken
-_LEAST_ROWS = 8  # the largest factor by which that may shrink a block's rows
+
+class _Block(NamedTuple):
+    rows: int
+    words: int
+    whole_rows: int  # if the logits of all words are held
+
+
+_CPU_BLOCK = _Block(512, 512, 128)  # small enough for the cache
+_DEVICE_BLOCK = _Block(4096, 8192, 1024)  # large enough to hide the launches
 
 
 def forward(
@@ -30,10 +36,8 @@ def forward(
 ) -> None:
     """`slopes` gets the gradient of each log-probability by its row of `h`, which spares forming the logits again."""
     check_range(labels, len(table))
-    softmax, (size, words) = Softmax(scale, soft_cap), _block(h)
-    if slopes is not None:
-        size = max(size // _LEAST_ROWS, min(size, _HELD_BLOCKS * size * words // len(table)))
-    for rows, x, own in _rows(h, labels, size):
+    softmax = Softmax(scale, soft_cap)
+    for rows, x, own in _rows(h, labels, _block(h).rows if slopes is None else _block(h).whole_rows):
         blocks = _products(table, bias, x) if slopes is None else list(_products(table, bias, x))
         parts = [softmax.forward(products, own - words.start) for words, _, products in blocks]
         logsumexps, logits = map(torch.stack, zip(*parts, strict=True))
@@ -58,7 +62,7 @@ def backward(
 ) -> None:
     """A gradient that is None is not computed."""
     softmax = Softmax(scale, soft_cap)
-    for rows, x, own in _rows(h, labels, _block(h)[0]):
+    for rows, x, own in _rows(h, labels, _block(h).rows):
         blocks = _products(table, bias, x)
         dx = _pull(softmax, blocks, x, own, logsumexp[rows], cotangent[rows], dtable, dbias, dh is not None)
         if dh is not None:
@@ -89,7 +93,7 @@ def _pull(
     return dh
 
 
-def _block(h: Tensor) -> tuple[int, int]:
+def _block(h: Tensor) -> _Block:
     return _CPU_BLOCK if h.is_cpu else _DEVICE_BLOCK
 
 
@@ -105,7 +109,7 @@ def _rows(h: Tensor, labels: Tensor, size: int) -> Iterator[tuple[Tensor | slice
 
 def _products(table: Tensor, bias: Tensor | None, h: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each block of words, with its rows of the table in the dtype of `h`, and its products."""
-    size = _block(h)[1]
+    size = _block(h).words
     for start in range(0, len(table), size):
         words = slice(start, start + size)
         weight = table[words].to(h.dtype)

@@ -13,11 +13,9 @@ IGNORED = -100
 
 def flat_labels(labels: Tensor, shape: torch.Size) -> Tensor:
     """The labels of hidden states of this shape, as a vector. It is on the host if they can be read there."""
-    if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.shape != shape[:-1]:
-        found = f"{labels.dtype}{list(labels.shape)}" if isinstance(labels, Tensor) else type(labels).__name__
-        raise Error(
-            f"Hidden states of shape {list(shape)} need integer labels of shape {list(shape[:-1])}, not {found}."
-        )
+    if getattr(labels, "dtype", None) not in (torch.int64, torch.int32) or labels.shape != shape[:-1]:
+        found = f"{labels.dtype}{list(labels.shape)}" if isinstance(labels, Tensor) else f"a {type(labels).__name__}"
+        raise Error(f"Hidden states {list(shape)} need int64 or int32 labels of shape {list(shape[:-1])}, not {found}.")
     return nearest_copy(labels).reshape(-1).long()
 
 

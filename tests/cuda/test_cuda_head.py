@@ -7,6 +7,7 @@ import test_head
 import torch
 from gpus import gpus
 from test_head import BOTH, small_blocks  # noqa: F401
+from torch.utils._pytree import tree_map
 
 import fpipe as fp
 
@@ -56,3 +57,9 @@ def test_labels_from_the_host_are_read_there(monkeypatch):
         assert sum(rows) == (batch["labels"][:, 1:] != -100).sum()
         with pytest.raises(fp.Error, match="label 99 is outside"):
             pipe.apply(params, batch | {"labels": batch["labels"].clamp(min=99)})
+
+
+@pytest.mark.parametrize("slices", [False, True])
+def test_sequential(slices):
+    stages, params, batch, expected = test_head.model(slices)
+    test_head.close(fp.sequential(stages, tree_map(torch.Tensor.cuda, params), batch, microbatches=2), expected)

@@ -22,7 +22,7 @@ close = partial(torch.testing.assert_close, check_device=False)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     for name in ("_CPU_BLOCK", "_DEVICE_BLOCK"):
-        monkeypatch.setattr(blocks, name, (8, 10))
+        monkeypatch.setattr(blocks, name, blocks._Block(8, 10, 4))
 
 
 def plain(h, table, labels, bias=None, scale=1, soft_cap=None):
@@ -129,8 +129,9 @@ H, TABLE, BIAS, LABELS = operands()
     [
         ({"labels": LABELS.where(LABELS < 0, WORDS)}, "label 23 is outside the vocabulary, whose 23 words"),
         ({"labels": LABELS.clamp(min=-1)}, "label -1 is outside.* no loss is -100"),
-        ({"labels": LABELS[:, 1:]}, r"need integer labels of shape \[3, 7\], not torch.int64\[3, 6\]"),
-        ({"labels": LABELS.double()}, "need integer labels"),
+        ({"labels": LABELS[:, 1:]}, r"int32 labels of shape \[3, 7\], not torch.int64\[3, 6\]"),
+        ({"labels": LABELS.double()}, "need int64 or int32 labels"),
+        ({"labels": LABELS.byte()}, "need int64 or int32 labels"),
         ({"table": TABLE[:, 1:]}, r"a table of \[words, width\]"),
         ({"table": TABLE.float()}, "all of one dtype"),
         ({"bias": BIAS[:, None]}, r"a bias of \[words\]"),
