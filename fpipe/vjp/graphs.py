@@ -25,9 +25,9 @@ _OPERANDS: Mapping[str, tuple[tuple[int, str], ...]] = {
     "ConvolutionBackward0": ((1, "input"),),
     "EmbeddingBackward0": ((0, "indices"),),
 }
-_LEAF, _TRANSPOSE, _CAST = "AccumulateGrad", "TBackward0", "ToCopyBackward0"
+_LEAF, _TRANSPOSE, _CAST, _SLICE = "AccumulateGrad", "TBackward0", "ToCopyBackward0", "SliceBackward0"
 _FOREIGN, _OTHER = "foreign leaf", "other"
-_KINDS = {internals.node_class(name): name for name in (*_OPERANDS, _LEAF, _TRANSPOSE, _CAST)}
+_KINDS = {internals.node_class(name): name for name in (*_OPERANDS, _LEAF, _TRANSPOSE, _CAST, _SLICE)}
 _NOTHING, _INPUT = -1, -2  # the places of a missing edge and of the inputs' node
 _LONGEST_TRANSFORM = 48  # nodes between a weight operand and its parameters
 
@@ -39,9 +39,10 @@ class Candidate(NamedTuple):
     operand: int
     saved: str
     leaves: tuple[int, ...]
-    direct: bool  # whether the gradient has the form of the one leaf, apart from these two:
+    direct: bool  # whether the gradient has the form of the one leaf, apart from these three:
     transposed: bool
     cast: bool
+    sliced: int | None  # the place of a slice of the leaf
 
 
 class Division(NamedTuple):
@@ -141,9 +142,11 @@ def _candidate(graph: _Graph, place: int) -> Candidate | None:
             steps.append(step)
         transposed = steps.count(_TRANSPOSE) % 2 == 1
         is_matrix = kind in ("AddmmBackward0", "MmBackward0")
+        sliced = source if is_matrix and graph[source][0] == _SLICE else None
+        source = source if sliced is None else graph[source][1][0]
         direct = graph[source][0] == _LEAF and kind != "BmmBackward0" and (is_matrix or not transposed)
         if (leaves := _sources(graph, source)) and (direct or saved != "indices"):
-            return Candidate(place, operand, saved, leaves, direct, transposed, _CAST in steps)
+            return Candidate(place, operand, saved, leaves, direct, transposed, _CAST in steps, sliced)
     return None
 
 

@@ -47,7 +47,7 @@ def product(found: GraphSurvey, hooked: bool, candidate: Candidate) -> Product |
 
     With `hooked`, the gradient goes through the engine on its way from the weight operand to the leaves.
     """
-    place, operand, saved, places, direct, transposed, cast = candidate
+    place, operand, saved, places, direct, transposed, cast, sliced = candidate
     node, leaf = found.nodes[place], found.leaves[places[0]]
     if hooked and internals.has_hooks(node):  # They may change the weight's gradient.
         return None
@@ -65,13 +65,15 @@ def product(found: GraphSurvey, hooked: bool, candidate: Candidate) -> Product |
         held, unpack = tensors[0], partial(hook, value)
     if hooked or leaf.is_complex() or (cast and (unpack or held.is_complex() or held.device != leaf.device)):
         direct = False
+    rows = _rows(found.nodes[sliced], leaf) if direct and sliced is not None else None
+    direct = direct and (sliced is None or rows is not None)
     if saved == "indices":
         compute = _embedding(leaf, internals.saved(node, "padding_idx"), direct)
     elif saved == "input":
         compute = _convolution(node, leaf if direct else None)
     else:
         alpha = internals.saved(node, "alpha", 1)
-        compute = partial(_matrix, leaf if direct else None, saved == "mat2", transposed, alpha)
+        compute = partial(_matrix, leaf if direct else None, rows, saved == "mat2", transposed, alpha)
     if direct:
         return Product(held, unpack, compute, None, ())
     edge = GradientEdge(*node.next_functions[operand])
@@ -90,8 +92,17 @@ def large_product(found: GraphSurvey, candidate: Candidate) -> Product | None:
     return None
 
 
+def _rows(node: Node, leaf: Tensor) -> slice | None:
+    """What a slice takes of a leaf, if that is a run of its rows."""
+    dim, step, start, end = (internals.saved(node, name) for name in ("dim", "step", "start", "end"))
+    return (
+        slice(start, end) if type(leaf) is Tensor and (dim, step) == (0, 1) and 0 <= start <= end <= len(leaf) else None
+    )
+
+
 def _matrix(
     leaf: Tensor | None,
+    rows: slice | None,
     on_left: bool,
     transposed: bool,
     alpha: complex,
@@ -105,9 +116,9 @@ def _matrix(
         return cotangent @ other.mH if on_left else other.mH @ cotangent
     first, second = (other, cotangent) if on_left == transposed else (cotangent, other)
     if on_left:
-        sums.add_product(leaf, first, second.t())
+        sums.add_product(leaf, first, second.t(), rows)
     else:
-        sums.add_product(leaf, first.t(), second)
+        sums.add_product(leaf, first.t(), second, rows)
     return None
 
 

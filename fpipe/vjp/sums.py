@@ -56,11 +56,13 @@ class GradAccumulator:
         """Add another's sums. `owned` says that it will not be used again."""
         self.add(other._sums.keys(), other._sums.values(), owned=owned)
 
-    def add_product(self, leaf: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right`, where possible with no temporary."""
-        total = self._sums.get(leaf)
+    def add_product(self, leaf: Tensor, left: Tensor, right: Tensor, rows: slice | None = None) -> None:
+        """Add `left @ right` to the sum or to its `rows`, where possible with no temporary."""
+        total = self._sums.get(leaf) if rows is None else self.total(leaf)[rows]
         if type(total) is Tensor and total.dtype is left.dtype:
             torch.addmm(total, left, right, out=total)  # unlike addmm_, FLOP counters see this
+        elif total is not None and rows is not None:
+            total.add_(torch.mm(left, right))
         else:
             self.add((leaf,), (torch.mm(left, right),), owned=True)
 

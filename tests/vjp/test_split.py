@@ -88,6 +88,8 @@ FORMS = {
     "einsum": lambda w, x: torch.einsum("ij,kj->ik", x, w),
     "cast": lambda w, x: F.linear(x.float(), w.float()).double(),
     "slices": lambda w, x: torch.cat([x @ part for part in w.chunk(2, 1)], 1),
+    "rows": lambda w, x: torch.cat([F.linear(x, w[:3]), F.linear(x.float(), w[2:7].float()).double()], 1),
+    "other rows": lambda w, x: torch.cat([x @ w[-2:].T, x @ w[:-6].T, x @ w[0:8:4].T, x @ w[:, :2]], 1),
     "masked": lambda w, x: x @ (w * (w > 0)),
     "twice": lambda w, x: (x @ w).tanh() @ w.T,
     "tied": lambda w, x: (x + F.embedding(torch.arange(8), w)) @ w.T,
