@@ -37,10 +37,10 @@ SIZES = {  # The value of each of these settings that a config has. Windows are 
     "mamba_chunk_size hidden_size_per_layer_input laurel_rank",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num mamba_n_heads mamba_num_heads",
     2: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
-    "num_decoder_attention_heads num_key_value_heads num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts "
-    "linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads "
+    "num_decoder_attention_heads num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k "
+    "moe_top_k top_k_experts linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads "
     "swa_num_key_value_heads",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
+    1: "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
     64: "mamba_d_ssm",
     WORDS: "vocab_size vocab_size_per_layer_input",
 }
@@ -54,7 +54,30 @@ DEPTHS = [
     "encoder_layers",
     "num_decoder_layers",
 ]
-OWN_SETTINGS = {}  # of the architectures that the sizes above do not fit
+OWN_SETTINGS = {  # of the architectures that the sizes above do not fit, or whose defaults are incomplete
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 2},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "kolibri1_1": {"index_layers": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "ministral": {"head_dim": 16},
+    "musicgen": {"num_codebooks": 1},
+    "musicgen_melody": {"num_codebooks": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xlstm": {"embedding_dim": 128, "hidden_size": 128, "num_blocks": 4},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 64, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 32, "mamba_headdim": 8, "hybrid_layer_ids": None},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrunken(settings, depth):
@@ -62,6 +85,8 @@ def shrunken(settings, depth):
     layers = next((settings[name] for name in DEPTHS if settings.get(name)), None)
     small = {}
     for name, value in settings.items():
+        if name == "per_layer_config":  # The config derives it again.
+            continue
         if isinstance(value, dict):
             value = shrunken(value, depth)
         elif (name in SETTINGS or name in DEPTHS) and type(value) is int and value > 0:

@@ -12,7 +12,8 @@ from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.hf import decoder, head
-from fpipe.hf.attention import WithPast, attending, replace_attention
+from fpipe.hf.attention import replace_attention
+from fpipe.hf.carrying import carrying
 from fpipe.hf.decoder import Batch
 from fpipe.hf.trial import EXAMPLE, Findings
 from fpipe.modules import from_module
@@ -40,7 +41,7 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Sta
     remat = any(part.training and vars(part).get("gradient_checkpointing") for part in model.modules())
     stages = [replace(_without_state(stage, split.state, model), remat=remat) for stage in split.stages]
     if carry:
-        stages = [replace(stage, fn=partial(block, stage.fn), carry=True) for stage in stages]
+        stages = list(map(carrying, stages))
     last = stages[-1]
     if not found.softmax:
         return [*stages, Stage(head.passed_on)], split.params
@@ -52,12 +53,6 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Sta
     reader = replace(_reading(last, set(names)), carry=False, remat=False)
     functions = head.head_functions(len(linear.weight), slices, found.softmax, names)
     return [*stages, *(replace(reader, fn=fn) for fn in functions)], split.params
-
-
-def block(fn: Callable[..., Any], params: Tree, x: Tree, batch: Batch, past: Tree) -> tuple[Tree, Tree]:
-    """A stage of `from_module`, which carries the keys and values of its attention."""
-    with attending(attend := WithPast(past)):
-        return fn(params, x, batch), tuple(attend.carry)
 
 
 def _run(positions: bool, ends_at_head: bool, model: nn.Module, batch: Batch) -> Tensor:

@@ -1,0 +1,46 @@
+"""Gives a stage of `from_module` a carry: the keys and values of its attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fpipe.core.carries import CarryCall
+from fpipe.core.origin import Joined
+from fpipe.core.stage import Stage
+from fpipe.core.trees import Tree
+from fpipe.hf.attention import WithPast, attending
+
+Fn = Callable[..., Any]
+
+
+def carrying(stage: Stage) -> Stage:
+    assert stage.origin
+    origin = replace(stage.origin, join=partial(_join, stage.origin.join))
+    return replace(stage, fn=Block(stage.fn, stage.name), carry=True, origin=origin)
+
+
+@dataclass(eq=False)
+class Block:
+    """The function of such a stage. `part` is the one without a carry."""
+
+    part: Fn
+    __name__: str = ""
+
+    def __call__(self, params: Tree, x: Tree, batch: Tree, past: Tree) -> tuple[Tree, Tree]:
+        with attending(attend := WithPast(past)):
+            return self.part(params, x, batch), tuple(attend.carry)
+
+
+def _join(join_parts: Callable[[Sequence[Fn]], Joined | None], fns: Sequence[Fn]) -> Joined | None:
+    """Joined parts keep their copy of the model from call to call. A block whose carry is in use comes alone."""
+    if not all(type(fn) is Block for fn in fns):
+        return None
+    if not (parts := join_parts([fn.part for fn in fns if type(fn) is Block])):
+        return None
+
+    def joined(begin: Callable[[int], None], params: Tree, x: Tree, batch: Tree, states: Tree) -> tuple[Tree, Tree]:
+        call = CarryCall(Block(lambda params, x, batch: parts(begin, params, x, batch, states)[0]), x)
+        return call.output(call(params, call.activation, batch)), states
+
+    return joined
