@@ -116,6 +116,7 @@ def _kept_tensors(module: nn.Module) -> Iterator[tuple[int, Any]]:
 
 
 def _containers_in(name: str, value: Any) -> Iterator[Namespace]:
+    value = (value.args, value.keywords) if type(value) is partial else value
     if type(value) in _CONTAINERS:
         yield container(name, value)
     if type(value) in _CONTAINERS or type(value) is tuple:
@@ -162,8 +163,7 @@ class Copy:
         if kind is MethodType:
             return MethodType(value.__func__, self.of(value.__self__))
         if kind is partial:
-            keywords = {key: self.of(item) for key, item in value.keywords.items()}
-            return partial(self.of(value.func), *self.of(value.args), **keywords)
+            return partial(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
         return value
 
     def _fill(self, source: Any, new: Any) -> Any:

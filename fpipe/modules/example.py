@@ -21,7 +21,7 @@ from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
 from fpipe.modules.reach import Reach, is_installed
 from fpipe.modules.tape import LossFn, Route, Run
-from fpipe.modules.values import Unset, tensors_in
+from fpipe.modules.values import Unusable, tensors_in
 from fpipe.modules.variables import MISSING, Baseline, Namespace, Values, Variable, assign, assigned
 
 
@@ -192,7 +192,7 @@ class Example:
 def _is_data(value: Any) -> bool:
     if isinstance(value, tuple | list | dict):
         return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return value is MISSING or isinstance(value, (Tensor, Unset, *PLAIN))
+    return value is MISSING or isinstance(value, (Tensor, Unusable, *PLAIN))
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

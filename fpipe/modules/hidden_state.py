@@ -18,7 +18,7 @@ from fpipe.errors import Error
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import Provenance
 from fpipe.modules.reach import GENERATORS, Reach, is_installed
-from fpipe.modules.values import ANOTHER_EXAMPLE, Unset, tensors_in
+from fpipe.modules.values import ANOTHER_EXAMPLE, Unusable, tensors_in
 from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
@@ -37,12 +37,12 @@ class Allowance:
     @contextmanager
     def checked(self) -> Iterator[None]:
         """Around a call. It fails if it reads one of `unset` before it sets it, or changes what it should not."""
-        baseline, earlier = Baseline(self.watched), {variable: variable.get() for variable in self.unset}
-        assign(_unset(earlier, threading.get_ident()))
+        baseline = Baseline(self.watched)
+        assign(_unset({variable: variable.get() for variable in self.unset}, threading.get_ident()))
         try:
             yield
         finally:
-            assign({variable: value for variable, value in earlier.items() if _is_unset(variable.get())})
+            assign({variable: _usable(value) for variable in self.unset if _is_unset(value := variable.get())})
         changes = baseline.changes()
         try:
             self.check(changes)
@@ -175,14 +175,26 @@ def _can_be_unset(variable: Variable) -> bool:
 
 def _unset(values: Values, thread: int | None = None) -> Values:
     """Values that fail when they are used. Each item of a list gets its own."""
+    why = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
+
+    def unusable(variable: Variable, value: Any) -> Unusable:
+        return Unusable(f"{variable.name!r} {why}", value, thread)
+
     return {
-        x: tuple(Unset(x.name, item, thread) for item in value) if x.key is CONTENTS else Unset(x.name, value, thread)
-        for x, value in values.items()
+        variable: tuple(unusable(variable, x) for x in value) if variable.key is CONTENTS else unusable(variable, value)
+        for variable, value in values.items()
     }
 
 
+def _usable(value: Any) -> Any:
+    """The inverse of `_unset`, for what the call has not set."""
+    if type(value) is tuple:
+        return tuple(item.hidden if type(item) is Unusable else item for item in value)
+    return value.hidden
+
+
 def _is_unset(value: Any) -> bool:
-    return type(value) is Unset or (type(value) is tuple and Unset in map(type, value))
+    return type(value) is Unusable or (type(value) is tuple and Unusable in map(type, value))
 
 
 def _altered(value: Any, change: Callable[[Any], Any]) -> Any:

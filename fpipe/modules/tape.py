@@ -11,7 +11,7 @@ Equal entries are stored once, so each further layer of a kind adds one characte
 import marshal
 import weakref
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,11 +25,12 @@ from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.modules.copies import Copy
-from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, Opaque, ReadAhead, describe, place, tensors_in, users_frame
+from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, ReadAhead, Unusable, describe, place, tensors_in, users_frame
 
 LossFn = Callable[[Any, Any], Any]
 Key = tuple[int, int]  # of a value: the position of the call that returned it, and its index among that call's leaves
 Site = tuple[Any, ...]  # where a value is made, in terms that hold from one batch to the next
+_OPAQUE = "an object from an earlier stage that is not a tensor or plain data. Use it in the submodule that made it."
 _UNTAPED = {  # a stand-in answers these as well as the tensor would
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.__repr__, Tensor.__format__),
@@ -76,7 +77,7 @@ class Run(TorchFunctionMode):
         self.keys: dict[int, Key] = {}  # by id
         self.pinned: list[Tensor] = []
         self.sites: dict[Site, Key] = {}
-        self.counts: Counter[Any] = Counter()
+        self.counts: dict[Any, int] = defaultdict(int)
         self.latest: Site = ()
         self.flags: dict[int, bool] = {}  # `requires_grad`, where the user's code has set it
         self.toggled: list[Tensor] = []  # leaves that require grad, and whose flag the user's code has set
@@ -177,7 +178,7 @@ class Run(TorchFunctionMode):
         stages = self.route.stages[name]
         is_later = stages[min(occurrence, len(stages) - 1)] > self.stage
         if name in self.route.openers or not (is_later or name in self.route.units):
-            return is_later  # no unit is a container that is called in a loop, and spans cuts
+            return is_later  # the second case is a container that is called in a loop, and spans cuts
         return stages[-1] > self.stage and self.stage not in stages  # the module that opens its stage was skipped
 
     def _pin(self, arguments: Any) -> None:
@@ -222,9 +223,9 @@ class Run(TorchFunctionMode):
                 self.until[key] = max(self.until.get(key, 0), needed)
         tree = None
         if structure:
-            plain = [leaf if isinstance(leaf, PLAIN) else None for leaf in leaves]
-            is_bare = all(leaf is None for leaf in plain)
-            tree = self._number(self.trees, structure.unflatten(plain), structure if is_bare else object())
+            plain = [leaf if isinstance(leaf, PLAIN) else 0 for leaf in leaves]
+            is_bare = all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves)
+            tree = self._number(self.trees, structure.unflatten(plain), (structure, *plain) if is_bare else object())
         entry = name, step, _mark(args, kwargs), tree, tuple(kinds)
         self.order += chr(self._number(self.entries, entry, entry))
         self.position += 1
@@ -247,7 +248,7 @@ class Run(TorchFunctionMode):
             if type(kind) is tuple:
                 leaves[index] = self._tensor((self.position, index), name, *kind)
             else:
-                leaves[index] = Opaque() if kind is None else list(tensors_in((args, kwargs)))[kind]
+                leaves[index] = Unusable(_OPAQUE) if kind is None else list(tensors_in((args, kwargs)))[kind]
         self.position += 1
         return structure.unflatten(leaves) if structure else leaves[0]
 

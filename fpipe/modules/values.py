@@ -7,6 +7,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partialmethod
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -93,14 +94,22 @@ class Absent(Tensor):
         raise absent.error(f"{place()} reads {absent.why}")
 
 
-class Opaque:
-    """Stands for an object that a call returned in an earlier stage, and that cannot travel. Any use of it fails."""
+class Unusable:
+    """Stands for a Python value that this call does not have. Any use of it raises an error that ends in `why`.
+
+    If it belongs to one `thread`, the others get the `hidden` value: a monitor may read a log at any time.
+    """
+
+    def __init__(self, why: str, hidden: Any = None, thread: int | None = None) -> None:
+        self._why, self.hidden, self._thread = why, hidden if thread else None, thread
 
     def _use(self, method: str, *args: Any) -> Any:
-        raise Error(
-            f"{place()} uses an object from an earlier stage that is not a tensor or plain data. Use it in the "
-            "submodule that made it."
-        )
+        if self._thread in (None, threading.get_ident()):
+            raise Error(f"{place()} uses {self._why}")
+        return getattr(self.hidden, method)(*args)
+
+    def __repr__(self) -> str:
+        return repr(self.hidden)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a library that asks what the object supports
@@ -109,30 +118,10 @@ class Opaque:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return next(leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Opaque))._use(func.__name__)
+        return next(leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Unusable))._use(func.__name__)
 
 
-class Unset(Opaque):
-    """For a variable that the example set before it read it. Another thread, such as a monitor, gets its `value`."""
-
-    def __init__(self, name: str, value: Any, thread: int | None = None) -> None:
-        self._name, self._value, self._thread = name, value if thread else None, thread
-
-    def _use(self, method: str, *args: Any) -> Any:
-        if self._thread not in (None, threading.get_ident()):
-            return getattr(self._value, method)(*args)
-        raise Error(
-            f"{place()} uses {self._name!r} before this call has set it, so it would have the value from an earlier "
-            "call, but a stage is a pure function. Set it in every call, or make it a persistent buffer, which "
-            "becomes state."
-        )
-
-
-def _route_to_use(cls: type[Opaque], operators: str) -> None:
-    for name in map("__{}__".format, operators.split()):
-        setattr(cls, name, lambda self, *args, name=name: self._use(name, *args))
-
-
-_route_to_use(Opaque, "eq lt le gt ge call getitem iter float int index neg")
-_route_to_use(Opaque, "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow")
-_route_to_use(Unset, "bool hash len format str round")
+_OPERATORS = "eq lt le gt ge bool hash len iter getitem call float int index round format str neg"
+_ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow"
+for _method in map("__{}__".format, f"{_OPERATORS} {_ARITHMETIC}".split()):
+    setattr(Unusable, _method, partialmethod(Unusable._use, _method))

@@ -6,6 +6,7 @@ import itertools
 import queue
 import random
 import types
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -260,6 +261,29 @@ def test_a_log_gets_one_entry_for_each_microbatch_and_none_for_the_example():
 
     piped(fp.from_module(Net(chain, b=Block(logs)), loss_fn, batches()[0], cuts=CUTS), batches())
     assert (log, counts) == ([3, 5, 2, 4], {"calls": 4})
+
+
+def test_a_list_keeps_what_the_layers_of_each_stage_have_logged():
+    outputs = [None, None]
+
+    def logs(self, y):
+        outputs[self.index] = y.detach()
+        return y
+
+    module = Net(chain, a=block(logs, index=0), d=block(logs, index=1))
+    piped(fp.from_module(module, loss_fn, batches()[0], cuts=CUTS), batches())
+    found = list(outputs)
+    module(batches()[-1]["x"])
+    torch.testing.assert_close(found, outputs)
+
+
+def test_a_layer_that_returns_a_record_is_skipped_in_later_stages():
+    calls = []
+    layer = Block(lambda _, y: calls.append(0) or OrderedDict(value=y, rest=None))
+    split = check(Net(lambda m, x: m.d(m.c(m.b(m.a(x)["value"]))), a=layer), loss_fn, batches(), CUTS)
+    calls.clear()
+    piped(split, batches())
+    assert len(calls) == len(batches())
 
 
 def test_another_thread_can_read_a_log_during_a_call():
