@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fpipe.checkpoint.sources import Source
 from fpipe.core import internals
 from fpipe.core.leaves import wide
+from fpipe.core.trees import children_of, flatten
 from fpipe.errors import Error
 
 _WAY_OUT = "Call load_state_dict on the module before from_module, and pass split.params to pipe.shard."
@@ -86,4 +87,7 @@ def _has_values(value: object) -> TypeGuard[Tensor]:
 def _is_same(value: object, old: object) -> bool:
     if _has_values(value) and _has_values(old):
         return value.shape == old.shape and torch.allclose(value.to(old), old, 0, 0, equal_nan=True)
+    if value is not old and type(value) is type(old) and children_of(value) is not None:  # such as a cache, reset
+        (leaves, structure), (old_leaves, old_structure) = flatten(value), flatten(old)
+        return structure == old_structure and all(map(_is_same, leaves, old_leaves))
     return value is old or (isinstance(value, int | float | str | tuple) and value == old)

@@ -132,6 +132,8 @@ def _read(data: Path, saved: Manifest, like: Tree, names: Names, device: torch.d
 def _left_out(wanted: Collection[str], unused: Collection[str], names: Names) -> Callable[[str, str], bool]:
     """Tells whether `like` leaves out a saved tensor on purpose, given the root of the stages' tree and its path."""
 
+    saved = {*wanted, *unused}
+
     @cache
     def asked() -> set[str]:
         return {prefix for path in wanted for prefix in prefixes(path)}
@@ -139,12 +141,12 @@ def _left_out(wanted: Collection[str], unused: Collection[str], names: Names) ->
     @cache
     def is_second_tree(root: str, prefix: str) -> bool:
         """Such as an optimizer's slot or a moving average, all of whose names the stages' tree has too."""
-        mirrors = all(root + path.removeprefix(prefix) in wanted for path in unused if path.startswith(prefix))
+        mirrors = all(root + path.removeprefix(prefix) in saved for path in unused if path.startswith(prefix))
         return mirrors and not any(path.startswith(prefix) for path in wanted if path.startswith(root))
 
     def left_out(root: str, path: str) -> bool:
         if parts := [part for part in prefixes(path.removeprefix(root)) if names.by_hand[part]]:
             return "" in parts or root + parts[0] not in asked()
-        return any(root + name in wanted and is_second_tree(root, path.removesuffix(name)) for name in suffixes(path))
+        return any(root + name in saved and is_second_tree(root, path.removesuffix(name)) for name in suffixes(path))
 
     return left_out

@@ -129,7 +129,7 @@ def test_stages_that_tie_a_matrix_refuse_an_untied_checkpoint(tmp_path, wrap):
     like = {"table": torch.ones(2, 2), "square": torch.zeros(2, 2)}
     with fp.local(2) as world:
         pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world)
-        fp.save(tmp_path, wrap(like | {"head": torch.ones(2, 2), "average": {"table": torch.eye(2)}}))
+        fp.save(tmp_path, wrap(like | {"head": torch.ones(2, 2), "average": dict.fromkeys(like, torch.eye(2))}))
         for asked in (like, {"table": like["table"]}):
             torch.testing.assert_close(pipe.load(tmp_path, wrap(asked)), wrap(asked))
         fp.save(tmp_path, wrap(like | {"head": torch.eye(2)}))

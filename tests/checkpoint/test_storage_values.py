@@ -141,6 +141,16 @@ def test_loading_code_that_sets_more_than_leaves_is_refused(tmp_path, change, me
     assert torch.equal(module(X), before)
 
 
+def test_loading_code_may_reset_an_attribute_to_what_it_is(tmp_path):
+    module, stored = plain(), dict(plain().state_dict())
+    module[1].cache = {"sizes": [4]}
+    module[1].register_load_state_dict_post_hook(lambda layer, _: setattr(layer, "cache", {"sizes": [4]}))
+    save_file(stored, tmp_path / "model.safetensors")
+    with fp.local(2) as world:
+        split, pipe = pipeline(module, world)
+        torch.testing.assert_close(pipe.init(split.params, tmp_path), stored)
+
+
 def store(tree, folder):
     save_file(tree, folder / "model.safetensors")
     fp.save(folder, tree)
