@@ -203,7 +203,8 @@ def test_offloading_hooks_leave_the_products_to_w(form):
         with torch.autograd.graph.save_on_cpu(pin_memory=True):  # which copies, also on a CPU
             return {"y": FORMS[form](p["w"], x)}
 
-    params, x, dy = {"w": randn(8, 8)}, randn(8, 8), {"y": randn(8, 8)}
+    w, x, cotangent = (4 * randn(3, 8, 8)).round() / 4  # Their sums are exact in the forms that use float32.
+    params, dy = {"w": w}, {"y": cotangent}
     forward, (_, input_vjp) = flops(fp.split_vjp, fn, params, x)
     inputs, (dx, weight_vjp) = flops(input_vjp, dy)
     weights, grads = flops(weight_vjp)
