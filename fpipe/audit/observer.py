@@ -20,7 +20,6 @@ from fpipe.vjp.segments import Bound, MicrobatchContext
 
 _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be undone
 _HUGE = 1 << 26  # elements that are not worth reading
-_COLLECTIVES = "torch.distributed", "torch._ops._c10d", "torch._ops.c10d"
 
 
 class _Values:
@@ -142,7 +141,7 @@ class Observer:
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
         operands = list(operands_of([*args, *kwargs.values()]))
-        self.communicates |= (getattr(func, "__module__", None) or "").startswith(_COLLECTIVES)
+        self.communicates |= internals.is_distributed(func)
         self.hooks_saved_tensors |= internals.saved_tensors_are_hooked()
         if self.in_forward and func in derivatives.DIFFERENTIATE:
             derivatives.check(func, args, kwargs, self._inputs, self._shared)

@@ -19,9 +19,6 @@ from fpipe.vjp.segments import MicrobatchContext
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Tape
 
-# The functions of these modules are linear, and change nothing in place.
-_TRUSTED = "fpipe.vjp.", "torch.distributed.tensor.", "torch.distributed._functional", "torch.nn.modules._functions"
-
 
 class Conduct(NamedTuple):
     """What a backward does that one made of torch's operators does not."""
@@ -57,7 +54,7 @@ def is_opaque(code: Hashable) -> bool:
 
 def _is_custom(node: Any) -> bool:
     function = internals.function_of(node)
-    return not (function is None or issubclass(function, LinearFunction) or function.__module__.startswith(_TRUSTED))
+    return not (function is None or issubclass(function, LinearFunction) or internals.is_torchs_linear(function))
 
 
 class _Trial(NamedTuple):

@@ -230,6 +230,18 @@ def function_of(node: Any) -> Any:
     return getattr(type(node), "_forward_cls", None)
 
 
+def is_torchs_linear(function: Any) -> bool:
+    """Whether this is one of torch's own `autograd.Function`s that are linear and change nothing in place."""
+    modules = "torch.distributed.tensor.", "torch.distributed._functional", "torch.nn.modules._functions"
+    return str(function.__module__).startswith(modules)
+
+
+def is_distributed(func: Any) -> bool:
+    """Whether a function that `__torch_function__` was given may call a collective."""
+    modules = "torch.distributed", "torch._ops._c10d", "torch._ops.c10d"
+    return str(getattr(func, "__module__", None)).startswith(modules)
+
+
 def without_function_modes() -> AbstractContextManager[Any]:
     """What is done within reaches no `__torch_function__`."""
     return torch._C.DisableTorchFunction()

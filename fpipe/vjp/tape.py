@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fpipe.core import internals
+from fpipe.core.functions import LinearFunction
 from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
@@ -27,7 +28,7 @@ PlainGraphs = dict[tuple[int, int], list[Node]]
 _LONG_GRAPH = 500  # nodes
 
 
-class _Enter(torch.autograd.Function):
+class _Enter(LinearFunction):
     """Makes inputs differentiable without making them leaves: they may change in place, and no node holds them."""
 
     @staticmethod

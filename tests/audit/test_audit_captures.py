@@ -69,6 +69,8 @@ def begins_later(world, name, jit=False):
 def test_an_impurity_that_begins_in_a_later_step_is_refused(name):
     with fp.local(2) as world:
         begins_later(world, name)
+        if name == "NumPy's generator":
+            begins_later(world, name, jit=True)
 
 
 @pytest.mark.multiprocess

@@ -164,3 +164,14 @@ def test_what_the_tape_of_a_module_needs():
         x.zero_()
     assert internals.version(x) == 0
     assert internals.transform_level() is None and torch.vmap(lambda x: x + internals.transform_level())(x)[0] == 1
+
+
+def test_what_jit_and_the_audit_need():
+    x, mode, sine = leaf(2), internals.fake_mode(), torch.ops.aten.sin.default
+    fake = internals.fake_of(mode, torch.empty(2, device="meta"), x.device)
+    assert internals.fake_mode_of(fake) is mode and internals.fake_mode_of(x) is None and fake.is_cpu
+    assert [argument.name for argument in internals.schema_arguments(sine)] == ["self"]
+    with torch.autocast("cpu"), internals.below_autograd():
+        y = internals.unwrapped(sine)(x)[None] @ x[:, None]
+    assert y.dtype is x.dtype and not y.requires_grad
+    assert internals.is_distributed(torch.distributed.all_reduce) and not internals.is_distributed(torch.sin)
