@@ -155,7 +155,7 @@ class _NotedSums:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:
-            listed = [arg if isinstance(arg, Tensor) else list(arg) for arg in args]
+            listed = [arg if isinstance(arg, Tensor | slice | None) else list(arg) for arg in args]
             self._operations.transcript.note_call(name, listed)
             self._operations.paused = True
             try:
