@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fpipe import layers as layers
     from fpipe import optim as optim
     from fpipe import schedules as schedules
+    from fpipe import tree as tree
     from fpipe.checkpoint import load as load
     from fpipe.checkpoint import save as save
     from fpipe.core.cutting import Shared as Shared
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from fpipe.core.leaves import Shard as Shard
     from fpipe.core.microbatches import Microbatches as Microbatches
     from fpipe.core.reducers import Concat as Concat
+    from fpipe.core.reducers import Max as Max
     from fpipe.core.reducers import Mean as Mean
+    from fpipe.core.reducers import Min as Min
     from fpipe.core.reducers import Sum as Sum
     from fpipe.core.stage import Stage as Stage
     from fpipe.errors import Error as Error
@@ -52,6 +55,7 @@ _MODULES = {
     "passes": "programs.passes",
     "pictures": "programs.pictures",
     "schedules": "schedules",
+    "tree": "tree",
 }
 _HOMES = {
     "ActionContext": "runtime.contexts",
@@ -61,8 +65,10 @@ _HOMES = {
     "Elsewhere": "core.leaves",
     "Error": "errors",
     "Hardware": "planner",
+    "Max": "core.reducers",
     "Mean": "core.reducers",
     "Microbatches": "core.microbatches",
+    "Min": "core.reducers",
     "Pipeline": "pipeline",
     "Plan": "planner",
     "Schedule": "programs.schedule",

@@ -106,6 +106,18 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether autograd or any `torch.func` transform tracks this tensor. Under vmap, `requires_grad` does not tell."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward that is running has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def has_loading_code(module: torch.nn.Module) -> bool:
     """Whether `load_state_dict` runs more for this module than what torch's own layers do."""
     methods = module.load_state_dict, module._load_from_state_dict

@@ -1,6 +1,7 @@
 """Activations in flat form, as they pass from stage to stage."""
 
 import enum
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,13 @@ class Packet(NamedTuple):
             return ""
         places = [leaf.place if type(leaf) is Ref else None for leaf in self.form.leaves]
         return self.form.structure.paths()[places.index(index)]
+
+    def wanted_ids(self) -> list[int]:
+        return [id(self.tensors[index]) for index in self.wanted]
+
+    def wanting(self, ids: Container[int]) -> "Packet":
+        """This packet, in which the tensors with these ids get cotangents."""
+        return self._replace(wanted=tuple([index for index, x in enumerate(self.tensors) if id(x) in ids]))
 
     def copied(self) -> "Packet":
         """For a run that may change its input in place, when the input is needed again."""

@@ -1,6 +1,6 @@
 """How values combine over microbatches and replicas."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.leaves import wide
+from fpipe.core.leaves import differentiable, wide
+from fpipe.core.packets import Packet
 from fpipe.core.trees import Structure, Tree, flatten, is_strings, tree_map
 from fpipe.errors import Error
+
+# Those of the tensors in a `MetricAccumulator`'s parts, by the keys that lead to each.
+Cotangents = Mapping[tuple[Any, ...], Tensor]
 
 
 class _Arithmetic:
@@ -49,7 +53,7 @@ class Mean(_Arithmetic, NamedTuple("Mean", [("total", Any), ("count", Any)])):
 
     Args:
         total: The sum over this microbatch. In a loss, it is a scalar tensor.
-        count: How many terms that sum has, such as the labels that are not masked. It is not differentiated.
+        count: How many terms that sum has, such as the labels that are not masked.
 
     >>> import fpipe as fp
     >>> stage = fp.Stage(lambda w, _, x: fp.Mean((w * x).sum(), len(x)), "w")
@@ -77,7 +81,7 @@ class Terms(_Arithmetic, NamedTuple("Terms", [("terms", tuple[Any, ...])])):
 
 
 class Concat(NamedTuple):
-    """All microbatches' values, joined along dimension 0 in the batch's order. It is not differentiated.
+    """All microbatches' values, joined along dimension 0 in the batch's order.
 
     Args:
         x: A tensor, an array or a list, with an entry for each example; or a pytree of these.
@@ -91,6 +95,32 @@ class Concat(NamedTuple):
     x: Any
 
 
+class Max(NamedTuple):
+    """The largest of all microbatches' values, element by element.
+
+    Args:
+        x: The maximum over this microbatch, as a tensor or a number.
+
+    >>> import fpipe as fp
+    >>> stage = fp.Stage(lambda w, _, x: (fp.Sum((w * x).sum()), fp.Max(x.max())), "w")
+    >>> fp.sequential([stage], {"w": torch.tensor(1.0)}, torch.tensor([1.0, 6.0, 2.0]), microbatches=2)[0]
+    (tensor(9.), tensor(6.))
+    """
+
+    x: Any
+
+
+class Min(NamedTuple):
+    """The smallest of all microbatches' values, element by element.
+
+    Args:
+        x: The minimum over this microbatch, as a tensor or a number.
+    """
+
+    x: Any
+
+
+_BY_POSITION = Concat, Max, Min  # They keep each microbatch's value until the step ends.
 _FORMS = (
     "Return fp.Mean(total, count), with the summed loss and the number of terms in it, or fp.Sum(total). "
     "A mean of the microbatches' means is not the batch's mean."
@@ -131,7 +161,7 @@ def _checked(term: Any) -> Any:
 
 
 class MetricAccumulator(NamedTuple):
-    """A tree of reducers, part-way combined. A `Concat` holds a dictionary from positions in the batch to values."""
+    """A tree of reducers, part-way combined. A `Concat`, `Max` or `Min` holds a dictionary of values by position."""
 
     parts: tuple[Any, ...]
     structure: Structure
@@ -144,6 +174,8 @@ class MetricAccumulator(NamedTuple):
         for index, leaf in enumerate(leaves):
             if type(leaf) is Concat:
                 parts.append(Concat({position: tree_map(_own, leaf.x)}))
+            elif type(leaf) in (Max, Min):
+                parts.append(type(leaf)({position: _own(_number(leaf.x))}))
             elif type(leaf) is Sum:
                 parts.append(Sum(_number(leaf.total)))
             elif type(leaf) is Mean:
@@ -155,7 +187,7 @@ class MetricAccumulator(NamedTuple):
                 path = structure.paths()[index]
                 raise Error(
                     f"The last stage returned {_describe(leaf)}{f' at {path!r}' if path else ''}. Say how it combines "
-                    "over microbatches: fp.Mean(total, count), fp.Sum(total) or fp.Concat(x)."
+                    "over microbatches: fp.Mean(total, count), fp.Sum(total), fp.Concat(x), fp.Max(x) or fp.Min(x)."
                 )
         return MetricAccumulator(tuple(parts), structure)
 
@@ -171,6 +203,17 @@ class MetricAccumulator(NamedTuple):
         leaves, structure = flatten(tree, lambda node: type(node) is Terms)
         return structure.unflatten([sum(leaf.terms) if type(leaf) is Terms else leaf for leaf in leaves])
 
+    def pull_back(self, cotangents: Sequence[Tensor | None]) -> Cotangents:
+        """From one for each tensor of `result`, or None for zero."""
+        leaves, structure = flatten(self.parts)
+        leaves = [leaf.detach().requires_grad_() if differentiable(leaf) else leaf for leaf in leaves]
+        with torch.enable_grad():
+            result = self._replace(parts=structure.unflatten(leaves)).result()
+        inputs = {keys: leaf for keys, leaf in zip(structure.keys(), leaves, strict=True) if differentiable(leaf)}
+        outputs = [leaf for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
+        grads = _vjp(zip(outputs, cotangents, strict=True), list(inputs.values()))
+        return {keys: grad for keys, grad in zip(inputs, grads, strict=True) if grad is not None}
+
     def loss_terms(self) -> tuple[Mean | Sum, ...]:
         return terms_of(self.structure.unflatten(self.parts))
 
@@ -184,8 +227,8 @@ class MetricAccumulator(NamedTuple):
     def _add(self, index: int, ours: Any, theirs: Any) -> Any:
         if ours is None:
             return None
-        if type(ours) is Concat:
-            return Concat(ours.x | theirs.x)
+        if type(ours) in _BY_POSITION:
+            return type(ours)(ours.x | theirs.x)
         for a, b in zip(ours, theirs, strict=True):
             if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape != b.shape:
                 raise Error(
@@ -195,26 +238,60 @@ class MetricAccumulator(NamedTuple):
         return type(ours)(*(a + b for a, b in zip(ours, theirs, strict=True)))
 
     def _finish(self, index: int, part: Any) -> Any:
-        if type(part) is Concat:
+        if type(part) in _BY_POSITION:
+            values = [part.x[position] for position in sorted(part.x)]
             try:
-                return _join([part.x[position] for position in sorted(part.x)])
+                return _join(values) if type(part) is Concat else _extreme(type(part), values)
             except (RuntimeError, TypeError, ValueError) as error:
-                path = self.structure.paths()[index]
-                raise Error(f"The microbatches' values for fp.Concat at {path!r} do not join: {error}") from error
+                name, path = type(part).__name__, self.structure.paths()[index]
+                raise Error(f"The microbatches' values for fp.{name} at {path!r} do not join: {error}") from error
         if part is None:
             return None
         return torch.as_tensor(part.total) / part.count if type(part) is Mean else torch.as_tensor(part.total)
 
 
+def pull_back_to(y: Packet, position: tuple[int, int], cotangents: Cotangents) -> list[Tensor | None]:
+    """The cotangents of `y.wanted`, in memory of their own, where `y` is the last stage's result at `position`."""
+    tensors = tuple(x.detach().requires_grad_(index in y.wanted) for index, x in enumerate(y.tensors))
+    with torch.enable_grad():
+        leaves, structure = flatten(MetricAccumulator.of(y._replace(tensors=tensors).tree(), position).parts)
+    grads = _vjp(zip(leaves, map(cotangents.get, structure.keys()), strict=True), [tensors[n] for n in y.wanted])
+    return [None if grad is None else grad.clone(memory_format=torch.contiguous_format) for grad in grads]
+
+
+def replica_of(keys: tuple[Any, ...]) -> int | None:
+    """The replica whose microbatch gave the part that has these keys in `Cotangents`; None for a sum over all."""
+    return keys[2][0] if keys[1] == "x" else None
+
+
+def empty_means(value: Tree) -> list[Tensor]:
+    """For each Mean in a microbatch's result, whether it is NaN for want of terms."""
+    means = [leaf for leaf in flatten(value, _is_reducer)[0] if type(leaf) is Mean and differentiable(leaf.total)]
+    return [(_number(total).isnan() & (_number(count) == 0)).any() for total, count in means]
+
+
+def _vjp(pairs: Iterable[tuple[Any, Tensor | None]], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """The gradients of `inputs`, from outputs that each come with a cotangent or None."""
+    if not (roots := [(y, dy) for y, dy in pairs if dy is not None and getattr(y, "requires_grad", False)]):
+        return [None] * len(inputs)
+    return torch.autograd.grad([y for y, _ in roots], inputs, [dy for _, dy in roots], allow_unused=True)
+
+
 def _is_reducer(node: Any) -> bool:
-    return type(node) in (Mean, Sum, Concat)
+    return type(node) in (Mean, Sum, *_BY_POSITION)
+
+
+def _extreme(reducer: type, values: Sequence[Any]) -> Tensor:
+    device = next((value.device for value in values if isinstance(value, Tensor)), None)
+    rows = torch.stack([torch.as_tensor(value, device=device) for value in values])
+    return rows.amax(0) if reducer is Max else rows.amin(0)
 
 
 def _number(x: Any) -> Any:
     """A total or count in a type that can be added many times without rounding or overflow."""
     if not isinstance(x, Tensor):
         if not isinstance(x, int | float | complex) and not hasattr(x, "__array__"):
-            raise Error(f"fp.Mean and fp.Sum take tensors and numbers, not {_describe(x)}.")
+            raise Error(f"fp.Mean, fp.Sum, fp.Max and fp.Min take tensors and numbers, not {_describe(x)}.")
         return x
     x = dtensors.whole(x)
     return x.to(wide(x.dtype) if x.is_floating_point() or x.is_complex() else torch.int64)

@@ -52,20 +52,26 @@ class Packed(Microbatches):
 
         Args:
             values: An entry for each term, as `fp.Concat` joins them over the microbatches.
-            world: Needed if `values` has the terms of other replicas too. All processes must then make this call.
+            world: Needed if `values` has the terms of other replicas too. All processes must then make this call, and
+                each gets the rows of all replicas, in order.
         """
-        row, position = (torch.cat([part["terms"][name] for part in self.parts]) for name in ("row", "position"))
-        replica = world.replica if world else 0
-        counts = dict(world.exchange((replica, len(row)))) if world else {replica: len(row)}
-        if values.shape[:1] != (sum(counts.values()),):
+        row, position = (
+            np.array([n for part in self.parts for n in part["terms"][name].tolist()], np.int64)
+            for name in ("row", "position")
+        )
+        own = self.lengths, np.cumsum([0, *self.lengths])[row] + position
+        lengths: list[int] = []
+        places = []
+        for _, theirs in sorted(dict(world.exchange((world.replica, own)) if world else [(0, own)]).items()):
+            places.append(theirs[1] + sum(lengths))
+            lengths += theirs[0]
+        index = torch.from_numpy(np.concatenate(places)).to(values.device)
+        if values.shape[:1] != index.shape:
             raise Error(
-                f"unpack needs a value for each of {sum(counts.values())} loss terms, and got shape "
+                f"unpack needs a value for each of {len(index)} loss terms, and got shape "
                 f"{list(values.shape)}. Return them in fp.Concat from the last stage. With replicas, pass the world."
             )
-        own = values.narrow(0, sum(count for other, count in counts.items() if other < replica), len(row))
-        places = torch.from_numpy(np.cumsum([0, *self.lengths]))[row] + position
-        flat = values.new_zeros(sum(self.lengths), *values.shape[1:]).index_put((places.to(values.device),), own)
-        return list(flat.split(self.lengths))
+        return list(values.new_zeros(sum(lengths), *values.shape[1:]).index_put((index,), values).split(lengths))
 
 
 def pack(rows: Iterable[Mapping[str, Any]], *, max_tokens: int, width: int = 1024) -> Packed:

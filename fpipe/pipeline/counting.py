@@ -29,6 +29,9 @@ def start_from(count: Any, loss_scale: Any) -> Start:
 
 def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: bool) -> Sequence[Outcome]:
     """A step whose gradients are those of a backward from the whole batch's loss."""
+    if start.cotangents is not None:
+        outcomes = attempt(start)
+        return attempt(start._replace(skips_empty=True)) if outcomes[0].saw_nan else outcomes
     given = start.counts
     if given is None and count_first:
         start = start._replace(counts=tuple(map(float, attempt(None)[0].metrics.counts())))

@@ -1,94 +1,188 @@
-"""A step as a node in an outer autograd graph."""
+"""Makes a function with a pullback of its own a node for autograd and `torch.func`. Under vmap, it runs in a loop."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.leaves import data_of, has_data, with_data
+from fpipe.core.packets import Form, Ref
+from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 
-
-@dataclass(frozen=True)
-class Conditions:
-    """What a backward through the step must meet."""
-
-    tracked: bool  # whether a parameter of any rank requires grad
-    cotangents: tuple[float, ...] | None  # the only ones that the gradients hold for; None for any
+# Takes a cotangent or None for each tensor of the value, and the position under vmap. Returns tensors of the
+# arguments, each with its gradient.
+Pullback = Callable[[Sequence[Tensor | None], str], Iterable[tuple[Tensor, Tensor]]]
 
 
-# Takes the parameters' tensors, and returns the loss and a gradient or None for each.
-ValueAndGrad = Callable[[Sequence[Tensor]], tuple[Tensor, Sequence[Tensor | None], Conditions]]
+class Evaluation(NamedTuple):
+    value: Tree
+    aux: Tree  # not differentiated
+    pullback: Pullback | None  # None if the value is a constant
 
 
-def differentiable_loss(step: ValueAndGrad, params: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
-    """`step` gets `params` and then `others`, as plain tensors even under `torch.func`."""
+def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple[Tree, Tree]:
+    """The value and the aux of `rule(position under vmap, *args)`.
+
+    Even under `torch.func`, the rule gets plain tensors. They require grad if anything differentiates by them.
+    """
+    form, tensors = _split(args)
+    function = _Function(name, rule, form, list(map(internals.is_differentiated, tensors)))
     anchor = torch.empty(0, requires_grad=True)  # so that `backward` works on a rank that has nothing to train
-    loss: Tensor = _Loss.apply(step, anchor, *params, *others)[0]  # type: ignore[no-untyped-call]
-    return loss
+    _, *outputs = _Forward.apply(function, "", anchor, *tensors)  # type: ignore[no-untyped-call]
+    assert function.results is not None
+    value, aux = _joined(function.results, outputs)
+    return value, aux
 
 
-class _Loss(torch.autograd.Function):
-    """The forward runs the whole step, since the schedule interleaves forwards and backwards."""
+def first_order(grads: Tree, sources: Sequence[Tensor]) -> Tree:
+    """`grads`, which depend on `sources`, such that a derivative through them is refused rather than zero."""
+    form, tensors = _split(grads)
+    return _joined(form, _FirstOrder.apply(lambda: tensors, *sources)) if tensors else grads  # type: ignore[no-untyped-call]
 
+
+def comes_from(tree: Tree, name: str) -> bool:
+    """Whether the gradient of the tree's tensors goes on to a `custom_vjp` of this name before it meets any other."""
+    nodes = [tensor.grad_fn for tensor in _split(tree)[1]]
+    seen = {None, *nodes}
+    while nodes:
+        if (node := nodes.pop()) is None:
+            continue
+        if (found := getattr(node, "fpipe_name", None)) is None:
+            nodes += (behind := {edge[0] for edge in node.next_functions} - seen)
+            seen |= behind
+        elif found == name:
+            return True
+    return False
+
+
+def _split(tree: Tree) -> tuple[Form, list[Tensor]]:
+    """A tree's distinct tensors, and the rest of it."""
+    leaves, structure = flatten(tree)
+    tensors = {id(data_of(leaf)): data_of(leaf) for leaf in leaves if has_data(leaf)}
+    refs: dict[int, Any] = {key: Ref(place) for place, key in enumerate(tensors)}
+    rest = [with_data(leaf, refs[id(data_of(leaf))]) if has_data(leaf) else leaf for leaf in leaves]
+    return Form(structure, tuple(rest)), list(tensors.values())
+
+
+def _joined(form: Form, tensors: Sequence[Tensor]) -> Tree:
+    return form.structure.unflatten(
+        [with_data(x, tensors[ref.place]) if type(ref := data_of(x)) is Ref else x for x in form.leaves]
+    )
+
+
+@dataclass
+class _Function:
+    """One call of `custom_vjp`. The rule runs once for each element of a vmap, and a ticket names each run."""
+
+    name: str
+    rule: Callable[..., Evaluation]
+    arguments: Form
+    differentiated: list[bool]  # for each tensor of the arguments
+    results: Form | None = None
+    values: int = 0  # how many tensors of the results get cotangents
+    runs: list[tuple[Pullback | None, list[Tensor]]] = field(default_factory=list)  # by ticket, with their arguments
+
+    def forward(self, position: str, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        pairs = zip(given, self.differentiated, strict=True)
+        tensors = [x.detach().requires_grad_() if wanted and not x.requires_grad else x for x, wanted in pairs]
+        value, aux, pullback = self.rule(position, *_joined(self.arguments, tensors))
+        value, aux = tree_map(lambda x: with_data(x, data_of(x).detach()) if has_data(x) else x, (value, aux))
+        form, outputs = _split((value, aux))
+        first = self.results = self.results or form
+        if first is not form and not (
+            first.structure == form.structure and all(map(np.array_equal, first.leaves, form.leaves))
+        ):
+            raise Error(f"Under vmap, the results of {self.name} may differ only in their tensors. Use a loop.")
+        self.values = len(_split(value)[1]) if pullback else 0
+        self.runs.append((pullback, tensors))
+        return torch.tensor(len(self.runs) - 1, dtype=torch.float32, device="cpu"), *outputs
+
+    def backward(self, position: str, ticket: Tensor, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        pullback, tensors = self.runs[int(ticket)]
+        assert pullback is not None
+        grads: dict[int, Tensor] = {}
+        for tensor, grad in pullback(cotangents, position):
+            grad = grad.to(tensor.device, tensor.dtype)
+            grads[id(tensor)] = grads[id(tensor)] + grad if id(tensor) in grads else grad
+        return tuple(grads.get(id(tensor)) for tensor in tensors)
+
+
+class _FirstOrder(torch.autograd.Function):
     @staticmethod
-    def forward(step: ValueAndGrad, anchor: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
-        with internals.saved_tensor_hooks_allowed():  # no transform sees the step's own graphs
-            loss, grads, conditions = step(tensors)
-        return loss, *grads, conditions
+    def forward(make: Callable[[], Sequence[Tensor]], *sources: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(tensor.detach() for tensor in make())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.conditions = output[-1]
-        ctx.mark_non_differentiable(*(grad for grad in output[1:-1] if grad is not None))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*output[:-1])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        loss, *grads = ctx.saved_tensors
-        if any(ctx.needs_input_grad[2 + len(grads) :]):
-            raise Error("pipe.loss has gradients for the parameters only, and a tensor of the batch requires one.")
-        if not ctx.conditions.tracked:
-            raise Error(
-                "No leaf that pipe.loss was given requires grad, so nothing would be trained. Give it the tensors that "
-                "the optimizer has, as in pipe.shard(dict(module.named_parameters()))."
-            )
-        allowed = ctx.conditions.cotangents
-        if allowed and cotangent is not None and float(cotangent) not in allowed:
-            raise Error(
-                "A stage's backward is not linear in its cotangent, so the gradients of pipe.loss cannot be multiplied "
-                f"by {float(cotangent):g} afterwards. Put the factor into the loss that the last stage returns."
-            )
-        present = [grad for grad in grads if grad is not None]
-        scaled = iter(_Scale.apply(cotangent, loss, *present) if cotangent is not None else ())  # type: ignore[no-untyped-call]
-        results = [None if grad is None else next(scaled, None) for grad in grads]
-        return None, None, *results, *[None] * (len(ctx.needs_input_grad) - 2 - len(grads))
+    def backward(ctx: Any, *grad_inputs: Any) -> Any:
+        raise Error(
+            "A pipeline has no second derivative, since it frees its graphs as it goes, and this backward passes "
+            "through its gradients. To treat them as constants, detach them."
+        )
+
+    jvp = backward
+
+
+class _Backward(_FirstOrder):
+    """The ticket is differentiable, so a second derivative by the function's arguments comes here."""
 
     @staticmethod
-    def jvp(*_: Any) -> Any:
-        raise Error("pipe.loss has no forward-mode derivative. Use torch.func.grad or vjp.")
+    def forward(  # type: ignore[override]
+        function: _Function, position: str, ticket: Tensor, *cotangents: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        with internals.saved_tensor_hooks_allowed():
+            return function.backward(position, ticket, cotangents)
 
     @staticmethod
-    def vmap(*_: Any) -> Any:
-        raise Error("pipe.loss cannot run under vmap. Call it in a loop.")
+    def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> Any:
+        return _loop(_Backward, info, dims, *args)
 
 
-class _Scale(torch.autograd.Function):
-    """Takes the loss too, so that a second derivative comes here and is refused, rather than being zero."""
-
-    generate_vmap_rule = True
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(function: _Function, position: str, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with internals.saved_tensor_hooks_allowed():  # no transform sees the step's own graphs
+            return function.forward(position, tensors)
 
     @staticmethod
-    def forward(cotangent: Tensor, loss: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
-        return tuple((grad * cotangent).to(grad.dtype) for grad in grads)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.function, ctx.fpipe_name = inputs[0], inputs[0].name
+        ctx.mark_non_differentiable(*output[1 + ctx.function.values :])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output[0])
 
     @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
+    def backward(ctx: Any, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (ticket,), function = ctx.saved_tensors, ctx.function
+        if not internals.graph_is_retained():
+            del ctx.function  # or a loss that is kept for a log would keep the gradients
+        return None, None, None, *_Backward.apply(function, "", ticket, *cotangents[: function.values])  # type: ignore[no-untyped-call]
 
     @staticmethod
-    def backward(*_: Any) -> Any:
-        raise Error("pipe.loss has no second derivative: a pipeline frees its graphs as it goes.")
+    def jvp(ctx: Any, *_: Any) -> Any:
+        raise Error(f"{ctx.fpipe_name} has no forward-mode derivative. Use torch.func.grad, vjp or jacrev.")
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> Any:
+        return _loop(_Forward, info, dims, *args)
+
+
+def _loop(node: Any, info: Any, dims: Sequence[int | None], function: _Function, position: str, *args: Any) -> Any:
+    """vmap's rule. Where it asks for the same random numbers, each element draws the same key."""
+    if not (size := info.batch_size):
+        raise Error(f"{function.name} cannot run under a vmap over no elements.")
+    columns = [[x] * size if dim is None else x.unbind(dim) for x, dim in zip(args, dims[2:], strict=True)]
+    rows = []
+    for index, row in enumerate(zip(*columns, strict=True), 1):
+        with torch.random.fork_rng([], enabled=info.randomness == "same" and index < size):
+            rows.append(node.apply(function, f"{position}[{index} of {size}]", *row))
+    outputs = tuple(None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True))
+    return outputs, tuple(None if output is None else 0 for output in outputs)

@@ -25,7 +25,7 @@ def guard_optimizers(originals: Sequence[Any], copies: Sequence[Any], paths: Seq
             if original.grad is None and copy.grad is not None:
                 raise Error(
                     f"The optimizer has the parameter {path!r} as it was given to pipe.shard, and the gradient is on "
-                    "the copy that pipe.shard returned. Build the optimizer from optree.tree_leaves of that result."
+                    "the copy that pipe.shard returned. Build the optimizer from fp.tree.leaves of that result."
                 )
 
     def forget(key: int) -> None:

@@ -11,20 +11,19 @@ from torch import Tensor
 
 from fpipe import checkpoint
 from fpipe.core.hooks import copy_hooks
-from fpipe.core.leaves import Elsewhere, Shard, data_of, with_data
+from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.core.paths import Finder
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
-from fpipe.pipeline import spread
+from fpipe.pipeline import functions, spread
 from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.constants import check_constants
-from fpipe.pipeline.differentiable import Conditions, differentiable_loss
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.metering import Meter
 from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.originals import guard_optimizers
-from fpipe.pipeline.runner import MethodCall, Result, Runner
+from fpipe.pipeline.runner import MethodCall, Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
@@ -107,8 +106,32 @@ class Pipeline:
         result = self._step(MethodCall("value_and_grad", key, count, loss_scale), params, batch, state)
         return result[:2] if state is None else result[:3]
 
+    def __call__(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
+        """What `apply` returns, differentiable by autograd and `torch.func`.
+
+        The call runs the forwards and keeps no activations. Its backward is a whole step, with the same random numbers.
+
+        Args:
+            params: This rank's part of the parameters. Leaves that require grad get gradients, unless they are frozen.
+            batch: As in `value_and_grad`. Its leaves may require grad too.
+            key, state: As in `value_and_grad`. The state is not differentiated.
+
+        >>> import fpipe as fp
+        >>> stages = [fp.Stage(lambda w, _, x: w * x, "w"), fp.Stage(lambda _, h, x: fp.Concat(h))]
+        >>> with fp.local(2) as world:
+        ...     pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(world.size, microbatches=2), world)
+        ...     torch.func.grad(lambda params: pipe(params, torch.ones(3)).prod())({"w": torch.tensor(2.0)})
+        {'w': tensor(12.)}
+        """
+        value, new_state = functions.call(self._step, self.world, key, params, batch, state)
+        return value if state is None else (value, new_state)
+
     def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
-        """The forwards alone: `value`, or `(value, state)` if `state` is given. Arguments as in `value_and_grad`."""
+        """The forwards alone, without a graph: `value`, or `(value, state)` if `state` is given.
+
+        Args:
+            params, batch, key, state: As in `value_and_grad`. The last stage may return any tree of reducers.
+        """
         result = self._step(MethodCall("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
 
@@ -121,32 +144,30 @@ class Pipeline:
         state: Tree = None,
         count: Count = None,
         loss_scale: float = 1.0,
+        metrics: bool = False,
     ) -> Any:
-        """A differentiable scalar, or `(loss, state)` if `state` is given. Arguments as in `value_and_grad`."""
-        leaves, structure = flatten(params)
-        places = [index for index, leaf in enumerate(leaves) if isinstance(data_of(leaf), Tensor)]
-        rest, rest_structure = flatten((batch, state))
-        results: list[Result] = []
+        """The last stage's loss, differentiable by the parameters and the batch. The call runs the whole step.
 
-        def step(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any], Conditions]:
-            plain = iter(tensors)
-            given = [with_data(x, next(plain)) if isinstance(data_of(x), Tensor) else x for x in leaves]
-            data, kept = rest_structure.unflatten([next(plain) if isinstance(x, Tensor) else x for x in rest])
-            call = MethodCall("loss" if train else "apply", key, count, loss_scale, tracked)
-            result = self._step(call, structure.unflatten(given), data, kept)
-            results.append(result._replace(grads=None))
-            loss = result.value[0] if type(result.value) is tuple else result.value
-            grads = flatten(result.grads)[0]
-            conditions = Conditions(result.flagged, (1.0, float(loss_scale)) if result.nonlinear else None)
-            return loss, [data_of(grads[index]) if train else None for index in places], conditions
+        With `metrics` or `state`, the result is `(loss, aux)`, where `aux` is the one of them, or `(metrics, state)`.
 
-        # Not "if a leaf requires grad": a rank whose leaves are all frozen must run the same program as the others.
-        train = torch.is_grad_enabled()
-        tracked = any(data_of(leaves[index]).requires_grad for index in places)
-        others = [leaf for leaf in rest if isinstance(leaf, Tensor)]
-        loss = differentiable_loss(step, [data_of(leaves[index]) for index in places], others)
-        new_state = results.pop().state
-        return loss if state is None else (loss, new_state)
+        Args:
+            params, batch, key, state, count, loss_scale: As in `value_and_grad`.
+            metrics: Whether to return the last stage's metrics too, which are not differentiated.
+        """
+        call = MethodCall("loss", key, count, loss_scale)
+        loss, (found, new_state) = functions.loss(self._step, call, params, batch, state)
+        if state is None:
+            return (loss, found) if metrics else loss
+        return loss, (found, new_state) if metrics else new_state
+
+    def replicated(self, tree: Tree) -> Tree:
+        """`tree` itself, whose gradient the backward sums over the replicas.
+
+        Args:
+            tree: Tensors that all processes have alike, and that each replica uses for a batch of its own, such as the
+                parameters of a module before the pipeline.
+        """
+        return functions.replicated(self.world, tree)
 
     def record(
         self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None, memory: bool = False

@@ -15,13 +15,16 @@ from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
 from fpipe.core.leaves import Elsewhere, data_of, differentiable, local_of, with_local
 from fpipe.core.microbatches import Microbatches, deal, flat_batch, forest_of
+from fpipe.core.reducers import Cotangents, MetricAccumulator
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree, describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
+from fpipe.pipeline.differentiable import first_order
 from fpipe.pipeline.fields import check_fields
+from fpipe.pipeline.gradients import summed, views_of, zeros_for
 from fpipe.pipeline.layout import (
     check_copies,
     check_held,
@@ -44,7 +47,18 @@ from fpipe.runtime.loop import Outcome, interpret
 from fpipe.runtime.program import Assignment
 from fpipe.runtime.seeds import Start
 from fpipe.runtime.step import Inputs, StepContext
+from fpipe.vjp.batches import BatchSums
 from fpipe.worlds.world import World
+
+CALL, BACKWARD = "pipe(...)", "the backward of pipe(...)"  # names of calls
+
+
+class Tracked(NamedTuple):
+    """The places of the leaves that require grad."""
+
+    params: frozenset[int] = frozenset()
+    batch: frozenset[int] = frozenset()
+    anywhere: bool = False  # whether any process has one
 
 
 class MethodCall(NamedTuple):
@@ -54,8 +68,10 @@ class MethodCall(NamedTuple):
     key: int | None
     count: Any = None
     loss_scale: Any = 1.0
-    flag: bool = False
     meter: Meter | None = None
+    position: str = ""  # under vmap
+    tracked: Tracked | None = None  # in a backward, what the call has found
+    cotangents: Cotangents | None = None  # in a backward
 
 
 class _Opening(NamedTuple):
@@ -64,7 +80,8 @@ class _Opening(NamedTuple):
     key: int
     forests: Mapping[int, Forest]  # of the replicas whose batch it has
     copies: Mapping[tuple[int, int], list[Any]]  # samples of the leaves that others hold too
-    flag: bool
+    tracked: Tracked
+    batch: str | None  # its checksum, if there are other processes
     sampled: bool  # whether its checksum of the batch left out values
     count_first: bool
     guesses: set[str]  # the paths of sequences in its batch that were taken for fields, and are not checked yet
@@ -75,7 +92,11 @@ class Result(NamedTuple):
     grads: Tree
     state: Tree
     timeline: Callable[[], Timeline] | None  # a call of its own, if the step was recorded
-    flagged: bool  # whether any process passed `flag`
+    key: int
+    metrics: MetricAccumulator  # what `value` was made from
+    tracked: Tracked  # the parameters of any process, and the batch's leaves of any in this replica
+    batch_grads: list[tuple[Tensor, Tensor]]  # each of those leaves with its gradient
+    replicas_share_a_batch: bool
     nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
 
@@ -126,29 +147,36 @@ class Runner:
         return leaves, structure, layout
 
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
-        world, train = self._world, call.name != "apply"
+        world, train, in_graph = self._world, call.name not in ("apply", CALL), torch.is_grad_enabled()
         with world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
             leaves, structure, layout = self.parameters(params)
             check_held(layout, leaves, self._ranks, sharded=self.sharded and world.processes > 1, exactly=train)
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
             kept, state_structure, state_layout = self._state(state, device)
             count = self._schedule.microbatches * len(world.own_replicas)
-            batches = deal(batch, self._stages, self._schedule.microbatches, device, len(world.own_replicas))
-            start = start_from(call.count, call.loss_scale)
+            batches = self._deal(batch, device)
+            start = start_from(call.count, call.loss_scale)._replace(cotangents=call.cotangents)
             said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
             trained = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
+            tracked, gives_loss = self._tracked(said), call.name not in (CALL, BACKWARD)
+            trained = trained if gives_loss else trained & tracked.params
             timer = ActionTimer(device, call.meter) if call.name == "record" else None
-            context = StepContext(None, trained if train else None, said[0].key, device, (), self._engines, timer)
+            records = train or tracked.anywhere  # so that both passes run the same kernels
+            context = StepContext(
+                None, trained if records else None, said[0].key, device, (), self._engines, timer, gives_loss
+            )
+            batch_grads, batch_sums = self._batch_sums(batch, tracked.batch, device)
             inputs = {
-                replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept)
-                for replica, own in zip(world.own_replicas, batches, strict=True)
+                replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept, sums)
+                for replica, own, sums in zip(world.own_replicas, batches, batch_sums, strict=True)
             }
             attempt = partial(self._attempt, (layout, state_layout), forests, context, inputs)
             grads = None
             if train:
                 outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
-                self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
+                if gives_loss:
+                    self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
             else:
                 outcomes = attempt(None)
             if any(theirs.sampled for theirs in said):
@@ -156,16 +184,25 @@ class Runner:
 
             if train:
                 flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
-                flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=call.name == "loss")
+                flat = after_hooks(
+                    self._hooked, layout.paths, leaves, flat, to_autograd=call.name in ("loss", BACKWARD)
+                )
                 grads = structure.unflatten(flat)
+            if train and any(theirs.tracked.batch for theirs in said):
+                batch_grads = self._summed(batch_grads, outcomes[0].factor)
             changed = {index: leaf for outcome in outcomes for index, leaf in outcome.state.items()}
             held = enumerate(zip(kept, state_layout.holders, strict=True))
             new = state_structure.unflatten(
                 [changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held]
             )
             timeline = partial(timer.timeline, world, forests.by_replica[0].parents) if timer else None
-            flagged = any(theirs.flag for theirs in said)
-            result = Result(outcomes[0].metrics.result(), grads, new, timeline, flagged, outcomes[0].nonlinear)
+            metrics, nonlinear = outcomes[0].metrics, outcomes[0].nonlinear
+            shared = world.replicas > len(world.own_replicas) and len({theirs.batch for theirs in said}) == 1
+            result = Result(
+                metrics.result(), grads, new, timeline, said[0].key, metrics, tracked, batch_grads, shared, nonlinear
+            )
+        if in_graph and train and (sources := _requiring_grad([*leaves, *flat_batch(batch)[0]])):
+            result = result._replace(grads=first_order(grads, list(sources.values())))
         if guesses := {path for theirs in said for path in theirs.guesses}:
             # The check makes steps fail, which would end the job if ranks could not skip their computes.
             if all(
@@ -176,6 +213,17 @@ class Runner:
                 check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
             self._checked_batches.add(flat_batch(batch)[1])
         return result
+
+    def _deal(self, batch: Tree, device: torch.device | None) -> list[Microbatches]:
+        return deal(batch, self._stages, self._schedule.microbatches, device, len(self._world.own_replicas))
+
+    def _tracked(self, said: Sequence[_Opening]) -> Tracked:
+        """A leaf is differentiated on all ranks if it requires grad on one."""
+        world = self._world
+        ours = [x for process, x in enumerate(said) if world.grid.member(process).replica == world.replica]
+        params = frozenset(place for theirs in said for place in theirs.tracked.params)
+        batch = frozenset(place for theirs in ours for place in theirs.tracked.batch)
+        return Tracked(params, batch, bool(params) or any(theirs.tracked.batch for theirs in said))
 
     def _guesses(self, batch: Tree, count: int) -> set[str]:
         guesses = set() if isinstance(batch, Microbatches) else guessed_fields(batch, count)
@@ -195,6 +243,10 @@ class Runner:
         world, key, (layout, state_layout) = self._world, _integer(call.key), layouts
         facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
         facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
+        facts["element under vmap"] = call.position or "none"
+        tracked = call.tracked or Tracked()
+        if call.name in (CALL, "loss"):
+            tracked = Tracked(frozenset(_requiring_grad(leaves)), frozenset(_requiring_grad(flatten(batch)[0])))
         sampled, copies = False, {}
         if world.processes > 1:
             sampled, copies = is_costly(batch, device), sample_copies(layout, leaves, world.replicas)
@@ -204,7 +256,8 @@ class Runner:
             key=keys.fresh_key() if key is None else key,
             forests=dict(zip(world.own_replicas, forests, strict=True)),
             copies=copies,
-            flag=call.flag,
+            tracked=tracked,
+            batch=facts.get("batch"),
             sampled=sampled,
             count_first=self._count_first,
             guesses=self._guesses(batch, sum(len(own.parts) for own in batches)),
@@ -228,6 +281,8 @@ class Runner:
         news: list[bytes] | None = []
         while True:
             self._engines.begin(news or ())
+            for total in (x for own in inputs.values() for sums in own.batch_sums for x in sums.values()):
+                total.zero_()
             if isinstance(context.timer, ActionTimer):
                 context.timer.restart()
             with keys.borrowed(context.device) as generators:
@@ -239,6 +294,22 @@ class Runner:
             if (news := outcomes[0].again) is None:
                 return outcomes
             del outcomes
+
+    def _batch_sums(
+        self, batch: Tree, places: frozenset[int], device: torch.device
+    ) -> tuple[list[tuple[Tensor, Tensor]], list[BatchSums]]:
+        """The leaves at `places` with zeros for their gradients, and each replica's views of those."""
+        if not places:
+            return [], [()] * len(self._world.own_replicas)
+        like, pairs = zeros_for(batch, places, device)
+        return pairs, [views_of([zeros for _, zeros in pairs], own) for own in self._deal(like, None)]
+
+    def _summed(self, pairs: list[tuple[Tensor, Tensor]], factor: float) -> list[tuple[Tensor, Tensor]]:
+        """The batch's gradients, from this rank's sums. Any rank may have read the batch."""
+        world, me = self._world, self._world.members[0]
+        group = world.grid.group(range(world.size), [me.replica], [me.tp_rank])
+        grads = summed(world, group, [total.mul_(factor) for _, total in pairs])
+        return [(leaf, grad) for (leaf, _), grad in zip(pairs, grads, strict=True)]
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, TreeLayout]:
         check_state_given(self._stages, state)
@@ -268,6 +339,10 @@ class Runner:
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
     """The stages, with the pipeline's setting in those that have none of their own."""
     return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+
+
+def _requiring_grad(leaves: Sequence[Any]) -> dict[int, Tensor]:
+    return {place: x for place, x in enumerate(map(data_of, leaves)) if isinstance(x, Tensor) and x.requires_grad}
 
 
 def _integer(key: Any) -> int | None:

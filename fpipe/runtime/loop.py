@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     saw_nan: bool = False  # whether any microbatch's total was NaN
     # None unless a stage did something new, so that the step must run again. Then what `Engines.begin` takes.
     again: list[bytes] | None = None
+    factor: float = 1  # what has turned the sums into `grads`
 
 
 def interpret(program: Program, context: StepContext, inputs: Inputs) -> Effects[Outcome]:
@@ -95,8 +96,8 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
         state = rules.combine(offers, state)
     if context.start is None:
         return Outcome(metrics, step.grads, state, again=news)
-    counts, estimate = tuple(map(float, metrics.counts())), float(shared["estimate"])
-    if step.grads and (factor := correction(context.start, estimate, counts)) != 1:
+    counts, estimate = tuple(map(float, metrics.counts() if context.gives_loss else ())), float(shared["estimate"])
+    if (factor := correction(context.start, estimate, counts)) != 1 and step.grads:
         internals.scale_each(list(step.grads.values()), factor)
     saw_nan = any(shared["NaN", replica] for replica in working)
-    return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, news)
+    return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, news, factor)

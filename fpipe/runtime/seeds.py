@@ -5,13 +5,13 @@ estimate, and its gradients are corrected at the end. The estimate is a power of
 the correction is not enough, the caller gives the exact counts.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.core.packets import Packet
-from fpipe.core.reducers import Mean, MetricAccumulator, terms_of
+from fpipe.core.reducers import Cotangents, Mean, MetricAccumulator, empty_means, pull_back_to, terms_of
 from fpipe.errors import Error
 from fpipe.runtime.effects import Collective, Effects, Group, Wait
 from fpipe.runtime.recovery import Recovery
@@ -21,6 +21,7 @@ class Start(NamedTuple):
     counts: tuple[float, ...] | None = None  # of each Mean in the loss, over the whole batch
     loss_scale: float = 1.0
     skips_empty: bool = False  # whether a mean over nothing, whose total is NaN, has no backward; it waits for a device
+    cotangents: Cotangents | None = None  # of the whole result, in place of a loss
 
 
 class Seeds:
@@ -83,6 +84,25 @@ class Seeds:
                 value = self._start.loss_scale * sum(filter(None, factors))
                 seeds[index] = torch.full((), value, dtype=dtype, device=device)
         return Packet(tuple(seeds.values()), None, tuple(seeds))
+
+
+class GivenSeeds(Seeds):
+    """Each microbatch's part of the cotangents that the caller has for the whole result."""
+
+    def __init__(self, replica: int, *args: Any) -> None:
+        super().__init__(*args)
+        self._replica, self._ready = replica, True
+        self._seeds: dict[int, Packet] = {}
+
+    def note(self, microbatch: int, y: Packet) -> None:
+        assert self._start.cotangents is not None
+        found = pull_back_to(y, (self._replica, microbatch), self._start.cotangents)
+        seeds = {n: x for n, x in enumerate(found) if x is not None and (not self._start.skips_empty or x.any())}
+        self._seeds[microbatch] = Packet(tuple(seeds.values()), None, tuple(seeds))
+        self._nans += empty_means(y.tree())
+
+    def cotangents(self, microbatch: int) -> Packet:
+        return self._seeds.pop(microbatch)
 
 
 def correction(start: Start, estimate: float, counts: tuple[float, ...]) -> float:

@@ -21,8 +21,9 @@ from fpipe.runtime.grid import Member
 from fpipe.runtime.layout import TreeLayout
 from fpipe.runtime.program import Instruction, Program
 from fpipe.runtime.recovery import Recovery
-from fpipe.runtime.seeds import Seeds, Start
+from fpipe.runtime.seeds import GivenSeeds, Seeds, Start
 from fpipe.runtime.weights import Resident, Sharded
+from fpipe.vjp.batches import BatchSums, with_batch_grads
 from fpipe.vjp.segments import Bound
 
 
@@ -36,12 +37,14 @@ class StepContext(NamedTuple):
     generators: tuple[torch.Generator, ...]
     engines: Engines
     timer: Callable[[Member, Action], AbstractContextManager[Any]] | None
+    gives_loss: bool = True  # False if all that the last stage returns is differentiated
 
 
 class Inputs(NamedTuple):
     params: Sequence[Any]  # the leaves
     microbatches: Sequence[Tree]
     state: Sequence[Any]  # the leaves
+    batch_sums: BatchSums = ()
 
 
 class Step:
@@ -58,8 +61,9 @@ class Step:
                 inputs.params, assignment.trained or frozenset(), program.uses, program.replicas, self.recovery
             )
         )
+        seeds = Seeds if context.gives_loss else partial(GivenSeeds, program.me.replica)
         self.seeds = self.recovery.allocate(
-            lambda: Seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
+            lambda: seeds(context.start or Start(), len(inputs.microbatches), program.replicas, context.device)
         )
         only_counts = context.start is None and context.trained is not None
         segment = (
@@ -68,11 +72,13 @@ class Step:
             else partial(context.engines.segment, recomputes=bool(program.recomputed))
         )
         parents = has_parents(program.parents) or bool(program.inspected)
-        bound = partial(bind, assignment.stages, assignment.params, trained=context.trained)
+        bound = partial(bind, assignment.stages, assignment.params, trained=context.trained, loss=context.gives_loss)
         self.segments = {
             slot: segment([bound(number, self.weights.leaves[slot]) for number in numbers], parents=parents)
             for slot, numbers in program.slots.items()
         }
+        if inputs.batch_sums:
+            self.segments = {slot: partial(with_batch_grads, x, inputs.batch_sums) for slot, x in self.segments.items()}
         stateful = [n for numbers in program.slots.values() for n in numbers if assignment.stages[n].state is not None]
         self.states = {number: assignment.state.selections[number].take(inputs.state) for number in stateful}
         self.metrics: MetricAccumulator | None = None  # what the last stage has returned so far
@@ -129,10 +135,17 @@ class Step:
 
 
 def bind(
-    stages: Sequence[Stage], layout: TreeLayout, number: int, leaves: Mapping[int, Any], trained: Container[int] | None
+    stages: Sequence[Stage],
+    layout: TreeLayout,
+    number: int,
+    leaves: Mapping[int, Any],
+    trained: Container[int] | None,
+    loss: bool = True,
 ) -> Bound:
     """A stage with its parameters, from the leaves by place. `trained` is None in evaluation."""
     selection, is_last = layout.selections[number], number == len(stages) - 1
     own = tuple([leaves[index] for index in selection.used if index in (trained or ())])
     tied = tuple([leaves[index] for index in selection.used if layout.readers[index][0] < number])
-    return Bound(number, stages[number], selection.take(leaves), own, is_last and trained is not None, tied, is_last)
+    return Bound(
+        number, stages[number], selection.take(leaves), own, is_last and loss and trained is not None, tied, is_last
+    )

@@ -30,7 +30,7 @@ def carrying(
     if kept is not None:
         holds_graph = pull is not None and not bound.stage.remat and context.reruns is None
         kept[bound.number] = carry = _compact(carry, both.tensors, bound, holds_graph=holds_graph)
-    y = _wanting(pack(activation, both), sums)
+    y = pack(activation, both).wanting(sums)
     outputs, roots = [sums[id(y.tensors[index])] for index in y.wanted], list(sums.values())
 
     def input_pass(dy: Cotangents, grads: GradAccumulator) -> tuple[Cotangents, WeightPass]:
@@ -49,13 +49,9 @@ def _joined(x: Packet, past: Carry, *, has_children: bool) -> tuple[list[Cotange
     """A sum for each of `x.wanted`; one packet of `x` and the past; and the sum for each of that one's `wanted`."""
     dx = {id(x.tensors[index]): CotangentSum() for index in x.wanted}
     sums = dx | {id(leaf): total for leaf, total in zip(past.leaves, past.sums, strict=True) if total}
-    joined = _wanting(pack(WithCarry(x.tree(), past.tree(), has_children), x), sums)
+    joined = pack(WithCarry(x.tree(), past.tree(), has_children), x).wanting(sums)
     targets = [sums[id(joined.tensors[index])] for index in joined.wanted]
     return list(dx.values()), joined._replace(read_only=len(joined.tensors) - len(x.tensors)), targets
-
-
-def _wanting(packet: Packet, sums: dict[int, CotangentSum]) -> Packet:
-    return packet._replace(wanted=tuple([n for n, tensor in enumerate(packet.tensors) if id(tensor) in sums]))
 
 
 def _compact(carry: Carry, made: Sequence[Tensor], bound: Bound, *, holds_graph: bool) -> Carry:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core.carries import Carries, CarryCall
+from fpipe.core.cutting import keep_mark
 from fpipe.core.keys import derive, seed_all
 from fpipe.core.offloading import Offloadable
 from fpipe.core.packets import Packet
@@ -40,6 +41,13 @@ class Bound(NamedTuple):
     gives_loss: bool
     tied: tuple[Tensor, ...] = ()  # the leaves in `params` that an earlier stage reads too
     is_last: bool = False
+
+
+class WithBatch(NamedTuple):
+    """The input or the output of a stage, in a microbatch that is differentiated."""
+
+    activation: Tree
+    leaves: dict[int, Tensor]  # by their place in the microbatch; stages read these instead
 
 
 class MicrobatchContext(NamedTuple):
@@ -76,11 +84,12 @@ Compiler = Callable[[Sequence[Bound], bool | str], Segment]
 
 def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
     """Call one stage's function, with containers of its own, and with a copy of its state if it has any."""
-    params, own_batch = fresh(bound.params), fresh(batch)
     fn, carry = bound.stage.fn, None
     if bound.stage.carry:
         fn = carry = CarryCall(fn, x)
         x = carry.activation
+    x, batch, leaves = _opened(x, batch)
+    params, own_batch = fresh(bound.params), fresh(batch)
     try:
         if bound.stage.state is None:
             y = fn(params, x, own_batch)
@@ -91,7 +100,7 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
                 f"A stage changed the batch{path and f' at {path!r}'} in place, which stages on other ranks would not "
                 "see. Change a copy, such as `batch | {...}`, and pass on in the activation what later stages need."
             )
-        y = only_loss_differentiable(y) if bound.gives_loss else y
+        y = _output(bound, y, leaves)
         return carry.output(y) if carry else y
     except Exception as error:
         error.add_note(f"fpipe: raised in stage {bound.number} ({bound.stage.name}).")
@@ -100,10 +109,26 @@ def invoke(bound: Bound, x: Tree, batch: Tree, states: States) -> Tree:
 
 def _invoke_joined(fn: Callable[..., Tree], stages: Sequence[Bound], x: Tree, batch: Tree, states: States) -> Tree:
     own = {bound.number: states[bound.number] for bound in stages if bound.stage.state is not None}
+    x, batch, leaves = _opened(x, batch)
     arguments = [bound.params for bound in stages], x, batch, own
     y, own = _with_state(fn, *arguments) if own else fn(*arguments)
     states.update(own)
-    return only_loss_differentiable(y) if stages[-1].gives_loss else y
+    return _output(stages[-1], y, leaves)
+
+
+def _opened(x: Tree, batch: Tree) -> tuple[Tree, Tree, dict[int, Tensor]]:
+    """The activation and the batch as a stage sees them, and the batch's leaves that are differentiated."""
+    if type(x) is not WithBatch:
+        return x, batch, {}
+    leaves, structure = flatten(batch)
+    for place, leaf in x.leaves.items():
+        leaves[place] = keep_mark(leaf, leaves[place])
+    return x.activation, structure.unflatten(leaves), x.leaves
+
+
+def _output(bound: Bound, y: Tree, leaves: dict[int, Tensor]) -> Tree:
+    y = only_loss_differentiable(y) if bound.gives_loss else y
+    return WithBatch(y, leaves) if leaves else y
 
 
 def _with_state(fn: Callable[..., Tree], params: Tree, x: Tree, batch: Tree, state: Tree) -> tuple[Tree, Tree]:

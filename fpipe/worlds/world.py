@@ -38,14 +38,17 @@ class World(ABC):
         self._in_call = self._communicating = False
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """One call, which all processes make. An exception in one of them ends it in all."""
+    def guard(self, *, plain: bool = False) -> Iterator[None]:
+        """One call, which all processes make. An exception in one of them ends it in all.
+
+        It is `plain` if it involves no derivative, so that it may run under a `torch.func` transform.
+        """
         if self._in_call:
             raise Error(_NESTED)
-        if internals.under_transform():
+        if not plain and internals.under_transform():
             raise Error(
-                "This call cannot run under a torch.func transform. Only pipe.loss can, under grad or vjp. Make the "
-                "call outside the transformed function, and use a loop in place of vmap."
+                "This call cannot run under a torch.func transform. Use pipe(...) or pipe.loss, which can, or make "
+                "the call outside the transformed function."
             )
         try:
             self._in_call = True
@@ -64,7 +67,7 @@ class World(ABC):
 
         This is a call of its own, unless a `label` names it as a part of the one under way.
         """
-        with self.guard() if label is None else nullcontext(), self._communication():
+        with self.guard(plain=True) if label is None else nullcontext(), self._communication():
             return self._exchange(value, label or "world.exchange")
 
     def share_of(self, leaves: Sequence[Any], replica: int) -> Sequence[Any]:

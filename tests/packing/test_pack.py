@@ -123,10 +123,11 @@ def through_a_pipeline(world, name, seeds, jit=False, remat=False):
         rows = [random_rows(seed + replica) for replica in range(world.replicas)]
         batch = fp.pack(rows[world.replica], max_tokens=16, width=WIDTH)
         (loss, nll), grads = pipe.value_and_grad(params, batch)
-        expected, _, expected_grads = differentiated(dense, parameters(), [row for own in rows for row in own])
+        joined = [row for own in rows for row in own]
+        expected, _, expected_grads = differentiated(dense, parameters(), joined)
         torch.testing.assert_close((loss, pipe.gather(grads)), (expected, expected_grads), rtol=1e-8, atol=1e-8)
         for values in (nll, pipe.apply(params, batch)[1]):
-            torch.testing.assert_close(batch.unpack(values, world), dense(parameters(), rows[world.replica])[1])
+            torch.testing.assert_close(batch.unpack(values, world), dense(parameters(), joined)[1])
 
 
 @pytest.mark.filterwarnings("error")
@@ -140,7 +141,7 @@ def test_a_pipeline_gives_the_dense_loss_and_gradients(name, seeds, options):
 
 
 @pytest.mark.multiprocess
-def test_replicas_get_their_own_rows_back():
+def test_replicas_get_the_joined_rows_back():
     job(4).run(through_a_pipeline, "zbv", [11], replicas=2)
 
 

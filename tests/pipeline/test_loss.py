@@ -96,8 +96,8 @@ def test_what_cannot_work_is_an_error_and_never_zeros():
     with fp.local(2) as world:
         pipe, batch = fp.Pipeline(stages, fp.schedules.zbv(2, 2), world), tokens()
 
-        def loss(table, weight=1.0):
-            return pipe.loss(params | {"wte": table}, batch | {"weight": weight})
+        def loss(table):
+            return pipe.loss(params | {"wte": table}, batch)
 
         table = params["wte"]
         with pytest.raises(fp.Error, match="nothing would be trained"):
@@ -109,7 +109,3 @@ def test_what_cannot_work_is_an_error_and_never_zeros():
             torch.autograd.grad(loss(leaf), leaf, create_graph=True)[0].sum().backward()
         with pytest.raises(fp.Error, match="forward-mode"):
             torch.func.jvp(loss, (table,), (table,))
-        with pytest.raises(fp.Error, match="vmap"):
-            torch.func.vmap(loss)(table[None])
-        with pytest.raises(fp.Error, match="a tensor of the batch requires"):
-            torch.func.grad(loss, argnums=1)(table, torch.ones(()))

@@ -1,0 +1,219 @@
+"""The calls that autograd can differentiate, each as a function and its pullback."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fpipe.core import internals
+from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
+from fpipe.core.leaves import data_of, differentiable, has_data
+from fpipe.core.reducers import Cotangents, replica_of
+from fpipe.core.trees import Tree, flatten
+from fpipe.errors import Error
+from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.differentiable import Evaluation, comes_from, custom_vjp
+from fpipe.pipeline.gradients import summed
+from fpipe.pipeline.runner import BACKWARD, CALL, MethodCall, Result, Runner
+from fpipe.worlds.world import World
+
+Pairs = list[tuple[Tensor, Tensor]]  # tensors with their gradients
+
+
+def call(run: Runner, world: World, key: int | None, *args: Tree) -> tuple[Tree, Tree]:
+    """The forwards alone. The backward is a whole step, whose last stage starts from the cotangents."""
+    name = CALL if torch.is_grad_enabled() else "apply"
+
+    def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
+        first = run(MethodCall(name, key, position=position), params, batch, state)
+        if not first.tracked.anywhere:
+            return Evaluation(first.value, first.state, None)
+        _check_composition(first, args[1])
+        again = MethodCall(BACKWARD, first.key, tracked=first.tracked)
+        return Evaluation(first.value, first.state, _SecondPass(run, world, again, first, params, batch, state))
+
+    return custom_vjp(CALL, rule, *args)
+
+
+class _SecondPass:
+    """The pullback of a call. It holds the arguments, and what is needed to run the same forwards again."""
+
+    def __init__(self, run: Runner, world: World, again: MethodCall, first: Result, *args: Tree) -> None:
+        self._run, self._world, self._again, self._args = run, world, again, args
+        self._metrics, self._modes = first.metrics, _Modes()
+        self._versions = _versions(args)
+        values = _tensors(first.value)
+        self._fingerprints = [fingerprint(x if differentiable(x) else None) for x in values]
+        self._tolerance = tolerance([*(x.dtype for x in values), *self._modes.autocast.values()])
+
+    def __call__(self, cotangents: Sequence[Tensor | None], position: str) -> Pairs:
+        with self._world.guard():
+            self._check_unchanged()
+            parts = self._metrics.pull_back(cotangents)
+            self._check_agreement(cotangents, parts, position)
+        with self._modes.restored():
+            second = self._run(self._again._replace(cotangents=parts), *self._args)
+        used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
+        found = _tensors(second.value)
+        if len(found) != len(cotangents) or any_differs(
+            [self._fingerprints[i] for i in used], [fingerprint(found[i]) for i in used], 10 * self._tolerance
+        ):
+            raise Error(
+                f"The backward of {CALL} ran the stages again, and they gave another result. Something that they read "
+                "has changed since the call, such as a captured value. Change it after the backward."
+            )
+        return _pairs(self._args[0], second)
+
+    def _check_unchanged(self) -> None:
+        for index, (before, now) in enumerate(zip(self._versions, _versions(self._args), strict=True)):
+            if before != now:
+                tree, *keys = flatten(self._args)[1].keys()[index]
+                where = f" at {'.'.join(map(str, keys))!r}" if keys else ""
+                raise Error(
+                    f"Something changed the {('parameters', 'batch', 'state')[tree]}{where} in place between {CALL} "
+                    "and its backward, which runs the stages again. Change a clone, or wait until after the backward."
+                )
+
+    def _check_agreement(self, cotangents: Sequence[Tensor | None], parts: Cotangents, position: str) -> None:
+        """All processes must differentiate one loss, or else each replica a loss of its own rows."""
+        world = self._world
+        if world.processes == 1:
+            return
+        own = [fingerprint(cotangent).cpu() for cotangent in cotangents]
+        said = agree(world, BACKWARD, {"element under vmap": position or "none"}, own)
+
+        def differ(a: int, b: int) -> bool:
+            return any_differs(said[a], said[b], self._tolerance)
+
+        for process in range(len(said)):
+            if differ(first := world.grid.process(0, world.grid.member(process).replica, 0), process):
+                raise Error(
+                    f"The ranks disagree on the loss after {CALL}: {world.grid.name(first)} and "
+                    f"{world.grid.name(process)} send other gradients back into it. All must run the same code on its "
+                    "result, with the same weights and, for dropout, the same torch.manual_seed."
+                )
+        if any(differ(0, process) for process in range(len(said))):
+            foreign = any_true(part.any() for keys, part in parts.items() if replica_of(keys) != world.replica)
+            if any(world.exchange(foreign, BACKWARD)):
+                raise Error(
+                    f"The replicas disagree on the loss after {CALL}, whose result is the joined batch's. Compute one "
+                    "loss from it, with the same weights and, for dropout, the same torch.manual_seed. To add up a "
+                    "loss of each replica's own, pass the result through pipe.replicated first."
+                )
+
+
+def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tree, Tree]]:
+    """The loss, and the metrics and state. The call is the whole step, so its backward only multiplies."""
+    method = method if torch.is_grad_enabled() else method._replace(name="apply")
+
+    def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
+        result = run(method._replace(position=position), params, batch, state)
+        value, metrics = result.value if type(result.value) is tuple else (result.value, {})
+        if method.name == "apply":
+            return Evaluation(value, (metrics, result.state), None)
+        _check_composition(result, args[1])
+        pairs, tracked = _pairs(params, result), result.tracked.anywhere
+        factors = (1.0, float(method.loss_scale)) if result.nonlinear else None
+
+        def pullback(cotangents: Sequence[Tensor | None], _: str) -> Pairs:
+            if not tracked:
+                raise Error(
+                    "No leaf that pipe.loss was given requires grad, so nothing would be trained. Give it the tensors "
+                    "that the optimizer has, as in pipe.shard(dict(module.named_parameters()))."
+                )
+            if (cotangent := cotangents[0]) is None:
+                return []
+            if factors and float(cotangent) not in factors:
+                raise Error(
+                    "A stage's backward is not linear in its cotangent, so the gradients of pipe.loss cannot be "
+                    f"multiplied by {float(cotangent):g} afterwards. Put the factor into the loss that the last stage "
+                    f"returns, or use {CALL}."
+                )
+            return [(leaf, grad * cotangent) for leaf, grad in pairs if leaf.requires_grad]
+
+        return Evaluation(value, (metrics, result.state), pullback)
+
+    return custom_vjp("pipe.loss", rule, *args)
+
+
+def replicated(world: World, tree: Tree) -> Tree:
+    """The identity, whose backward sums over the replicas."""
+    if len(world.own_replicas) == world.replicas:
+        return tree
+    me = world.members[0]
+    group = world.grid.group([me.rank], range(world.replicas), [me.tp_rank])
+
+    def rule(_: str, tree: Tree) -> Evaluation:
+        tensors = _tensors(tree)
+
+        def pullback(cotangents: Sequence[Tensor | None], position: str) -> Pairs:
+            wanted = [pair for pair in zip(tensors, cotangents, strict=True) if pair[0].requires_grad]
+            with world.guard():
+                terms = [torch.zeros(x.shape, dtype=x.dtype, device=world.device) for x, _ in wanted]
+                for term, (_, cotangent) in zip(terms, wanted, strict=True):
+                    if cotangent is not None:
+                        term.copy_(cotangent)
+                facts = {"tensors that require grad": digest([(term.shape, term.dtype) for term in terms])}
+                agree(world, "the backward of pipe.replicated", facts | {"element under vmap": position or "none"})
+                return list(zip([x for x, _ in wanted], summed(world, group, terms), strict=True))
+
+        return Evaluation(tree, None, pullback if any(x.requires_grad for x in tensors) else None)
+
+    return custom_vjp("pipe.replicated", rule, tree)[0]
+
+
+def _check_composition(result: Result, batch: Tree) -> None:
+    """Each replica would send only its share of the gradient back, and the first pipeline take that for the whole."""
+    if result.replicas_share_a_batch and result.tracked.batch and comes_from(batch, CALL):
+        raise Error(
+            "Every replica has passed on the whole result of another pipeline, which is the joined batch's. Give each "
+            "its own rows, as in `result.chunk(world.replicas)[world.replica]`."
+        )
+
+
+class _Modes:
+    """The switches that decide what the stages compute. They are often off again when the backward runs."""
+
+    def __init__(self) -> None:
+        self.autocast = {
+            device: torch.get_autocast_dtype(device) for device in _AUTOCAST if torch.is_autocast_enabled(device)
+        }
+        self._attention = [backend for backend, is_enabled in _ATTENTION.items() if is_enabled()]
+        self._device = torch.get_default_device()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        now = _Modes()
+        with ExitStack() as stack:
+            for device in self.autocast.keys() | now.autocast.keys():
+                stack.enter_context(torch.autocast(device, self.autocast.get(device), enabled=device in self.autocast))
+            if self._attention != now._attention:
+                stack.enter_context(sdpa_kernel(self._attention))
+            if self._device != now._device:
+                stack.enter_context(self._device)
+            yield
+
+
+_AUTOCAST = "cpu", "cuda", "xpu", "mps"
+_ATTENTION: dict[SDPBackend, Callable[[], Any]] = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
+
+
+def _tensors(tree: Tree) -> list[Tensor]:
+    return [data_of(leaf) for leaf in flatten(tree)[0] if has_data(leaf)]
+
+
+def _versions(tree: Tree) -> list[int]:
+    return [internals.version(data_of(leaf)) if has_data(leaf) else 0 for leaf in flatten(tree)[0]]
+
+
+def _pairs(params: Tree, result: Result) -> Pairs:
+    both = zip(flatten(params)[0], flatten(result.grads)[0], strict=True)
+    return [(data_of(leaf), data_of(grad)) for leaf, grad in both if has_data(grad)] + result.batch_grads

@@ -1,0 +1,102 @@
+"""Functions on trees as a pipeline sees them: with dataclasses, shards, leaves of other ranks and frozen leaves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpipe.core.leaves import Elsewhere, Shard, data_of, with_data
+from fpipe.core.trees import Structure, Tree, flatten
+from fpipe.errors import Error
+
+__all__ = ["leaves", "map", "stack", "unstack"]
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves that this process holds, without None. A shard gives its tensor.
+
+    Args:
+        tree: Any tree, such as this rank's parameters.
+    """
+    return [data_of(leaf) for leaf in flatten(tree)[0] if not _is_absent(leaf)]
+
+
+def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """`tree`, with `fn` applied to each leaf. A leaf stays as it is where any tree has None or `Elsewhere()`.
+
+    Args:
+        fn: Takes a leaf of each tree. It gets a shard's tensor, and its result is a shard again.
+        tree: Any tree, such as this rank's parameters.
+        others: Trees of the same structure, such as the gradients.
+
+    >>> map(lambda p, g: p - g, {"trained": 3.0, "frozen": 5.0}, {"trained": 1.0, "frozen": None})
+    {'trained': 2.0, 'frozen': 5.0}
+    """
+
+    def apply(column: Sequence[Any]) -> Any:
+        if any(_is_absent(leaf) for leaf in column):
+            return column[0]
+        return with_data(column[0], fn(*[data_of(leaf) for leaf in column]))
+
+    columns, structure = _columns([tree, *others])
+    return structure.unflatten([apply(column) for column in columns])
+
+
+def unstack(tree: Tree) -> list[Tree]:
+    """A tree for each layer, of views, from layers that are stacked along dimension 0.
+
+    Args:
+        tree: A whole tree, whose leaves all have the number of layers as their first size.
+
+    >>> unstack({"bias": torch.tensor([1, 2])})
+    [{'bias': tensor(1)}, {'bias': tensor(2)}]
+    """
+    found, structure = flatten(tree)
+    sizes = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for leaf in found if leaf is not None}
+    if len(sizes) != 1 or not (size := sizes.pop()):
+        shapes = [getattr(leaf, "shape", type(leaf).__name__) for leaf in found]
+        listed = dict(zip(structure.paths(), shapes, strict=True))
+        raise Error(f"unstack needs whole tensors with the same first size, and got {listed}.")
+    columns = [[None] * size[0] if leaf is None else leaf.unbind() for leaf in found]
+    return [structure.unflatten(layer) for layer in zip(*columns, strict=True)]
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    """The inverse of `unstack`. A frozen layer's None becomes zeros, unless all layers have None there.
+
+    Args:
+        trees: A whole tree for each layer, as `pipe.gather` returns them.
+    """
+
+    def join(column: Sequence[Any]) -> Tensor | None:
+        if any(isinstance(leaf, Elsewhere | Shard) for leaf in column):
+            raise Error("stack needs whole layers, and other processes hold parts of these. Call pipe.gather first.")
+        if not (present := [leaf for leaf in column if leaf is not None]):
+            return None
+        return torch.stack([torch.zeros_like(present[0]) if leaf is None else leaf for leaf in column])
+
+    if not isinstance(trees, list | tuple) or not trees:
+        raise Error("stack takes a list with a tree for each layer, and at least one.")
+    columns, structure = _columns(trees)
+    return structure.unflatten([join(column) for column in columns])
+
+
+def _is_absent(leaf: Any) -> bool:
+    return leaf is None or type(leaf) is Elsewhere
+
+
+def _columns(trees: Sequence[Tree]) -> tuple[list[tuple[Any, ...]], Structure]:
+    """For each path, the leaf of each tree."""
+    flat = [flatten(tree) for tree in trees]
+    structure = flat[0][1]
+    rows = [found if other == structure else _by_path(found, other, structure) for found, other in flat]
+    return list(zip(*rows, strict=True)), structure
+
+
+def _by_path(found: list[Any], structure: Structure, like: Structure) -> list[Any]:
+    """The leaves in the order of `like`, whose containers may be of other types."""
+    named, paths = dict(zip(structure.paths(), found, strict=True)), like.paths()
+    if odd := sorted(named.keys() ^ set(paths)):
+        raise Error(f"The trees differ in structure: only some have a leaf at {odd[0] or 'the top'!r}.")
+    return [named[path] for path in paths]
