@@ -63,7 +63,7 @@ def rematerialised(
 
 def not_repeatable(number: int, name: str) -> Error:
     return Error(
-        f"Stage {number} ({name}) gave another result when it ran again, for remat=True or an R. It must "
+        f"Stage {number} ({name}) is recomputed, by remat=True or an R, and gave another result. It must "
         "be a pure function, and draw random numbers from the default generators only."
     )
 
