@@ -25,7 +25,8 @@ from fpipe import hf
 WORDS, LAYERS = 384, 4
 SIZES = {  # The value of each of these settings that a config has. Windows are longer than causal_lm's own example.
     32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width qk_head_dim "
-    "index_n_heads input_embedding_size output_embedding_size attention_hidden_size cross_attention_hidden_size",
+    "hidden_size_global index_n_heads input_embedding_size output_embedding_size attention_hidden_size "
+    "cross_attention_hidden_size",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff dim_ff ffn_hidden_size "
     "feed_forward_size intermediate_size_mlp dense_intermediate_size shared_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size q_lora_rank "
@@ -40,7 +41,7 @@ SIZES = {  # The value of each of these settings that a config has. Windows are 
     "num_decoder_attention_heads num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k "
     "moe_top_k top_k_experts linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads "
     "swa_num_key_value_heads",
-    1: "n_group num_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
     64: "mamba_d_ssm",
     WORDS: "vocab_size vocab_size_per_layer_input",
 }
@@ -54,16 +55,27 @@ DEPTHS = [
     "encoder_layers",
     "num_decoder_layers",
 ]
+INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
+INDEXER |= {"indexer_compress_ratio": 2}
 OWN_SETTINGS = {  # of the architectures that the sizes above do not fit, or whose defaults are incomplete
+    "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {
+        "num_hidden_layers": 8,
+        "n_input_layers": 2,
+        "n_recurrent_layers": 4,
+        "n_output_layers": 2,
+        "layer_types": None,
+    },
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
-    "kolibri1_1": {"index_layers": None},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
@@ -71,11 +83,14 @@ OWN_SETTINGS = {  # of the architectures that the sizes above do not fit, or who
     "musicgen": {"num_codebooks": 1},
     "musicgen_melody": {"num_codebooks": 1},
     "nemotron": {"num_key_value_heads": 2},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "qwen4_exp": INDEXER,
+    "qwen4_exp_text": INDEXER,
+    "xlm": {"causal": True},
+    "xlnet": {"attn_type": "uni"},
     "xlstm": {"embedding_dim": 128, "hidden_size": 128, "num_blocks": 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 32},
-    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 32, "mamba_headdim": 8, "hybrid_layer_ids": None},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 32, "mamba_headdim": 8, "hybrid_layer_ids": [1, 3]},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -109,7 +124,7 @@ def tiny(name, layers=LAYERS, **settings):
     config = config_class.from_dict(shrunken(config_class().to_dict(), layers) | OWN_SETTINGS.get(name, {}) | settings)
     with torch.device("meta"):
         size = sum(param.numel() for param in model_class(copy.deepcopy(config)).parameters())
-    if size > 40e6:
+    if size > 100e6:
         raise ValueError(f"It has {size:,} parameters.")
     torch.manual_seed(0)
     model = model_class(config).eval()

@@ -84,7 +84,9 @@ def _attention(
     if not isinstance(attention_mask, Mask):
         raise Error("its attention has a mask of its own")
     for name, option in options.items():
-        if (name == "softcap" and option) or (isinstance(option, Tensor) and name != "position_ids"):
+        if (name == "softcap" and option) or (
+            isinstance(option, Tensor) and name not in ("position_ids", "cache_position")
+        ):
             raise Error(f"its attention takes `{name}`")
     return getattr(module, _NAME)(query, key, value, scaling, attention_mask), None
 

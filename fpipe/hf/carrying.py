@@ -9,6 +9,7 @@ from fpipe.core.carries import CarryCall
 from fpipe.core.origin import Joined
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
+from fpipe.errors import Error
 from fpipe.hf.attention import WithPast, attending
 
 Fn = Callable[..., Any]
@@ -29,7 +30,10 @@ class Block:
 
     def __call__(self, params: Tree, x: Tree, batch: Tree, past: Tree) -> tuple[Tree, Tree]:
         with attending(attend := WithPast(past)):
-            return self.part(params, x, batch), tuple(attend.carry)
+            y = self.part(params, x, batch)
+        if past is not None and len(past) != len(attend.carry):
+            raise Error("A block ran other attention layers for a microbatch than for its parent. Use fp.from_module.")
+        return y, tuple(attend.carry)
 
 
 def _join(join_parts: Callable[[Sequence[Fn]], Joined | None], fns: Sequence[Fn]) -> Joined | None:

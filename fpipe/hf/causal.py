@@ -19,7 +19,7 @@ from fpipe.hf.trial import Findings, examine
 from fpipe.modules import meta_parameters
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class CausalLM:
     """What `causal_lm` returns.
 

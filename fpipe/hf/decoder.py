@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,26 @@ class _ReachedHead(BaseException):
 
 
 def private_copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
-    """A copy without gradient checkpointing or routers' outputs. `tensors` replaces those of the model, by id."""
-    model = copy.deepcopy(model, dict(tensors))
+    """A copy without gradient checkpointing, routers' outputs or caches. `tensors` replaces the model's, by id."""
+    kept = [x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor) and x.grad_fn]
+    model = copy.deepcopy(model, {id(x): x.detach() for x in kept} | dict(tensors))  # An earlier forward has left them.
     for attributes in (vars(each) for part in model.modules() for each in (part, vars(part).get("config", part))):
         attributes.update(dict.fromkeys(attributes.keys() & {"gradient_checkpointing", "output_router_logits"}, False))
+    for part in filter(scales_by_length, model.modules()):
+        vars(part)["forward"] = partial(_without_cache, part)
     return model
+
+
+def scales_by_length(module: nn.Module) -> bool:
+    """Whether this is a rotary embedding whose frequencies depend on the longest row."""
+    return any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
+
+
+def _without_cache(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Such an embedding keeps the frequencies of earlier calls, so it runs on a copy."""
+    own = copy.copy(module)
+    vars(own)["_buffers"] = {name: buffer.clone() for name, buffer in module.named_buffers(remove_duplicate=False)}
+    return type(own).forward(own, *args, **kwargs)
 
 
 def head_of(model: Any) -> nn.Module | None:

@@ -1,6 +1,6 @@
 """Cuts a model into stages of about equal cost, from tokens to the log-probabilities of `pack`'s terms."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fpipe.core.stage import Stage
-from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.hf import decoder, head
 from fpipe.hf.attention import replace_attention
@@ -38,8 +37,10 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Sta
     example = pack([{"input_ids": EXAMPLE[0]}], max_tokens=len(EXAMPLE[0]))
     run = partial(_run, carry, bool(found.softmax))
     split = from_module(own, run, example, cuts=cuts)
+    for name in split.state:
+        raise Error(f"The model changes its buffer {name!r} as it runs. Use fp.from_module, which passes it as state.")
     remat = any(part.training and vars(part).get("gradient_checkpointing") for part in model.modules())
-    stages = [replace(_without_state(stage, split.state, model), remat=remat) for stage in split.stages]
+    stages = [replace(stage, remat=remat) for stage in split.stages]
     if carry:
         stages = list(map(carrying, stages))
     last = stages[-1]
@@ -74,18 +75,3 @@ def _even_slices(model: Any, blocks: Sequence[str], table: Tensor) -> int:
 def _reading(stage: Stage, names: set[Any]) -> Stage:
     params = {name: path for name, path in stage.params.items() if name in names}
     return replace(stage, params=params, frozen=[path for path in stage.frozen if path in params])
-
-
-def _without_state(stage: Stage, state: Mapping[str, Tensor], model: nn.Module) -> Stage:
-    """A buffer that changes and is not saved is a cache. Each call starts from its first value."""
-    if stage.state is None:
-        return stage
-    for name in stage.state.keys() & model.state_dict().keys():
-        raise Error(f"The model changes its buffer {name!r} as it runs. Use fp.from_module, which passes it as state.")
-    fn = partial(_with_caches, stage.fn, {name: state[name] for name in stage.state})
-    return replace(stage, fn=fn, state=None, combine=None)
-
-
-def _with_caches(fn: Callable[..., Any], caches: Mapping[str, Tensor], params: Tree, x: Tree, batch: Batch) -> Tree:
-    device = batch["input_ids"].device
-    return fn(params, x, batch, {name: cache.to(device, copy=True) for name, cache in caches.items()})[0]

@@ -6,20 +6,22 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fpipe.core import keys
 from fpipe.errors import Error
 from fpipe.hf.attention import Mask, WithPast, attending, replace_attention
-from fpipe.hf.decoder import end_at_head, forward, head_of, private_copy
+from fpipe.hf.decoder import end_at_head, forward, head_of, private_copy, scales_by_length
 from fpipe.layers.logits import Softmax
 
 # Two rows with a common prefix. As pieces, that is a chain of two, and the rest of both rows is its child.
-EXAMPLE = (5, 9, 4, 11, 7, 13, 6, 12, 8, 10, 14, 9), (5, 9, 4, 11, 7, 13, 6, 15, 10, 4, 7, 12)
-_PIECES = (1, 0, 4), (1, 4, 7), (2, 7, 12)  # rows, start and stop
+EXAMPLE = (5, 3, 4, 7, 6, 3, 7, 4, 5, 6, 4, 3), (5, 3, 4, 7, 6, 3, 7, 6, 3, 5, 7, 5)
+_SHARED = 7
+_PIECES = (1, 0, 4), (1, 4, _SHARED), (2, _SHARED, 12)  # rows, start and stop
 _STEP = 16  # elements between the rows of a random weight that overlap
 
 
@@ -31,22 +33,28 @@ class Findings(NamedTuple):
     obstacle: str | None  # why rows cannot run in pieces
 
 
-def examine(model: nn.Module) -> Findings:
+def examine(model: Any) -> Findings:
     """Compare the model with itself in pieces. It gets random weights, since its own may be absent or hide a fault."""
     device = next((param.device for param in model.parameters() if not param.is_meta), torch.device("cpu"))
-    is_exact = device.type == "cpu" and all(map(_is_plain, model.parameters()))
-    tolerance = 2e-4 if is_exact else 5e-2
+    in_float32 = all(map(_is_plain, model.parameters())) and "flash" not in str(model.config._attn_implementation)
+    tolerance = 5e-2 if not in_float32 else 2e-4 if device.type == "cpu" else 5e-3  # A GPU may use TF32.
     ids = torch.tensor(EXAMPLE, device=device)
-    with torch.no_grad(), keys.borrowed(device) as generators, warnings.catch_warnings(action="ignore"):
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        keys.borrowed(device) as generators,
+        warnings.catch_warnings(action="ignore"),
+    ):
         keys.seed_all(generators, 0)
-        trial = private_copy(model, _random_weights(model, device, torch.float32 if is_exact else None))
+        trial = private_copy(model, _random_weights(model, device, torch.float32 if in_float32 else None))
         training = {part: part.training for part in trial.modules()}
         blocks, softmax = _look(trial.eval(), ids)
         if softmax:
             end_at_head(trial)
         whole = forward(trial, {"input_ids": ids}, positions=False)
-        start = forward(trial, {"input_ids": ids[:1, :7]}, positions=False)
-        if whole.shape[:2] != ids.shape or _difference(start, whole[:1, :7]) > max(tolerance, 1e-2):
+        # In fewer bits, another shape may round otherwise, and so choose other experts.
+        start = forward(trial, {"input_ids": ids[1:, :_SHARED]}, positions=False) if in_float32 else whole[1:, :_SHARED]
+        if whole.shape[:2] != ids.shape or _difference(start, whole[:1, :_SHARED]) > max(tolerance, 1e-2):
             raise Error(
                 f"{type(model).__name__} is not causal: it needs one result for each token, which does not depend on "
                 "later tokens or other rows. If its config has `is_decoder`, set that. Otherwise use fp.from_module."
@@ -56,7 +64,7 @@ def examine(model: nn.Module) -> Findings:
         except Error as error:
             return Findings(blocks, softmax, str(error))
         except Exception as error:
-            return Findings(blocks, softmax, f"it needs its own attention ({type(error).__name__} with another)")
+            return Findings(blocks, softmax, f"it raises {type(error).__name__} in pieces")
     return Findings(blocks, softmax, None)
 
 
@@ -64,14 +72,14 @@ def _is_plain(param: Tensor) -> bool:
     return type(param) is nn.Parameter and param.is_floating_point() and param.itemsize > 1
 
 
-def _random_weights(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> dict[int, Tensor]:
+def _random_weights(model: Any, device: torch.device, dtype: torch.dtype | None) -> dict[int, Tensor]:
     """By id. Matrices are views of one block, as large as the largest of a layer. Tables and experts overlap in it."""
     named = {name: param for name, param in model.named_parameters() if _is_plain(param)}
     params = named.values()
     layers = (param for part in model.modules() if isinstance(part, nn.ModuleList) for param in part.parameters())
     size = max((math.prod(param.shape[-2:]) for param in layers), default=0)
     size = max(size, *(math.prod(param.shape[1:]) + _STEP * sum(param.shape[:1]) for param in params))
-    width = model.get_input_embeddings().weight.shape[-1]  # type: ignore[operator]
+    width = next(model.get_input_embeddings().parameters()).shape[-1]
     noise = torch.randn(size + _STEP * len(params), device=device).div_(width**0.5)
     pools = {each: noise.to(each) for each in {dtype or param.dtype for param in params}}
 
@@ -143,8 +151,10 @@ def _check_pieces(
 ) -> None:
     """Raise the reason why rows cannot run in pieces, if there is one."""
     for part in model.modules():
-        if any(kind in str(vars(part).get("rope_type")) for kind in ("dynamic", "longrope")):
+        if scales_by_length(part):
             raise Error("its rotary positions depend on the length of the row")
+        if vars(part).get("layerdrop") and training[part]:
+            raise Error("it drops layers at random")
     replace_attention(model)
     with attending(uncut := _Watched()):
         forward(model, {"input_ids": ids}, positions=False)
@@ -153,7 +163,7 @@ def _check_pieces(
     past = None
     for rows, start, stop in _PIECES:
         batch = {"input_ids": ids[:rows, start:stop], "position_ids": torch.arange(start, stop).repeat(rows, 1).to(ids)}
-        with attending(piece := _Watched(past)):
+        with attending(piece := _Watched(past)), _FarPositions(ids.shape[1] - _SHARED):
             result = forward(model, batch, positions=True)
         pairs = zip([*piece.seen, result], [*uncut.seen, whole], strict=True)
         if not all(_difference(x, expected[:rows, start:stop]) <= tolerance for x, expected in pairs):
@@ -178,6 +188,18 @@ class _Watched(WithPast):
             _check_mask(mask, q.device)
         self.seen.extend(x.transpose(1, 2) for x in (q, k, v))
         return super().__call__(q, k, v, scale, mask)
+
+
+class _FarPositions(TorchFunctionMode):
+    """Shifts each `arange` of this length. A layer that counts tokens itself may change only at high counts."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # On a GPU, an index that is out of range would end the process.
+        return result + (1 << 20) if func is torch.arange and len(result) == self.tokens and result.is_cpu else result
 
 
 def _check_mask(mask: Mask, device: torch.device) -> None:

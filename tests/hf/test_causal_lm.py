@@ -74,8 +74,9 @@ def test_a_model_that_cannot_run_in_pieces_runs_whole_and_says_so():
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "computes something else"),
         ("bart", {}, "computes something else"),
         ("llama", {"attention_dropout": 0.1}, "dropout"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
         ("llama4_text", {}, "neither causal nor a sliding window"),
+        ("llama4_text", {"layer_types": ["full_attention"] * 2, "no_rope_layers": [0, 0]}, "positions of its own"),
+        ("opt", {"layerdrop": 0.1}, "drops layers"),
         ("gpt_oss", {}, "s_aux"),
     ],
 )
@@ -84,6 +85,16 @@ def test_obstacles_are_found_without_weights(name, settings, reason):
     with fp.meta_parameters():
         model = AutoModelForCausalLM.from_config(config).train()
     assert reason in hf.trial.examine(model).obstacle
+
+
+def test_rotary_positions_that_scale_with_the_row():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, ids = small("llama", max_position_embeddings=32, rope_parameters=rope), ROWS[3]["input_ids"]
+    with pytest.warns(UserWarning, match="rotary"):
+        lm = hf.causal_lm(model)
+    with fp.local(2) as world:
+        loss, _ = step(world, lm, ROWS[3:4])
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:]))
 
 
 def test_a_folder_gives_stages_without_weights(llama, tmp_path):
