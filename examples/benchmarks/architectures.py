@@ -41,7 +41,8 @@ SIZES = {  # The value of each of these settings that a config has. Windows are 
     "num_decoder_attention_heads num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k "
     "moe_top_k top_k_experts linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads "
     "swa_num_key_value_heads",
-    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers o_groups depth",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
+    "o_groups depth",
     64: "mamba_d_ssm",
     WORDS: "vocab_size vocab_size_per_layer_input",
 }

@@ -8,6 +8,7 @@ all logits, as the model does, and as "lean peer" only those that have a label.
 """
 
 import argparse
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -41,9 +42,13 @@ def unrelated(count):
 
 
 def our_step(lm, rows, world, name, max_tokens):
-    pipe = fp.Pipeline(lm.stages, fp.schedules.BY_NAME[name](world.size, 8), world)
+    pack = partial(fp.pack, rows, max_tokens=max_tokens, width=WIDTH)
+    if name == "plan":
+        pipe = fp.plan(lm.stages, lm.params, pack(), world)
+    else:
+        pipe = fp.Pipeline(lm.stages, fp.schedules.BY_NAME[name](world.size, 8), world)
     params = pipe.shard(lm.params)
-    return lambda: pipe.value_and_grad(params, fp.pack(rows, max_tokens=max_tokens, width=WIDTH), key=0)[0]
+    return lambda: pipe.value_and_grad(params, pack(), key=0)[0]
 
 
 class PeerSlot(nn.Module):
@@ -111,7 +116,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--rows", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--ours", nargs="+", default=["zbv:512"], help="each a schedule and max_tokens")
+    parser.add_argument("--ours", nargs="+", default=["zbv:384"], help="each a schedule or plan, and max_tokens")
     for side, cuts in CUTS.items():
         parser.add_argument(f"--{side.replace(' ', '-')}", nargs="*", default=cuts)
     options = parser.parse_args()
