@@ -169,6 +169,47 @@ def host(_):
     in_processes(2, host_times, DISABLE_ADDMM_CUDA_LT=1)
 
 
+def uneven_model():
+    """Blocks of two products, and a head that costs as much as three blocks."""
+
+    def block(p, h, x):
+        h = x if h is None else h
+        return h + (h @ p[0]).relu() @ p[1]
+
+    stages = [*(fp.Stage(block, str(n)) for n in range(LAYERS)), fp.Stage(lambda w, h, _: fp.Sum((h @ w).sum()), "16")]
+    blocks = [[torch.zeros(WIDTH // 4, WIDTH), torch.zeros(WIDTH, WIDTH // 4)] for _ in range(LAYERS)]
+    return stages, [*blocks, torch.zeros(WIDTH // 4, 6 * WIDTH)], torch.zeros(MICROBATCHES * 4 * TOKENS, WIDTH // 4)
+
+
+def planned_race(world, plans):
+    stages, params, batch = uneven_model()
+    for label, plan in plans.items():
+        pipe = plan.pipeline(stages, world)
+        step = partial(pipe.value_and_grad, pipe.shard(params), batch.cuda(), key=0)
+        taken = min(seconds(world, step) for _ in range(3))
+        yield f"{label}: {taken:.3f} s, predicted {plan.seconds:.3f} ({plan.seconds / taken - 1:+.1%})"
+
+
+def counted_plans(hardware, ranks):
+    with fp.local(ranks) as cluster:
+        plan = partial(fp.plan, *uneven_model(), cluster, microbatches=MICROBATCHES, hardware=hardware)
+        free = plan().plan
+        tight = plan(device_memory=max(memory.peak for memory in free.memory) / 4).plan
+    return {"The default budget": free, "A quarter of that plan's memory": tight}
+
+
+def predictions(options):
+    """`plan(hardware=)`, given only the stand-in's two rates, beside real steps."""
+    flops = 4 * TOKENS * WIDTH**2 / FORWARD
+    for transfer in options.transfers:
+        bandwidth = 4 * TOKENS * WIDTH / (transfer * FORWARD)
+        hardware = fp.Hardware(flops=flops, memory=80e9, memory_bandwidth=float("inf"), bandwidth=bandwidth)
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # Autograd's threads would not survive a fork.
+            plans = pool.apply(counted_plans, (hardware, 4))
+        print(f"On four ranks, where a transfer takes {transfer} of a block's forward:", flush=True)
+        in_processes(4, partial(planned_race, plans=plans), STANDIN_GFLOPS=flops / 1e9, STANDIN_MBPS=bandwidth / 1e6)
+
+
 def sharded_peaks(world, leaves):
     """Four replicas, and four stages of 128 MiB on a rank."""
     width = int((128 * MIB / 4 / leaves) ** 0.5)
@@ -212,7 +253,7 @@ def exits(options):
 
 
 if __name__ == "__main__":
-    benchmarks = {fn.__name__: fn for fn in (races, host, long, peaks, opening, exits)}
+    benchmarks = {fn.__name__: fn for fn in (races, predictions, host, long, peaks, opening, exits)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=f"default: {' '.join(benchmarks)}")
     parser.add_argument("--transfers", nargs="+", type=float, default=[0.05, 0.3])

@@ -1,6 +1,5 @@
 """What each rank's device holds under a cut, and the remat and the order with which that fits."""
 
-import operator
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -158,12 +157,12 @@ class Budget:
     def order(self, partition: Partition, costs: Costs) -> Schedule:
         """The fastest order found that fits. Memory that gains next to nothing is left free."""
         problem = self.problem(partition, costs)
-        runs = min(max(160_000 // (costs.stages * len(problem.scale)), 10), 600)
+        runs = min(max(80_000 // (costs.stages * len(problem.scale)), 4), 400)
         fastest = self._fitting(partition, problem, runs)
         timeline = simulate(fastest, costs)
         for depth in _MODEST:
             limits = list(map(min, self._needs(problem, depth), problem.limits))
-            if any(map(operator.gt, timeline.peak_memory, limits)):
+            if max(timeline.peak_memory) > max(limits):
                 modest = self._fitting(partition, problem.within(limits), runs // 4)
                 if simulate(modest, costs).makespan <= timeline.makespan * (1 + _NEGLIGIBLE):
                     return modest
@@ -181,7 +180,7 @@ class Budget:
         limits, found = problem.limits, []
         for attempt, share in enumerate(_SHARES):
             posed = problem.within([low + max(0, x - low) * share for low, x in zip(least, limits, strict=True)])
-            schedule = solve(posed, runs // (1 + attempt), recompute=any(self.recomputing(posed)))[1]
+            schedule = solve(posed, runs // (4 if attempt else 1), recompute=any(self.recomputing(posed)))[1]
             usage = self.usage(partition, schedule, costs)
             if max(memory.peak for memory in usage) <= self.device:
                 if not attempt:

@@ -16,7 +16,8 @@ from fpipe.schedules.search import solve
 _DEPTHS = 0, 0.6, 1, 1.5  # see `Budget.rooms`
 _MOST_SLOTS = 4  # on a rank
 _SLOT_PRICE = 0.01  # the share of a step that each slot of a rank, beyond two, must save
-_SIMULATED_ACTIONS = 40_000
+_SIMULATED_FORWARDS = 20_000
+_TAKERS = 8  # A layer is offered to this many of the emptiest ranks.
 
 
 class _Cut(NamedTuple):
@@ -34,7 +35,7 @@ class _Estimate(NamedTuple):
     bound: float
     unevenness: float
     cut: _Cut
-    fullest: int
+    by_load: tuple[int, ...]  # the ranks, from the emptiest
     partition: Partition
 
 
@@ -112,14 +113,15 @@ class _Search:
         partition = Partition((0, *accumulate(size for _, size in runs)), tuple(cut.placement[s] for s, _ in runs))
         rooms = self._budget.rooms(partition, cut.depth)
         partition = partition._replace(remat=frozenset().union(*(room.remat for room in rooms)))
-        weights, bound = [max(0, room.excess) for room in rooms], 0.0
-        if not (shortage := max(weights)):
+        weights, bound = [room.excess for room in rooms], 0.0
+        if not (shortage := max(0, *weights)):
             problem = self._budget.problem(partition)
             recomputing = self._budget.recomputing(problem)
             weights = [load + more for load, more in zip(problem.loads, recomputing, strict=True)]
             bound = max(problem.bound, max(weights) * sum(problem.scale))
             bound += problem.costs.gather[0] + problem.costs.reduce[0] + problem.costs.tied_sum
-        return _Estimate(shortage, bound, sum(x**2 for x in weights), cut, weights.index(max(weights)), partition)
+        by_load = tuple(sorted(range(self._ranks), key=weights.__getitem__))
+        return _Estimate(shortage, bound, sum(max(0, x) ** 2 for x in weights), cut, by_load, partition)
 
     def descend(self, best: _Estimate) -> _Estimate:
         while (step := min(map(self.estimate, _moves(best, nearby=False)), default=best))[:3] < best[:3]:
@@ -130,15 +132,15 @@ class _Search:
         """The bound knows little of waiting for memory or for other ranks. So simulate, and go on from the fastest."""
         times: dict[Partition, float] = {}
         unexplored: list[_Estimate] = []
-        affordable = _SIMULATED_ACTIONS // (self._ranks * len(self._budget.forest.work))
-        candidates, most = starts, max(3, min(len(starts), affordable) + min(affordable // 10, 40))
+        affordable = _SIMULATED_FORWARDS // (self._ranks * len(self._budget.forest.work))
+        candidates, most = starts, max(3, min(len(starts), affordable) + min(affordable // 5, 40))
         while True:
             for e in sorted(candidates):
                 is_new = not e.shortage and e.partition not in times and len(times) < most
                 if is_new and e.bound * self._price(e) < min(times.values(), default=inf):
-                    times[e.partition] = self._time(e.partition, 8 if affordable > 10 else 2) * self._price(e)
+                    times[e.partition] = self._time(e.partition, 8 if affordable > 20 else 2) * self._price(e)
                     unexplored.append(e)
-            if len(times) == most or not unexplored:
+            if len(times) == most or not unexplored or affordable < 5:
                 return min(times, key=times.__getitem__)
             unexplored.remove(fastest := min(unexplored, key=lambda e: times[e.partition]))
             candidates = list(map(self.estimate, _moves(fastest, nearby=True)))
@@ -169,9 +171,10 @@ def _level(times: Sequence[float], slots: int) -> Bounds:
 
 
 def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[_Cut]:
-    """The cuts in which a slot of the fullest rank gives a unit to any slot or, if `nearby`, any to a neighbour."""
+    """The cuts in which a slot of the fullest rank gives a unit to another or, if `nearby`, any to a neighbour."""
     bounds, placement, depth = origin.cut
     for giver, taker in permutations(range(len(placement)), 2):
-        wanted = placement[giver] == origin.fullest or (nearby and abs(giver - taker) == 1)
+        is_neighbour, is_fullest = abs(giver - taker) == 1, placement[giver] == origin.by_load[-1]
+        wanted = (is_fullest or nearby) if is_neighbour else is_fullest and placement[taker] in origin.by_load[:_TAKERS]
         if wanted and bounds[giver + 1] - bounds[giver] > 1:
             yield _Cut(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement, depth)

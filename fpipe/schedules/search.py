@@ -90,7 +90,7 @@ def solve(problem: Problem, runs: int, *, recompute: bool = False) -> tuple[floa
 
 def _with_more_room(problem: Problem, seeds: list[Keys], runs: int) -> Iterator[Schedule]:
     """Orders for higher limits, and the one that holds least."""
-    for slack in _SLACKS:
+    for slack in _SLACKS if runs else _SLACKS[2:3]:
         limits = [max(limit * slack, least) for limit, least in zip(problem.limits, problem.least_limits, strict=True)]
         yield _tune(problem.within(limits), seeds, runs).schedule(problem.parents)
     yield one_by_one(problem)
