@@ -41,8 +41,6 @@ def compare(world, size, options):
     start = time.perf_counter()
     plans = {"plan": plan()}
     planning = time.perf_counter() - start
-    held = max(fp.simulate(plans["plan"].schedule, plans["plan"].costs).peak_memory)
-    plans["plan with twice the memory"] = plan(memory_limit=2 * held)
     pipes = plans | {
         name: fp.Pipeline(stages, fp.schedules.BY_NAME[name](world.size, microbatches), world, jit=options.jit)
         for name in ("one_f_one_b", "zbv")

@@ -61,18 +61,19 @@ class Trial(NamedTuple):
         del weight_pass
         return [*marks, gauge()]
 
-    def held(self) -> tuple[list[int], list[int], int]:
-        """The bytes that the forward holds of each input and of each output, and those of its new carry."""
+    def held(self) -> tuple[list[int], list[int], list[int]]:
+        """The bytes that the forward holds of each input and of each output, and those of its carry and its gradient."""
         with Allocations() as made:
             x = self.x.copied()
             y, _input_pass = self.segment(x, self.context, dict(self.states))
         inputs, outputs = ([(weakref.ref(_storage(t)), _size(t)) for t in packet.tensors] for packet in (x, y))
         del x, y
-        own = (self.context.carries and self.context.carries.own) or {}
-        carried = {_storage(t): _size(t) for carry in own.values() for t in carry.leaves if isinstance(t, Tensor)}
-        carry = sum(carried.get(storage, 0) for storage in made.storages())
-        own.clear()
         of_inputs, of_outputs = ([size * bool(alive()) for alive, size in sizes] for sizes in (inputs, outputs))
+        own = (self.context.carries and self.context.carries.own) or {}
+        new = set(made.storages())
+        carried = [t for carry in own.values() for t in carry.leaves if isinstance(t, Tensor) and _storage(t) in new]
+        carry = [sum(storage.nbytes() for storage in set(map(_storage, carried))), sum(map(_size, carried))]
+        own.clear()
         return of_inputs, of_outputs, carry
 
 
@@ -122,7 +123,7 @@ class MeasuredModel:
             inputs, outputs, carry = trial.held()
             peaks = [peak + peak // _UNSEEN for peak in (max(in_f, in_b), in_i, in_w)]
             output = sum(map(_size, trial.y.tensors))
-            return [after_f, after_i, *peaks, output, sum(outputs), carry], inputs, outputs
+            return [after_f, after_i, *peaks, output, sum(outputs), *carry], inputs, outputs
 
         # Inductor and CUDA graphs allocate out of sight, but hold what the plain trace holds.
         plain = [replace(stage, jit=bool(stage.jit)) for stage in self.stages]

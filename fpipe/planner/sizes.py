@@ -1,6 +1,7 @@
 """The bytes that no stage has to run for: those of leaves, gradient sums and optimizer state, and of the device."""
 
 import os
+import socket
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +33,7 @@ def sizes_of_leaves(model: MeasuredModel, params: Tree, optimizer: Optimizer | N
     """The parameters and the state, grouped by the stages that read them."""
     kept = _optimizer_state(model, params, optimizer) if optimizer is not None else {}
     adapter = getattr(optimizer and optimizer.update, "__self__", None)
-    copies = optimizer is not None and not (isinstance(adapter, Adapter) and adapter.donate)
+    is_pure = optimizer is not None and not (isinstance(adapter, Adapter) and adapter.donate)
     groups: dict[tuple[int, ...], list[Leaves]] = defaultdict(list)
     for index, (leaf, readers) in enumerate(zip(model.leaves, model.layout.readers, strict=True)):
         size = sums = update = casts = slots = 0
@@ -41,12 +42,12 @@ def sizes_of_leaves(model: MeasuredModel, params: Tree, optimizer: Optimizer | N
         if model.trains(index):
             sums, slots = size // leaf.itemsize * wide(leaf.dtype).itemsize, kept.get(model.layout.paths[index], 0)
             # A 16-bit gradient is returned beside its sum, and is widened again for the update.
-            update = size * (leaf.dtype in SIXTEEN_BITS) + (size + slots) * copies
+            update = size * (leaf.dtype in SIXTEEN_BITS) + (size + slots) * is_pure
             casts = size // 2 * (leaf.dtype is torch.float32 and torch.is_autocast_enabled(model.device.type))
         groups[tuple(readers)].append(Leaves((), size, sums, slots, update, casts, sums * (sums < ALONE_BYTES)))
     for leaf, readers in zip(model.state, model.state_layout.readers, strict=True):
         if isinstance(leaf, Tensor):  # A step has the state as it was given, as it is, and as a stage changes it.
-            groups[tuple(readers)].append(Leaves((), parameters=_size(leaf), casts=2 * _size(leaf)))
+            groups[tuple(readers)].append(Leaves((), parameters=_size(leaf), copies=2 * _size(leaf)))
     return [total(leaves)._replace(readers=readers) for readers, leaves in groups.items() if readers]
 
 
@@ -84,8 +85,8 @@ def available_bytes(world: World, device: torch.device, hardware: Hardware | Non
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         return int(free * _USABLE / len(world.members))
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", world.processes)) if world.processes > 1 else len(world.members)
-    return int(_host_bytes() * _USABLE / here)
+    here = world.exchange(socket.gethostname(), "the hosts of plan").count(socket.gethostname())
+    return int(_host_bytes() * _USABLE / here / len(world.members))
 
 
 def _host_bytes() -> int:

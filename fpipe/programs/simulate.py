@@ -53,17 +53,18 @@ class Costs:
     tied_sum: float = 0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, given = field.name, getattr(self, field.name)
-            if name in ("latency", "bandwidth", "tied_sum"):
-                if name == "bandwidth" and given == 0:
-                    raise ScheduleError("The bandwidth must be more than 0, or None for no limit.")
-                object.__setattr__(self, name, None if given is field.default is None else amounts(name, [given])[0])
-                continue
-            values = amounts(name, given) or (0,) * self.stages * (field.default == ())
-            object.__setattr__(self, name, values)
+        if self.bandwidth == 0:
+            raise ScheduleError("The bandwidth must be more than 0, or None for no limit.")
+        numbers = ["latency", "tied_sum"] + ["bandwidth"] * (self.bandwidth is not None)
+        for name in numbers:
+            object.__setattr__(self, name, *amounts(name, [getattr(self, name)]))
+        for field in (field for field in fields(self) if field.name not in (*numbers, "bandwidth")):
+            values = amounts(field.name, getattr(self, field.name))
+            if not values and field.default == ():
+                values = (0,) * self.stages
+            object.__setattr__(self, field.name, values)
             if len(values) != self.stages:
-                raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {name}.")
+                raise ScheduleError(f"Costs has {self.stages} entries in forward, but {len(values)} in {field.name}.")
 
     @classmethod
     def uniform(

@@ -125,15 +125,15 @@ class Budget:
             gathered = sum(sorted(each.parameters for each in wholes)[-MAX_WHOLE:]) * profile.sharded
             is_alone = sum(map(len, own)) == len(profile.layers)
             posted = _POSTED_AHEAD * sum(sorted(self._boundaries(own))[-2:]) * (profile.links.on_host and not is_alone)
-            other = profile.other + stored.casts
+            other = profile.other + stored.copies
             self._fixed[own] = Memory(parameters, gradients, optimizer, other, gathered, 0, posted, bucket, update)
         return self._fixed[own]
 
     def _reserved(self, own: Slots, remat: frozenset[int]) -> Memory:
         """All but the activations, with what a usual order has in flight."""
-        stored = self._stored(own)
+        stored, boundaries = self._stored(own), self._boundaries(own)
         return stored._replace(
-            in_flight=stored.in_flight + sum(self._boundaries(own)) * (2 * self._least_held + 1),
+            in_flight=stored.in_flight + sum(boundaries) * self._least_held + 2 * max(boundaries),
             temporaries=max(stored.temporaries, *(self.profile.slot(slot, remat).temporary for slot in own)),
         )
 
@@ -158,12 +158,12 @@ class Budget:
         """The fastest order found that fits. Memory that gains next to nothing is left free."""
         problem = self.problem(partition, costs)
         runs = min(max(80_000 // (costs.stages * len(problem.scale)), 4), 400)
-        fastest = self._fitting(partition, problem, runs)
+        fastest = self.fitting(partition, problem, runs)
         timeline = simulate(fastest, costs)
         for depth in _MODEST:
             limits = list(map(min, self._needs(problem, depth), problem.limits))
             if max(timeline.peak_memory) > max(limits):
-                modest = self._fitting(partition, problem.within(limits), runs // 4)
+                modest = self.fitting(partition, problem.within(limits), runs // 4)
                 if simulate(modest, costs).makespan <= timeline.makespan * (1 + _NEGLIGIBLE):
                     return modest
         return fastest
@@ -173,7 +173,7 @@ class Budget:
         held, sizes = self._under_way(problem.placement, depth), problem.costs.held_after_forward
         return [sum(sizes[slot] * held[slot] for slot in own) for own in problem.stages]
 
-    def _fitting(self, partition: Partition, problem: Problem, runs: int) -> Schedule:
+    def fitting(self, partition: Partition, problem: Problem, runs: int) -> Schedule:
         """An order that fits with all that it really has in flight."""
         costs = problem.costs
         least = problem.least_recomputing() if self.recomputes else problem.least_limits

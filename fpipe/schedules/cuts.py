@@ -138,7 +138,7 @@ class _Search:
             for e in sorted(candidates):
                 is_new = not e.shortage and e.partition not in times and len(times) < most
                 if is_new and e.bound * self._price(e) < min(times.values(), default=inf):
-                    times[e.partition] = self._time(e.partition, 8 if affordable > 20 else 2) * self._price(e)
+                    times[e.partition] = self._time(e.partition, roughly=affordable < 20) * self._price(e)
                     unexplored.append(e)
             if len(times) == most or not unexplored or affordable < 5:
                 return min(times, key=times.__getitem__)
@@ -148,9 +148,12 @@ class _Search:
     def _price(self, estimate: _Estimate) -> float:
         return 1 + _SLOT_PRICE * max(0, len(estimate.partition.placement) / self._ranks - 2)
 
-    def _time(self, partition: Partition, runs: int) -> float:
-        problem = self._budget.problem(partition)
-        schedule = solve(problem, runs, recompute=any(self._budget.recomputing(problem)))[1]
+    def _time(self, partition: Partition, *, roughly: bool) -> float:
+        budget, problem = self._budget, self._budget.problem(partition)
+        if roughly:
+            schedule = solve(problem, 2, recompute=any(budget.recomputing(problem)))[1]
+        else:
+            schedule = budget.fitting(partition, problem, 8)
         return simulate(schedule, problem.costs).end or 0
 
 

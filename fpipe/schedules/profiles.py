@@ -46,6 +46,7 @@ class Layer(NamedTuple):
     output: float = 0
     held_output: float = 0  # the part of its output that it holds
     carry: float = 0
+    carry_gradient: float = 0
     held_twice: float = 0  # the part of its input that both it and the layer before hold
     remat: bool = False  # whether the user has asked for it
     apart: bool = False  # whether the engines run it apart from the layer before
@@ -69,7 +70,7 @@ class Leaves(NamedTuple):
     gradients: float = 0
     optimizer: float = 0
     update: float = 0  # what the optimizer's update adds while it runs
-    casts: float = 0  # which autocast keeps during a step
+    copies: float = 0  # which a step keeps: autocast's, and those of the state
     bucketed: float = 0  # the gradients that a collective copies into a bucket
 
 
@@ -115,7 +116,7 @@ class Profile:
         return read
 
     def slot(self, layers: range, remat: frozenset[int]) -> Slot:
-        """A carry counts twice, since its gradient is summed beside it."""
+        """Neighbouring layers as one. A carry's gradient counts as held, since it is summed beside the carry."""
         forward = input_grad = weight_grad = after_f = after_i = before_r = in_whole = in_input = beyond_w = 0.0
         follows_remat = True
         for number in layers:
@@ -126,14 +127,14 @@ class Profile:
             if not follows_remat:
                 after_f -= self.layers[number - 1].held_output if is_remat else layer.held_twice
             # While a layer runs, those before it hold what their forwards saved, and those after it what their Is left.
-            after_f += layer.carry + self.input(number) * is_remat
+            after_f += layer.carry_gradient + self.input(number) * is_remat
             in_whole = max(in_whole, after_f + layer.peak_in_whole)
             in_input = max(in_input + layer.held_after_input_grad, after_f + layer.peak_in_input_grad)
             beyond_w = max(beyond_w, layer.peak_in_weight_grad - layer.held_after_input_grad)
             after_f += layer.carry if is_remat else layer.held_after_forward
             after_i += layer.held_after_input_grad
             if follows_remat or is_remat or layer.apart:
-                before_r += self.input(number) + 2 * layer.carry
+                before_r += self.input(number) + layer.carry + layer.carry_gradient
             follows_remat = is_remat
         temporary = max(in_whole - after_f, in_input - max(after_f, after_i), beyond_w)
         return Slot(forward, input_grad, weight_grad, after_f, after_i, min(before_r, after_f), temporary)

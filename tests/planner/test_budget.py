@@ -7,7 +7,7 @@ import optree
 import pytest
 import torch
 import torch.nn.functional as F
-from budgets import language_model, least_budget, peaks
+from budgets import language_model, least_budget, peaks, rise
 from launch import job
 from models import autograd, close, model, tokens
 
@@ -46,6 +46,23 @@ def test_less_memory_means_more_recomputation_and_the_same_gradients():
             close(found.pipeline(stages, world).value_and_grad(params, batch), autograd(stages, params, batch))
     with pytest.raises(fp.Error, match=f"fits is {least}"):
         plan(device_memory=least - 1)
+
+
+def attending(w, h, x, past):
+    h = x if h is None else h
+    mixed, past = fp.layers.attention(*F.linear(h, w).chunk(3, -1), past)
+    return h + mixed.sin().cos().tanh(), past
+
+
+def test_carries_and_their_gradients_count():
+    stages = [*(fp.Stage(attending, str(n), carry=True) for n in range(3)), fp.Stage(total)]
+    params = [torch.randn(96, 32) / 9 for _ in range(3)]
+    batch = fp.Microbatches(torch.randn(4, 1, 1, 128, 32), parents=[None, 0, 1, 2])
+    with fp.local(1) as world:
+        plan = partial(fp.plan, stages, params, batch, world, optimizer=None)
+        pipe = plan(device_memory=least_budget(plan))
+        (memory,), added = pipe.plan.memory, rise(world.device, lambda: pipe.value_and_grad(params, batch))[1]
+    assert 0.85 * memory.peak <= memory.parameters + memory.other + added <= memory.peak
 
 
 def linear(w, h, x):

@@ -30,6 +30,17 @@ def random_costs(seed, stages):
     return Costs(*([rng.randint(0, 9) for _ in range(stages)] for _ in range(5)), rng.randint(0, 3))
 
 
+def test_transfers_take_their_bytes_and_collectives_run_beside_the_computes():
+    ones, schedule = [1] * 3, Schedule(["0F0 2F0 2B0 0B0", "1F0 1B0"])
+    links = {"output_bytes": [10, 30, 0], "bandwidth": 10}
+    costs = Costs(*[ones] * 5, 0.5, **links, gather=[2, 0, 9], reduce=[1, 1, 20], tied_sum=4)
+    timeline = simulate(schedule, costs)
+    assert [[span.start for span in row] for row in timeline.rows] == [[2, 11, 12, 21], [4.5, 17.5]]
+    assert (timeline.makespan, timeline.end) == (21, 14 + 20 + 1 + 4)
+    with pytest.raises(Error, match="bandwidth must be more than 0"):
+        Costs(*[ones] * 5, bandwidth=0)
+
+
 def test_a_schedule_is_a_value():
     schedule = Schedule(["0F0, 0B0", [Action(1, Kind.F, 0), None, "1I0", "", Action(1, "W", 0)]])
     same = Schedule.from_csv("0F0,0B0\n1F0,1I0,1W0")
