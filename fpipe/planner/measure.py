@@ -62,7 +62,7 @@ class Trial(NamedTuple):
         return [*marks, gauge()]
 
     def held(self) -> tuple[list[int], list[int], list[int]]:
-        """The bytes that the forward holds of each input and of each output, and those of its carry and its gradient."""
+        """The bytes that the forward holds of each input and output, and those of its carry and its gradient."""
         with Allocations() as made:
             x = self.x.copied()
             y, _input_pass = self.segment(x, self.context, dict(self.states))

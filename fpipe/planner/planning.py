@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
-from math import floor, inf
+from math import ceil, floor, inf
 from statistics import fmean, median
 from typing import Any
 
@@ -27,7 +27,7 @@ from fpipe.planner.measure import MeasuredModel, link, rehearse
 from fpipe.planner.plans import Plan, PlannedPipeline
 from fpipe.planner.sizes import available_bytes, other_bytes, sizes_of_leaves
 from fpipe.programs.actions import B, F, I, W
-from fpipe.programs.forests import Forest, has_parents
+from fpipe.programs.forests import Forest, has_parents, least_held
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs, amounts, simulate
 from fpipe.programs.timeline import Timeline
@@ -145,10 +145,19 @@ def _layers(world: World, model: MeasuredModel, batch: Microbatches, own: Forest
     largest = max(range(len(work)), key=work.__getitem__)
     factor = mean / work[typical] if work[typical] else 1
     rows = [[time * factor for time in row] for row in model.times(_path(batch, typical), len(forest.work))]
-    times, sizes = _pooled(world, rows, min), _pooled(world, model.memory(_path(batch, largest)), max)
-    stages = model.stages
-    apart = [a.carry or b.carry or a.jit != b.jit for a, b in zip([stages[0], *stages], stages, strict=False)]
-    return [Layer._make((*times[n], *sizes[n], stage.remat, apart[n])) for n, stage in enumerate(stages)]
+    times, stages, path = _pooled(world, rows, min), model.stages, _path(batch, largest)
+    sizes = eager = _pooled(world, model.memory(path), max)
+    if any(stage.jit for stage in stages):
+        eager = _pooled(world, replace(model, stages=[replace(x, jit=False) for x in stages]).memory(path), max)
+    # Of the microbatches that a slot must hold at once, the last has no children, and so leaves no carry.
+    parents = 1 - 1 / max(least_held(forest._replace(work=(1,) * len(forest.work))))
+    layers = []
+    for n, (stage, before) in enumerate(zip(stages, [stages[0], *stages], strict=False)):
+        apart = (model.has_parents and (stage.carry or before.carry)) or stage.jit != before.jit
+        layer, untraced = (Layer._make((*times[n], *table[n], stage.remat, apart, 0)) for table in (sizes, eager))
+        carry, gradient = ceil(layer.carry * parents), ceil(layer.carry_gradient * parents)
+        layers.append(layer._replace(carry=carry, carry_gradient=gradient, untraced=layer.shortfall(untraced)))
+    return layers
 
 
 def _path(batch: Microbatches, microbatch: int | None) -> list[Tree]:

@@ -125,7 +125,7 @@ class Budget:
             gathered = sum(sorted(each.parameters for each in wholes)[-MAX_WHOLE:]) * profile.sharded
             is_alone = sum(map(len, own)) == len(profile.layers)
             posted = _POSTED_AHEAD * sum(sorted(self._boundaries(own))[-2:]) * (profile.links.on_host and not is_alone)
-            other = profile.other + stored.copies
+            other = profile.other + stored.copies + sum(profile.layers[n].untraced for slot in own for n in slot)
             self._fixed[own] = Memory(parameters, gradients, optimizer, other, gathered, 0, posted, bucket, update)
         return self._fixed[own]
 

@@ -50,6 +50,12 @@ class Layer(NamedTuple):
     held_twice: float = 0  # the part of its input that both it and the layer before hold
     remat: bool = False  # whether the user has asked for it
     apart: bool = False  # whether the engines run it apart from the layer before
+    untraced: float = 0  # what the one microbatch that `jit` runs eagerly holds beyond the others
+
+    def shortfall(self, other: "Layer") -> float:
+        """How much more another measurement of this layer holds."""
+        held = other.held_after_forward - self.held_after_forward
+        return max(0, held, other.held_after_input_grad - self.held_after_input_grad)
 
 
 class Slot(NamedTuple):
