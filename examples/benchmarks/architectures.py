@@ -7,6 +7,7 @@ With --results, a later run goes on where this one stopped.
 import argparse
 import copy
 import json
+import tempfile
 import time
 import traceback
 import warnings
@@ -17,6 +18,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as ARCHITECTURES
 
 import fpipe as fp
@@ -173,7 +175,34 @@ def gradients(case):
     assert_same_step((loss, case.pipe.gather(grads)), case.expected)
 
 
-CHECKS = {"gradients": gradients}  # Each takes the case, and raises AssertionError if a result is wrong.
+def assert_same_weights(actual, model):
+    expected = model.state_dict()
+    torch.testing.assert_close(actual, {name: expected[name] for name in actual}, rtol=0, atol=0)
+
+
+def load(case):
+    with tempfile.TemporaryDirectory() as folder:
+        case.model.save_pretrained(folder)
+        params = case.pipe.init({name: x.to("meta") for name, x in case.lm.params.items()}, folder)
+        assert_same_weights(params, type(case.model).from_pretrained(folder))
+
+
+def stored_tensors(folder):
+    return {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def export(case):
+    """The folder has the tensors that the model's own `save_pretrained` writes, and loads as that one does."""
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+        case.lm.save_pretrained(case.pipe, case.params, ours)
+        case.model.save_pretrained(theirs)
+        torch.testing.assert_close(stored_tensors(ours), stored_tensors(theirs), rtol=0, atol=0)
+        actual, expected = map(type(case.model).from_pretrained, (ours, theirs))
+        assert_same_weights(actual.state_dict(), expected)
+
+
+# Each takes the case, and raises AssertionError if a result is wrong.
+CHECKS = {"gradients": gradients, "load": load, "export": export}
 
 
 def examine(name, checks, verbose):
@@ -213,6 +242,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     end = time.monotonic() + options.seconds
     for name in options.names or [name for name in ARCHITECTURES if name not in results]:

@@ -15,7 +15,7 @@ from fpipe.checkpoint.manifest import Manifest
 def claim(folder: Path, stack: ExitStack) -> str:
     """Lock the folder against other saves, make a data folder in it, and sweep up when `stack` closes."""
     folder.mkdir(parents=True, exist_ok=True)
-    stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+    stack.enter_context(locked(folder, fcntl.LOCK_EX))
     _sweep(folder)  # which raises for a manifest that this version cannot read, since that is not its to replace
     stack.callback(_sweep, folder)
     (folder / (name := f"fpipe-{secrets.token_hex(8)}")).mkdir()
@@ -35,7 +35,7 @@ def commit(folder: Path, result: Manifest) -> None:
 def keep(data: Path, stack: ExitStack) -> None:
     """Keep saves from removing a data folder until `stack` closes. If it is gone already, reading it will say so."""
     with suppress(OSError):
-        stack.enter_context(_locked(data, fcntl.LOCK_SH | fcntl.LOCK_NB))
+        stack.enter_context(locked(data, fcntl.LOCK_SH | fcntl.LOCK_NB))
 
 
 def _sweep(folder: Path) -> None:
@@ -43,12 +43,12 @@ def _sweep(folder: Path) -> None:
     current = manifest.read(folder, with_leaves=False).data if (folder / manifest.NAME).exists() else None
     for child in folder.iterdir():
         if manifest.DATA_FOLDER.fullmatch(child.name) and child.name != current:
-            with suppress(OSError), _locked(child, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with suppress(OSError), locked(child, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(child, ignore_errors=True)
 
 
 @contextmanager
-def _locked(folder: Path, operation: int) -> Iterator[None]:
+def locked(folder: Path, operation: int) -> Iterator[None]:
     """Hold a `flock`. With LOCK_NB, one that is taken raises BlockingIOError."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -2,10 +2,10 @@
 
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -26,6 +26,18 @@ from fpipe.errors import Error
 Initialiser = Callable[[str, Tensor], object]
 Given = str | os.PathLike[str] | Initialiser
 _WAY_OUT = "`rename` turns a name in the files into a path of the tree, and `ignore` lists names to leave out."
+
+
+class Reader(Protocol):
+    """Knows how the library of a module stores it."""
+
+    def folders(self, places: Sequence[str | Path], alone: bool) -> list[Path]:
+        """Where the files are. Strings may be names on a hub. An adapter that is `alone` brings its base model."""
+
+    def convert(self, stored: Mapping[str, Source], root: str, key: int, fresh: bool) -> dict[str, Source]:
+        """The tensors as the module under `root` has them. With `fresh`, new adapters too."""
+
+    def progress(self, paths: Sequence[str]) -> Iterable[str]: ...
 
 
 def template(shapes: Tree, stages: Sequence[Stage]) -> Tree:
@@ -60,6 +72,7 @@ def initialise(
     rename: Callable[[str], str] | None = None,
     stages: Sequence[Stage] = (),
     ignore: str | Sequence[str] = (),
+    shows_progress: bool = False,
 ) -> Tree:
     """New tensors for the leaves of `like` that this process holds.
 
@@ -69,7 +82,7 @@ def initialise(
     """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     fns = [each for each in sources if callable(each)]
-    places = [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
+    places = [x if isinstance(x, str) else Path(x) for x in sources if isinstance(x, str | os.PathLike)]
     if len(fns) > 1 or len(fns) + len(places) != len(sources):
         raise Error("The source must be paths of safetensors files or folders, and at most one `fn(path, tensor)`.")
     try:
@@ -81,8 +94,13 @@ def initialise(
     tree = dict(zip(paths, leaves, strict=True))
     wanted = {path: leaf for path, leaf in tree.items() if has_data(leaf)}
 
-    stored = index(places, rename or str, [ignore] if isinstance(ignore, str) else ignore)
+    makers = dict.fromkeys(stage.origin.reader for stage in stages if stage.origin and places)
+    readers: list[Reader] = [make() for make in makers if make]
+    folders = readers[0].folders(places, len(sources) == 1) if readers else list(map(Path, places))
+    stored = index(folders, rename or str, [ignore] if isinstance(ignore, str) else ignore)
     roots = sorted({names.prefix(path) for path in paths if names.name(path)})
+    for reader, root in product(readers, roots):
+        stored = reader.convert(stored, root, key, fresh=not fns)
     modules = dict.fromkeys(stage.origin.module for stage in stages if stage.origin)
     for module, root in product(modules, roots):
         stored = stored if module is None else through_hooks(module, root, stored)
@@ -97,16 +115,17 @@ def initialise(
             return found[path].read(path, leaf, device)
         if names.name(path) in names.saved and not local_of(leaf).is_meta:
             return leaf  # the module has initialised it
-        return _drawn(fns[0], path, key, shape_of(leaf), local_of(leaf).dtype).read(path, leaf, device)
+        return drawn(fns[0], path, key, shape_of(leaf), local_of(leaf).dtype).read(path, leaf, device)
 
-    tree |= {path: create(path, leaf) for path, leaf in wanted.items()}
+    order = readers[0].progress(list(wanted)) if readers and shows_progress else wanted
+    tree |= {path: create(path, wanted[path]) for path in order}
     for path, other in broken_ties({path: tree[path] for path in wanted if path in found}, unused, names):
         fault = f"{path!r} is tied here, but the files have other values for {other!r}. Untie it, or leave one out."
         refuse([fault], heading)
     return structure.unflatten(list(tree.values()))
 
 
-def _drawn(fn: Initialiser, path: str, key: int, shape: tuple[int, ...], dtype: torch.dtype) -> Source:
+def drawn(fn: Initialiser, path: str, key: int, shape: tuple[int, ...], dtype: torch.dtype) -> Source:
     def fill(targets: Targets) -> None:
         parts = [part for _, part in targets if part.shape == shape and part.is_cpu and part.is_contiguous()]
         whole = _draw(fn, path, key, parts[0] if parts else torch.empty(shape, dtype=dtype, device="cpu"))

@@ -1,6 +1,6 @@
 """Where a leaf's values come from: a file, a checkpoint's pieces, an initialiser or a tensor in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,15 @@ class Source(NamedTuple):
 
         return Source(tuple(whole.shape), whole.dtype, place, fill)
 
+    @staticmethod
+    def later(like: Tensor, place: str, compute: Callable[[], Mapping[str, Tensor]], name: str) -> "Source":
+        """One of the tensors that `compute` returns, which is called only when it is read."""
+
+        def fill(targets: Targets) -> None:
+            Source.of(compute()[name], place).fill(targets)
+
+        return Source(tuple(like.shape), like.dtype, place, fill)
+
     def read(self, path: str, like: Any, device: torch.device | None = None) -> Any:
         """A new leaf in the form of `like`. If that is a meta tensor, it goes on `device`."""
         old = local_of(like)
@@ -37,8 +46,11 @@ class Source(NamedTuple):
         return replacing(like, data)
 
     def whole(self) -> Tensor:
-        tensor: Tensor = self.read(self.place, torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        tensor: Tensor = self.read(self.place, self.meta())
         return tensor
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 def copy_in_range(values: Tensor, into: Tensor, place: str) -> None:

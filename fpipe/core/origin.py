@@ -42,3 +42,4 @@ class Origin:
     # Given the functions of neighbouring stages: one that runs the module's Python once for all, if there is one.
     join: Callable[[Sequence[Callable[..., Any]]], Joined | None] = lambda _: None
     module: nn.Module | None = None  # if loading must go through its `load_state_dict`
+    reader: Callable[[], Any] | None = None  # makes a `checkpoint.initial.Reader`, if a library converts its files

@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fpipe.core.stage import Stage
+from fpipe.core.trees import Tree
 from fpipe.errors import Error
+from fpipe.hf.export import save_pretrained
 from fpipe.hf.head import Loss, cross_entropy, head_and_loss
+from fpipe.hf.reading import base_of_adapter
 from fpipe.hf.stages import cut
 from fpipe.hf.trial import Findings, examine
 from fpipe.modules import meta_parameters
+from fpipe.pipeline import Pipeline
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,6 +54,29 @@ class CausalLM:
             loss: As for `causal_lm`.
         """
         return replace(self, loss=_checked(loss))
+
+    def load(self, pipe: Pipeline, *, key: int = 0) -> Tree:
+        """This rank's part of the parameters: the model's own if it has any, or else those of its folder or hub name.
+
+        Args:
+            pipe: A pipeline of these stages.
+            key: An integer that sets the random numbers of new adapters.
+        """
+        if not any(leaf.is_meta for leaf in self.params.values()):
+            return pipe.shard(self.params)
+        if not (source := self.source or getattr(self.model, "name_or_path", None)):
+            raise Error("The model has no weights, and its config names none. Use pipe.init(lm.params, source).")
+        return pipe.init(self.params, source, key=key)
+
+    def save_pretrained(self, pipe: Pipeline, params: Tree, folder: str | os.PathLike[str]) -> None:
+        """Write a folder for `from_pretrained`, as `hf.save_pretrained` does.
+
+        Args:
+            pipe: A pipeline of these stages.
+            params: This rank's part of the parameters.
+            folder: It is made if need be.
+        """
+        save_pretrained(pipe, params, folder, self.model)
 
 
 @torch.inference_mode(False)
@@ -103,6 +130,14 @@ def _notes(model: Any, found: Findings) -> Iterator[str]:
 
 
 def _empty_model(name: str, dtype: torch.dtype) -> nn.Module:
+    if base := base_of_adapter(name):
+        from peft import PeftConfig, get_peft_model
+
+        adapter: Any = PeftConfig.from_pretrained(name)
+        adapter.inference_mode = False
+        with meta_parameters():
+            tuned: nn.Module = get_peft_model(_empty_model(base, dtype), adapter)
+        return tuned.eval()
     config = AutoConfig.from_pretrained(name)
     with meta_parameters():
         model: nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]

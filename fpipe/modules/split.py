@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -24,6 +25,7 @@ from fpipe.modules.hidden_state import examine
 from fpipe.modules.layout import ModuleLayout, resolve
 from fpipe.modules.parameters import hooks_of, sharing_memory
 from fpipe.modules.parts import Model, Part, join
+from fpipe.modules.pretrained import outside_transformers, reader
 from fpipe.modules.tape import LossFn, Route
 
 
@@ -90,6 +92,8 @@ def from_module(
     values = {name: buffer.detach().clone() for name, buffer in buffers.items() if name in saved or not buffer.is_meta}
     constants = {name: value for name, value in values.items() if name not in state}
     model = fit(example, Model(example.blueprint, example.loss_fn, Route(), held, constants, allowance), layout, whole)
+    own_parts = outside_transformers(module)
+    has_models = own_parts != set(module.modules())
     origin = Origin(
         _aliases(module),
         {name: values[name] for name in saved},
@@ -97,7 +101,8 @@ def from_module(
         hooks,
         example.parameter_name,
         join=join,
-        module=module if any(map(internals.has_loading_code, module.modules())) else None,
+        module=module if any(map(internals.has_loading_code, own_parts)) else None,
+        reader=partial(reader, example.blueprint, values) if has_models else None,
     )
     params = {name: param.detach() for name, param in module.named_parameters()}
     params |= {name: mark_buffer(x.detach()) for name, x in buffers.items() if name in saved and name not in state}

@@ -251,14 +251,16 @@ class Pipeline:
         Args:
             shapes: The whole tree, of meta tensors or `torch.Size`s. For a module with state, it may be
                 `(split.params, split.state)`.
-            source: An initialiser `fn(path, tensor)`, safetensors files, or a list of these.
+            source: An initialiser `fn(path, tensor)`, safetensors files, or a list of these. A model of
+                `transformers` gets what `from_pretrained` would give it, also from a name on the hub.
             key: An integer that sets the initialiser's random numbers.
             rename: Maps a name in the files to a path.
             ignore: Patterns for names in the files that are left out on purpose.
         """
         like = self.shard(checkpoint.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
-            return checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore)
+            is_first = self.world.process == 0
+            return checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore, is_first)
 
     def save(
         self, path: Path, tree: Tree, *, omit_frozen: bool = False, background: bool = False
