@@ -26,7 +26,7 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`tree`, with `fn` applied to each leaf. A leaf stays as it is where any tree has None or `Elsewhere()`.
 
     Args:
-        fn: Takes a leaf of each tree. It gets a shard's tensor, and its result is a shard again.
+        fn: Takes a leaf of each tree. It gets a shard's tensor, and a tensor that it returns is a shard again.
         tree: Any tree, such as this rank's parameters.
         others: Trees of the same structure, such as the gradients.
 
@@ -37,7 +37,8 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     def apply(column: Sequence[Any]) -> Any:
         if any(_is_absent(leaf) for leaf in column):
             return column[0]
-        return with_data(column[0], fn(*[data_of(leaf) for leaf in column]))
+        result = fn(*[data_of(leaf) for leaf in column])
+        return with_data(column[0], result) if isinstance(result, Tensor) else result
 
     columns, structure = _columns([tree, *others])
     return structure.unflatten([apply(column) for column in columns])

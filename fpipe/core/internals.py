@@ -106,11 +106,21 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def without_transforms() -> AbstractContextManager[Any]:
+    """Within this, no `torch.func` transform is running."""
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether autograd or any `torch.func` transform tracks this tensor. Under vmap, `requires_grad` does not tell."""
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.requires_grad
+
+
+def is_batched_by_autograd(tensor: Tensor) -> bool:
+    """Whether this stands for many cotangents under `is_grads_batched=True`, which is not `torch.func`'s vmap."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def graph_is_retained() -> bool:

@@ -33,6 +33,7 @@ from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Batch, Setting, is_array
 from fpipe.optim.gathering import Sharded, update_whole
 from fpipe.optim.plans import Plan
 from fpipe.optim.rates import Rate, rate_for
+from fpipe.pipeline.differentiable import release
 from fpipe.runtime.weights import shard_of
 from fpipe.worlds.world import World
 
@@ -84,6 +85,7 @@ class Adapter:
             aligned((state if "masters" in state else self.init(params))["masters"], "master weights"),
         )
         gradients, groups, idle = aligned(grads, "gradients"), defaultdict(list), []
+        release(gradients)
         for position, leaf in enumerate(leaves):
             if position in plan.settings and gradients[position] is not None:
                 groups[plan.settings[position], flat.counts[position]].append(position)

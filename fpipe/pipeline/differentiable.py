@@ -45,6 +45,13 @@ def first_order(grads: Tree, sources: Sequence[Tensor]) -> Tree:
     return _joined(form, _FirstOrder.apply(lambda: tensors, *sources)) if tensors else grads  # type: ignore[no-untyped-call]
 
 
+def release(grads: Iterable[Any]) -> None:
+    """Undo `first_order`, in place, for leaves that have served. They would keep the old parameters alive."""
+    for grad in map(data_of, grads):
+        if isinstance(grad, Tensor) and grad.requires_grad and internals.function_of(grad.grad_fn) is _FirstOrder:
+            grad.detach_()
+
+
 def comes_from(tree: Tree, name: str) -> bool:
     """Whether the gradient of the tree's tensors goes on to a `custom_vjp` of this name before it meets any other."""
     nodes = [tensor.grad_fn for tensor in _split(tree)[1]]

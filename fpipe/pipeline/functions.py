@@ -51,6 +51,8 @@ class _SecondPass:
 
     def __call__(self, cotangents: Sequence[Tensor | None], position: str) -> Pairs:
         with self._world.guard():
+            if any(x is not None and internals.is_batched_by_autograd(x) for x in cotangents):
+                raise Error(f"{CALL} does not take is_grads_batched or vectorize=True. Use torch.func.jacrev.")
             self._check_unchanged()
             parts = self._metrics.pull_back(cotangents)
             self._check_agreement(cotangents, parts, position)

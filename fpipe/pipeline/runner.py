@@ -73,6 +73,15 @@ class MethodCall(NamedTuple):
     tracked: Tracked | None = None  # in a backward, what the call has found
     cotangents: Cotangents | None = None  # in a backward
 
+    @property
+    def has_backward(self) -> bool:
+        return self.name not in ("apply", CALL)
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether the backward starts from the last stage's loss, and not from the caller's cotangents."""
+        return self.name not in (CALL, BACKWARD)
+
 
 class _Opening(NamedTuple):
     """What a process tells the others as a step begins."""
@@ -147,7 +156,7 @@ class Runner:
         return leaves, structure, layout
 
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
-        world, train, in_graph = self._world, call.name not in ("apply", CALL), torch.is_grad_enabled()
+        world, train, in_graph = self._world, call.has_backward, torch.is_grad_enabled()
         with world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
             leaves, structure, layout = self.parameters(params)
             check_held(layout, leaves, self._ranks, sharded=self.sharded and world.processes > 1, exactly=train)
@@ -158,14 +167,10 @@ class Runner:
             start = start_from(call.count, call.loss_scale)._replace(cotangents=call.cotangents)
             said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
-            trained = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
-            tracked, gives_loss = self._tracked(said), call.name not in (CALL, BACKWARD)
-            trained = trained if gives_loss else trained & tracked.params
+            key, tracked = said[0].key, self._tracked(said)
+            trained = _trained(call, leaves, layout, tracked)
             timer = ActionTimer(device, call.meter) if call.name == "record" else None
-            records = train or tracked.anywhere  # so that both passes run the same kernels
-            context = StepContext(
-                None, trained if records else None, said[0].key, device, (), self._engines, timer, gives_loss
-            )
+            context = StepContext(None, trained, key, device, (), self._engines, timer, call.has_loss)
             batch_grads, batch_sums = self._batch_sums(batch, tracked.batch, device)
             inputs = {
                 replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept, sums)
@@ -175,7 +180,7 @@ class Runner:
             grads = None
             if train:
                 outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
-                if gives_loss:
+                if call.has_loss:
                     self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
             else:
                 outcomes = attempt(None)
@@ -184,9 +189,8 @@ class Runner:
 
             if train:
                 flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
-                flat = after_hooks(
-                    self._hooked, layout.paths, leaves, flat, to_autograd=call.name in ("loss", BACKWARD)
-                )
+                to_autograd = call.name in ("loss", BACKWARD)
+                flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=to_autograd)
                 grads = structure.unflatten(flat)
             if train and any(theirs.tracked.batch for theirs in said):
                 batch_grads = self._summed(batch_grads, outcomes[0].factor)
@@ -198,11 +202,9 @@ class Runner:
             timeline = partial(timer.timeline, world, forests.by_replica[0].parents) if timer else None
             metrics, nonlinear = outcomes[0].metrics, outcomes[0].nonlinear
             shared = world.replicas > len(world.own_replicas) and len({theirs.batch for theirs in said}) == 1
-            result = Result(
-                metrics.result(), grads, new, timeline, said[0].key, metrics, tracked, batch_grads, shared, nonlinear
-            )
+            value = metrics.result()
         if in_graph and train and (sources := _requiring_grad([*leaves, *flat_batch(batch)[0]])):
-            result = result._replace(grads=first_order(grads, list(sources.values())))
+            grads = first_order(grads, list(sources.values()))
         if guesses := {path for theirs in said for path in theirs.guesses}:
             # The check makes steps fail, which would end the job if ranks could not skip their computes.
             if all(
@@ -212,7 +214,7 @@ class Runner:
             ):
                 check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
             self._checked_batches.add(flat_batch(batch)[1])
-        return result
+        return Result(value, grads, new, timeline, key, metrics, tracked, batch_grads, shared, nonlinear)
 
     def _deal(self, batch: Tree, device: torch.device | None) -> list[Microbatches]:
         return deal(batch, self._stages, self._schedule.microbatches, device, len(self._world.own_replicas))
@@ -339,6 +341,14 @@ class Runner:
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
     """The stages, with the pipeline's setting in those that have none of their own."""
     return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+
+
+def _trained(call: MethodCall, leaves: Sequence[Any], layout: TreeLayout, tracked: Tracked) -> frozenset[int] | None:
+    """The places that get gradients. Both passes of `pipe(...)` have the same, and so run the same kernels."""
+    if not call.has_backward and not tracked.anywhere:
+        return None
+    places = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
+    return places if call.has_loss else places & tracked.params
 
 
 def _requiring_grad(leaves: Sequence[Any]) -> dict[int, Tensor]:

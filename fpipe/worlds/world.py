@@ -38,14 +38,11 @@ class World(ABC):
         self._in_call = self._communicating = False
 
     @contextmanager
-    def guard(self, *, plain: bool = False) -> Iterator[None]:
-        """One call, which all processes make. An exception in one of them ends it in all.
-
-        It is `plain` if it involves no derivative, so that it may run under a `torch.func` transform.
-        """
+    def guard(self) -> Iterator[None]:
+        """One call, which all processes make. An exception in one of them ends it in all."""
         if self._in_call:
             raise Error(_NESTED)
-        if not plain and internals.under_transform():
+        if internals.under_transform():
             raise Error(
                 "This call cannot run under a torch.func transform. Use pipe(...) or pipe.loss, which can, or make "
                 "the call outside the transformed function."
@@ -67,7 +64,10 @@ class World(ABC):
 
         This is a call of its own, unless a `label` names it as a part of the one under way.
         """
-        with self.guard(plain=True) if label is None else nullcontext(), self._communication():
+        if internals.under_transform() and label is None:  # which would wrap the buffers
+            with internals.without_transforms():
+                return self.exchange(value)
+        with self.guard() if label is None else nullcontext(), self._communication():
             return self._exchange(value, label or "world.exchange")
 
     def share_of(self, leaves: Sequence[Any], replica: int) -> Sequence[Any]:

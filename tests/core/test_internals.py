@@ -175,3 +175,15 @@ def test_what_jit_and_the_audit_need():
         y = internals.unwrapped(sine)(x)[None] @ x[:, None]
     assert y.dtype is x.dtype and not y.requires_grad
     assert internals.is_distributed(torch.distributed.all_reduce) and not internals.is_distributed(torch.sin)
+
+
+def test_what_a_backward_and_the_transforms_tell():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    x.register_hook(lambda g: seen.append((internals.graph_is_retained(), internals.is_batched_by_autograd(g))))
+    y = 2 * x
+    torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
+    y.sum().backward()
+    assert seen == [(True, True), (False, False)]
+    mapped = torch.func.vmap(lambda x: x * internals.is_differentiated(x))
+    assert mapped(x).all() and not mapped(x.detach()).any()
+    assert torch.func.grad(lambda x: mapped(x).sum())(x.detach()).all()

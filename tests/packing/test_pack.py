@@ -129,6 +129,14 @@ def through_a_pipeline(world, name, seeds, jit=False, remat=False):
         for values in (nll, pipe.apply(params, batch)[1]):
             torch.testing.assert_close(batch.unpack(values, world), dense(parameters(), joined)[1])
 
+    def preference(rows):
+        scores = torch.stack([row.sum() for row in rows])
+        return F.logsigmoid((scores - scores.roll(1)) / 50).mean()
+
+    found = torch.func.grad(lambda p: preference(batch.unpack(pipe(p, batch)[1], world)))(params)
+    expected = torch.func.grad(lambda p: preference(dense(p, joined)[1]))(parameters())
+    torch.testing.assert_close(pipe.gather(found), expected, rtol=1e-8, atol=1e-8)
+
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def plain(params, x, gain, masks=1):
 
 
 def objective(out):
-    contrast = F.cross_entropy(out["rows"] @ out["rows"].T / 9, torch.arange(len(out["rows"])).flip(0))
+    labels = torch.arange(len(out["rows"]), device=out["rows"].device).flip(0)
+    contrast = F.cross_entropy(out["rows"] @ out["rows"].T / 9, labels)
     return contrast + (out["terms"] / 9).sin() + (out["weighted"] * out["top"]).sum() + out["least"].exp()
 
 
@@ -137,6 +138,17 @@ def check_two_pipelines(world):
         close(lower.gather(grad(local_loss)(trees[0], lower.replicated)), expected)
 
 
+def check_idle_replica(world):
+    stages, params, x, gain = problem()
+    pipe = fp.Pipeline(stages, fp.schedules.zb_h1(world.size, 2), world)
+
+    def piped(params, gain):
+        return objective(pipe(params, {"x": x[:0] if world.replica else x, "gain": fp.Shared(pipe.replicated(gain))}))
+
+    found = grad(piped, (0, 1))(pipe.shard(params), gain)
+    close(pipe.gather(found), grad(lambda params, gain: objective(plain(params, x, gain)), (0, 1))(params, gain))
+
+
 def check_ranks_that_differ(world):
     stages, params, x, gain = problem()
     pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
@@ -217,7 +229,9 @@ def check_clip(world):
 
 
 @pytest.mark.multiprocess
-@pytest.mark.parametrize("check", [check_every_reducer, check_modules_around, check_two_pipelines, check_clip])
+@pytest.mark.parametrize(
+    "check", [check_every_reducer, check_modules_around, check_two_pipelines, check_idle_replica, check_clip]
+)
 def test_on_two_ranks_and_on_two_by_two(check):
     job(2).run(check)
     job(4).run(check, replicas=2)
@@ -328,10 +342,20 @@ def test_second_derivatives_are_refused_on_every_route(world):
             route()
     with pytest.raises(fp.Error, match="forward-mode"):
         torch.func.hessian(pipe)(W, X)
+
+
+def test_refusing_second_derivatives_costs_an_ordinary_loop_nothing(world):
+    pipe, optimizer = scaling(world, lambda h, x: fp.Sum(h.sum())), fp.optim.sgd(0.1)
     assert not pipe.value_and_grad(W, X)[1].requires_grad
+    w = W.clone().requires_grad_()
+    grads, old = pipe.value_and_grad(w, X)[1], weakref.ref(w)
+    w, _ = optimizer.update(grads, optimizer.init(w), w)
+    assert old() is None
 
 
-def test_results_that_vmap_cannot_stack_are_refused(world):
+def test_what_cannot_be_mapped_is_refused(world):
+    with pytest.raises(fp.Error, match=r"Use torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(scaling(world, lambda h, x: fp.Concat(h)), (W, X), vectorize=True)
     with pytest.raises(fp.Error, match="only in their tensors"):
         vmap(scaling(world, lambda h, x: fp.Concat(x.tolist())), (None, 0))(W, torch.stack([X, -X]))
 

@@ -52,6 +52,22 @@ def test_ten_times_the_microbatches_have_the_same_peak(name, method):
         assert many < few + 3 * hidden  # the receives that are posted ahead have grown to their size
 
 
+def differentiated_peaks(world):
+    stages, params = model()
+    stages[-1] = fp.Stage(lambda table, h, _: fp.Concat((h @ table.T).mean(1)), "wte")
+    pipe = fp.Pipeline(stages, schedule("one_f_one_b", world.size, 8), world)
+    step = torch.func.grad(lambda own, batch: pipe(own, batch).logsumexp(0).sum())
+    own, batches = pipe.shard(params), [fp.Microbatches([tokens(1, 2000)] * count) for count in (8, 64)]
+    step(own, batches[0])
+    return [allocations(lambda: step(own, batch))[0] for batch in batches]  # noqa: B023
+
+
+@pytest.mark.multiprocess
+def test_a_differentiated_call_has_the_same_peak_at_8_and_64_microbatches():
+    for few, many in job(2).run(differentiated_peaks):
+        assert many < few + 2000 * 6 * 8 / 2  # Half an activation is room for the longer result.
+
+
 def leftovers(world, name):
     stages, params = model()
     stages[2] = fp.Stage(stages[2].fn, stages[2].params, remat=True)
