@@ -19,6 +19,7 @@ from fpipe.errors import Error
 from fpipe.pipeline import functions, spread
 from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.constants import check_constants
+from fpipe.pipeline.iteration import iterate
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.metering import Meter
 from fpipe.pipeline.norms import own_norm
@@ -73,6 +74,7 @@ class Pipeline:
         self._slots = fit(self.stages, schedule, world, cuts)
         self.cuts = tuple(slot.start for slot in self._slots[1:])
         self._step = Runner(self.stages, self._slots, schedule, world, frozen, sharded, jit, costs)
+        self.sharded = self._step.sharded
         self._snapshot: dict[str, Tensor] = {}  # the host's memory for saves in the background
 
     def __repr__(self) -> str:
@@ -134,6 +136,24 @@ class Pipeline:
         """
         result = self._step(MethodCall("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
+
+    def iterate(self, params: Tree, batch: Tree, *, rounds: int, key: int | None = None) -> list[list[Tree]]:
+        """Run the forwards again and again. Returns, for each microbatch of `batch`, the output of each of its rounds.
+
+        The last stage returns `(output, next microbatch)`, or `(output, None)` to end that microbatch. A stage with
+        `carry=True` gets what it returned in the microbatch's last round, and may change that in place.
+
+        Args:
+            params, batch, key: As in `value_and_grad`. Each round has its own random numbers.
+            rounds: The most that a microbatch runs.
+
+        >>> import fpipe as fp
+        >>> stages = [fp.Stage(lambda _, __, n: 2 * n), fp.Stage(lambda _, h, n: (h, h if h < 10 else None))]
+        >>> with fp.local(2) as world:
+        ...     fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).iterate({}, fp.Microbatches([1, 3]), rounds=3)
+        [[2, 4, 8], [6, 12]]
+        """
+        return iterate(self._step, self.world, params, batch, rounds, key)
 
     def loss(
         self,

@@ -128,7 +128,7 @@ class Runner:
         jit: bool | str,
         costs: Costs | None,
     ) -> None:
-        self._stages, self._engines = with_jit(stages, jit), Engines(stages)
+        self.stages, self._engines = with_jit(stages, jit), Engines(stages)
         self._schedule, self._world, self._has_costs = schedule, world, costs is not None
         self._ranks = frozenset(member.rank for member in world.members)
         # Whether to learn the loss's counts before a backward. A user's action must see gradients at their true scale.
@@ -138,8 +138,8 @@ class Runner:
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
         self._checked_batches: set[Structure] = set()
-        fixed = self._stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
-        self._assignment = lru_cache(8)(partial(Assignment, *fixed))
+        fixed = self.stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
+        self.assignment = lru_cache(8)(partial(Assignment, *fixed))
         self._programs = Programs(schedule, costs, world.members)
         counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
         self.facts = {
@@ -152,7 +152,7 @@ class Runner:
         leaves, structure = flatten(params)
         check_tensors(leaves, structure)
         layout = self.layout("params", structure)
-        check_named(layout, leaves, self._stages)
+        check_named(layout, leaves, self.stages)
         return leaves, structure, layout
 
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
@@ -163,7 +163,7 @@ class Runner:
             device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
             kept, state_structure, state_layout = self._state(state, device)
             count = self._schedule.microbatches * len(world.own_replicas)
-            batches = self._deal(batch, device)
+            batches = self.deal(batch, device)
             start = start_from(call.count, call.loss_scale)._replace(cotangents=call.cotangents)
             said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
 
@@ -209,15 +209,15 @@ class Runner:
             # The check makes steps fail, which would end the job if ranks could not skip their computes.
             if all(
                 world.exchange(
-                    self._assignment(layout, state_layout, None).can_skip_computes and not self._engines.communicate()
+                    self.assignment(layout, state_layout, None).can_skip_computes and not self._engines.communicate()
                 )
             ):
                 check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
             self._checked_batches.add(flat_batch(batch)[1])
         return Result(value, grads, new, timeline, key, metrics, tracked, batch_grads, shared, nonlinear)
 
-    def _deal(self, batch: Tree, device: torch.device | None) -> list[Microbatches]:
-        return deal(batch, self._stages, self._schedule.microbatches, device, len(self._world.own_replicas))
+    def deal(self, batch: Tree, device: torch.device | None) -> list[Microbatches]:
+        return deal(batch, self.stages, self._schedule.microbatches, device, len(self._world.own_replicas))
 
     def _tracked(self, said: Sequence[_Opening]) -> Tracked:
         """A leaf is differentiated on all ranks if it requires grad on one."""
@@ -242,7 +242,7 @@ class Runner:
         device: torch.device,
     ) -> tuple[list[_Opening], Forests]:
         """Raise unless all processes mean the same step, and return what each brings to it."""
-        world, key, (layout, state_layout) = self._world, _integer(call.key), layouts
+        world, key, (layout, state_layout) = self._world, integer_key(call.key), layouts
         facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
         facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
         facts["element under vmap"] = call.position or "none"
@@ -279,7 +279,7 @@ class Runner:
         start: Start | None,
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
-        programs = self._programs.get(self._assignment(*layouts, start and context.trained), forests)
+        programs = self._programs.get(self.assignment(*layouts, start and context.trained), forests)
         news: list[bytes] | None = []
         while True:
             self._engines.begin(news or ())
@@ -304,7 +304,7 @@ class Runner:
         if not places:
             return [], [()] * len(self._world.own_replicas)
         like, pairs = zeros_for(batch, places, device)
-        return pairs, [views_of([zeros for _, zeros in pairs], own) for own in self._deal(like, None)]
+        return pairs, [views_of([zeros for _, zeros in pairs], own) for own in self.deal(like, None)]
 
     def _summed(self, pairs: list[tuple[Tensor, Tensor]], factor: float) -> list[tuple[Tensor, Tensor]]:
         """The batch's gradients, from this rank's sums. Any rank may have read the batch."""
@@ -314,7 +314,7 @@ class Runner:
         return [(leaf, grad) for (leaf, _), grad in zip(pairs, grads, strict=True)]
 
     def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, TreeLayout]:
-        check_state_given(self._stages, state)
+        check_state_given(self.stages, state)
         leaves, structure = flatten(state)
         layout = self.layout("state", structure)
         check_held(layout, leaves, self._ranks, sharded=False, exactly=False)
@@ -355,7 +355,7 @@ def _requiring_grad(leaves: Sequence[Any]) -> dict[int, Tensor]:
     return {place: x for place, x in enumerate(map(data_of, leaves)) if isinstance(x, Tensor) and x.requires_grad}
 
 
-def _integer(key: Any) -> int | None:
+def integer_key(key: Any) -> int | None:
     try:
         return None if key is None else operator.index(key)
     except TypeError:

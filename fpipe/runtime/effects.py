@@ -33,6 +33,12 @@ class Open(NamedTuple):
     host_only: bool = False  # whether the packets have no device tensors
 
 
+class Expect(NamedTuple):
+    """Announces one more packet from the peer than `Open` has. Answers nothing."""
+
+    peer: int
+
+
 class Close(NamedTuple):
     """Ends the transfers that `Open` announced, on the device too. Answers nothing."""
 
@@ -94,6 +100,6 @@ class Exchange(NamedTuple):
     label: str  # the same on all processes
 
 
-Effect = Open | Close | Compute | Failed | Send | Recv | Collective | Wait | Exchange
+Effect = Open | Expect | Close | Compute | Failed | Send | Recv | Collective | Wait | Exchange
 T = TypeVar("T")
 Effects = Generator[Effect, Any, T]

@@ -42,7 +42,7 @@ def carrying(
             total.add(term)
         return [total.total for total in dx], weight_pass
 
-    return _apart_from(y, [*past.leaves, *carry.leaves]), pull and input_pass
+    return apart_from(y, [*past.leaves, *carry.leaves]), pull and input_pass
 
 
 def _joined(x: Packet, past: Carry, *, has_children: bool) -> tuple[list[CotangentSum], Packet, list[CotangentSum]]:
@@ -71,7 +71,7 @@ def _compact(carry: Carry, made: Sequence[Tensor], bound: Bound, *, holds_graph:
     return carry._replace(leaves=[leaf.clone() if id(leaf) in copies else leaf for leaf in carry.leaves])
 
 
-def _apart_from(y: Packet, carried: Sequence[Any]) -> Packet:
+def apart_from(y: Packet, carried: Sequence[Any]) -> Packet:
     """The next stage may change its input in place, so that must share no memory with a carry."""
     taken = {_storage(leaf) for leaf in carried if isinstance(leaf, Tensor)}
     return y._replace(tensors=tuple([strides.copy(t) if _storage(t) in taken else t for t in y.tensors]))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.core.packets import Packet
-from fpipe.runtime.effects import Close, Collective, Effect, Open, Recv, Send, TransferError, Wait
+from fpipe.runtime.effects import Close, Collective, Effect, Expect, Open, Recv, Send, TransferError, Wait
 from fpipe.worlds import wire
 from fpipe.worlds.alarm import Alarm
 from fpipe.worlds.channel import Inlet, Outlet, Posted
@@ -118,6 +118,8 @@ class Links:
             case Open():
                 self._begin_wait("the opening of connections")
                 return self._open(effect)
+            case Expect(peer):
+                return self._inlet(peer, _PACKETS).expect(1)
             case Close():
                 self._begin_wait("the end of its transfers")
                 return self._finish()
