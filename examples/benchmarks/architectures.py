@@ -201,8 +201,24 @@ def export(case):
         assert_same_weights(actual.state_dict(), expected)
 
 
+def plain_tokens(model, prompts, count, **options):
+    """What `model.generate` adds to each prompt alone, greedily."""
+    for prompt in prompts:
+        ids = torch.as_tensor(prompt)[None]
+        options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "do_sample": False}
+        yield model.generate(input_ids=ids, **options)[0, len(prompt) :].tolist()
+
+
+def tokens(case):
+    """The longest prompt grows past the window. An end token that a config forces is no greedy choice."""
+    prompts = [case.rows[3]["input_ids"][:length] for length in (14, 3, 9)]
+    actual = case.lm.generate(case.pipe, case.params, prompts, max_new_tokens=6)
+    expected = list(plain_tokens(case.model, prompts, 6, forced_eos_token_id=None))
+    assert actual == expected, f"The tokens are {actual}, not {expected}."
+
+
 # Each takes the case, and raises AssertionError if a result is wrong.
-CHECKS = {"gradients": gradients, "load": load, "export": export}
+CHECKS = {"gradients": gradients, "load": load, "export": export, "tokens": tokens}
 
 
 def examine(name, checks, verbose):

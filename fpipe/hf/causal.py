@@ -2,25 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.hf.export import save_pretrained
+from fpipe.hf.generation import checked, first_number, generate
 from fpipe.hf.head import Loss, cross_entropy, head_and_loss
 from fpipe.hf.reading import base_of_adapter
-from fpipe.hf.stages import cut
+from fpipe.hf.sampling import Sampling
+from fpipe.hf.stages import Cut, cut, sharing_weights
 from fpipe.hf.trial import Findings, examine
 from fpipe.modules import meta_parameters
 from fpipe.pipeline import Pipeline
+from fpipe.pipeline.runner import integer_key
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -33,6 +37,7 @@ class CausalLM:
         params: A flat dict with a whole tensor for each of the model's own names, as `from_module` makes it.
         model: The model, unchanged. One that was built from a name has its parameters on the meta device.
         source: The hub name or folder that has the weights, or None if a model was given.
+        evaluated: Gives the model's stages in eval mode, for `generate`.
     """
 
     scoring: tuple[Stage, ...]
@@ -40,12 +45,45 @@ class CausalLM:
     params: dict[str, Tensor]
     model: nn.Module
     source: str | None
+    evaluated: Callable[[], Cut]
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
         """For `Pipeline` or `plan`. They take the microbatches of `pack`, and cost about the same."""
         *body, last = self.scoring
         return *body, replace(last, fn=partial(head_and_loss, last.fn, self.loss))
+
+    def generate(
+        self,
+        pipe: Pipeline,
+        params: Tree,
+        prompts: Iterable[Iterable[int]],
+        *,
+        max_new_tokens: int,
+        stop: Iterable[int] | None = None,
+        key: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+    ) -> list[list[int]]:
+        """Each prompt's new tokens, with dropout off. All ranks make the call, and get the result.
+
+        Args:
+            pipe: A pipeline of these stages.
+            params: This rank's part of the parameters.
+            prompts: Lists of token ids, of any lengths. All ranks of a replica pass the same.
+            max_new_tokens: The most that a prompt gets.
+            stop: The tokens that end an answer, as its last one. By default, the model's `eos_token_id`.
+            key: An integer under which tokens are sampled. Without one, the most likely token is taken.
+            temperature: Divides the logits.
+            top_k: Samples only from this many of the most likely words.
+            top_p: Samples only from the fewest of those whose probabilities reach this sum.
+        """
+        with pipe.world.guard():  # One replica may have a mistake that the others lack.
+            sampling = Sampling(integer_key(key), temperature, top_k, top_p)
+            request = checked(self.model, prompts, max_new_tokens, stop, sampling)
+            first = first_number(pipe.world, request)
+        return generate(self.evaluated(), pipe, params, request, first)
 
     def with_loss(self, loss: Loss) -> "CausalLM":
         """The same model with another loss. Under the same cut and placement, both take the same sharded parameters.
@@ -108,10 +146,17 @@ def causal_lm(
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise Error(f"{type(model).__name__} is no causal language model. Use AutoModelForCausalLM or fp.from_module.")
     found = examine(model)
-    stages, params = cut(model, found, slices)
+    parts = cut(model, found, slices)
+    in_eval_mode = sharing_weights(model).eval() if any(part.training for part in model.modules()) else None
+    evaluated = cache(lambda: parts if in_eval_mode is None else _cut_again(in_eval_mode, slices))
     if notes := " ".join(_notes(model, found)):
         warnings.warn(f"{type(model).__name__}: {notes}", stacklevel=3)
-    return CausalLM(tuple(stages), loss, params, model, name)
+    return CausalLM(tuple(parts.scoring), loss, parts.params, model, name, evaluated)
+
+
+@torch.inference_mode(False)
+def _cut_again(model: nn.Module, slices: int | None) -> Cut:
+    return cut(model, examine(model), slices)
 
 
 def _checked(loss: Loss) -> Loss:
@@ -141,4 +186,6 @@ def _empty_model(name: str, dtype: torch.dtype) -> nn.Module:
     config = AutoConfig.from_pretrained(name)
     with meta_parameters():
         model: nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+    with suppress(OSError):  # It has none.
+        vars(model)["generation_config"] = GenerationConfig.from_pretrained(name)
     return model.eval()

@@ -40,8 +40,10 @@ def log_probs(log_probs: Tensor, batch: Batch) -> Concat:
 
 
 def from_logits(logits: Tensor, batch: Batch) -> Tensor:
-    """The terms' log-probabilities."""
+    """The terms' log-probabilities, or their logits if they have no labels."""
     logits = logits.flatten(0, 1).index_select(0, batch["terms"]["index"])
+    if "label" not in batch["terms"]:
+        return logits
     return -torch.nn.functional.cross_entropy(logits.to(wide(logits.dtype)), batch["terms"]["label"], reduction="none")
 
 
@@ -74,9 +76,26 @@ def head_slice(
     batch: Batch,
 ) -> Tree:
     """The first slice also starts the head and the last one ends it, so that all stages cost about the same."""
-    own = [name and params[name][words.start : words.stop] for name in names]
-    x = fn(own, start(None, x, batch) if start else x, batch)
+    x = fn(_own(params, names, words), start(None, x, batch) if start else x, batch)
     return end(None, x, batch) if end else x
+
+
+def logits_functions(words: int, slices: int, softmax: Softmax, names: tuple[str, str | None]) -> list[StageFn]:
+    """Like `head_functions`, to the terms' logits."""
+    return [partial(logits_slice, softmax, names, span) for span in Vocabulary(words, slices).spans()[::-1]]
+
+
+def logits_slice(
+    softmax: Softmax, names: tuple[str, str | None], words: range, params: Tree, x: Tree, batch: Batch
+) -> Tree:
+    """Slices pass on the terms' hidden states, and the products for the later words."""
+    h, later = x if type(x) is tuple else (x.flatten(0, 1).index_select(0, batch["terms"]["index"]), [])
+    products = [torch.nn.functional.linear(h, *_own(params, names, words)), *later]
+    return (h, products) if words.start else softmax.logits(torch.cat(products, 1))
+
+
+def _own(params: Tree, names: tuple[str, str | None], words: range) -> list[Any]:
+    return [name and params[name][words.start : words.stop] for name in names]
 
 
 def passed_on(_: Tree, log_probs: Tensor, batch: Batch) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -22,9 +22,20 @@ _FEW_STAGES = 8  # With fewer, the embedding is a stage of its own, to fill more
 _BLOCK_OVERHEAD = 1.25  # a block's time over that of its weights' products
 
 
-def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Stage], dict[str, Tensor]]:
-    """The stages, the last of which returns the log-probabilities, and the parameters."""
-    own = decoder.private_copy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+class Cut(NamedTuple):
+    """Both lists have a stage for each part of the model."""
+
+    scoring: list[Stage]  # The last one returns the terms' log-probabilities.
+    predicting: list[Stage]  # The last one returns the logits of terms without labels. None has a carry.
+    params: dict[str, Tensor]
+
+
+def sharing_weights(model: nn.Module) -> nn.Module:
+    return decoder.private_copy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+
+
+def cut(model: nn.Module, found: Findings, slices: int | None) -> Cut:
+    own = sharing_weights(model)
     linear: Any = decoder.head_of(own)
     slices = (slices or _even_slices(own, found.blocks, linear.weight)) if found.softmax else 1
     cuts = found.blocks[len(found.blocks) + slices >= _FEW_STAGES :]
@@ -41,19 +52,18 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> tuple[list[Sta
         raise Error(f"The model changes its buffer {name!r} as it runs. Use fp.from_module, which passes it as state.")
     remat = any(part.training and vars(part).get("gradient_checkpointing") for part in model.modules())
     stages = [replace(stage, remat=remat) for stage in split.stages]
-    if carry:
-        stages = list(map(carrying, stages))
-    last = stages[-1]
-    if not found.softmax:
-        return [*stages, Stage(head.passed_on)], split.params
-
-    name_of = {id(param): name for name, param in own.named_parameters()}
-    names = name_of[id(linear.weight)], name_of.get(id(linear.bias))
-    if len(stages) > 1:  # `from_module` has put the head where it would have run.
-        stages[-1] = _reading(last, last.params.keys() - names)
-    reader = replace(_reading(last, set(names)), carry=False, remat=False)
-    functions = head.head_functions(len(linear.weight), slices, found.softmax, names)
-    return [*stages, *(replace(reader, fn=fn) for fn in functions)], split.params
+    scoring = predicting = [Stage(head.passed_on)]
+    if found.softmax:
+        name_of = {id(param): name for name, param in own.named_parameters()}
+        names = name_of[id(linear.weight)], name_of.get(id(linear.bias))
+        reader = replace(_reading(stages[-1], set(names)), remat=False)
+        if len(stages) > 1:  # `from_module` has put the head where it would have run.
+            stages[-1] = _reading(stages[-1], stages[-1].params.keys() - names)
+        scoring, predicting = (
+            [replace(reader, fn=fn) for fn in functions(len(linear.weight), slices, found.softmax, names)]
+            for functions in (head.head_functions, head.logits_functions)
+        )
+    return Cut([*(map(carrying, stages) if carry else stages), *scoring], [*stages, *predicting], split.params)
 
 
 def _run(positions: bool, ends_at_head: bool, model: nn.Module, batch: Batch) -> Tensor:

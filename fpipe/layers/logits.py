@@ -26,7 +26,7 @@ class Softmax(NamedTuple):
 
     def forward(self, products: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """For each row, in at least 32 bits: the logsumexp, and the label's logit, or 0 if it is in another block."""
-        logits, (column, inside) = self._logits(products), find(labels, products.shape[1])
+        logits, (column, inside) = self.logits(products), find(labels, products.shape[1])
         lowest = torch.finfo(dtype := wide(products.dtype)).min  # A bias may set a whole block to -inf.
         top = logits.amax(1).to(dtype).clamp_min_(lowest)
         logsumexp = _exp_(logits - top[:, None]).sum(1).log_().add_(top).clamp_min_(lowest)
@@ -36,14 +36,14 @@ class Softmax(NamedTuple):
         self, products: Tensor, labels: Tensor, logsumexp: Tensor, dlogsumexp: Tensor, dlogit: Tensor
     ) -> Tensor:
         """The cotangent of the products. The logsumexp may cover other blocks too."""
-        logits, (column, inside) = self._logits(products), find(labels, products.shape[1])
+        logits, (column, inside) = self.logits(products), find(labels, products.shape[1])
         grad = _exp_(logits - logsumexp[:, None]).mul_(dlogsumexp[:, None] * self.scale)
         grad.scatter_add_(1, column[:, None], dlogit.where(inside, 0)[:, None] * self.scale)
         if self.soft_cap is not None:
             grad.addcmul_(grad, logits.square_(), value=-(self.soft_cap**-2))
         return grad.to(products.dtype)
 
-    def _logits(self, products: Tensor) -> Tensor:
+    def logits(self, products: Tensor) -> Tensor:
         if self == (1, None):
             return products
         logits = products.to(wide(products.dtype)) * (self.scale / (self.soft_cap or 1))
