@@ -146,13 +146,12 @@ class Budget:
         return Problem(costs or self.profile.costs(partition), partition.placement, self.forest, limits)
 
     def recomputing(self, problem: Problem) -> list[float]:
-        """For each rank, roughly the time for each microbatch that Rs would take to keep all ranks busy."""
-        costs, times = problem.costs, []
-        ranks = zip(problem.stages, problem.limits, problem.least_recomputing(), self._needs(problem, 1), strict=True)
-        for own, limit, least, need in ranks:
-            share = (need - limit) / (need - least) if self.recomputes and need > max(limit, least) else 0
-            times.append(share * sum(costs.forward[slot] for slot in own))
-        return times
+        """For each rank, roughly the share of its forwards that must have an R to keep all ranks busy."""
+        ranks = zip(problem.limits, problem.least_recomputing(), self._needs(problem, 1), strict=True)
+        return [
+            (need - limit) / (need - least) if self.recomputes and need > max(limit, least) else 0
+            for limit, least, need in ranks
+        ]
 
     def order(self, partition: Partition, costs: Costs) -> Schedule:
         """The fastest order found that fits. Memory that gains next to nothing is left free."""

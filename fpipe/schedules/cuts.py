@@ -116,8 +116,8 @@ class _Search:
         weights, bound = [room.excess for room in rooms], 0.0
         if not (shortage := max(0, *weights)):
             problem = self._budget.problem(partition)
-            recomputing = self._budget.recomputing(problem)
-            weights = [load + more for load, more in zip(problem.loads, recomputing, strict=True)]
+            ranks = zip(problem.loads, self._budget.recomputing(problem), problem.stages, strict=True)
+            weights = [load + share * sum(problem.costs.forward[slot] for slot in own) for load, share, own in ranks]
             bound = max(problem.bound, max(weights) * sum(problem.scale))
             bound += problem.costs.gather[0] + problem.costs.reduce[0] + problem.costs.tied_sum
         by_load = tuple(sorted(range(self._ranks), key=weights.__getitem__))

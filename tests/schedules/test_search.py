@@ -225,3 +225,26 @@ def test_a_limit_that_no_cut_fits_gives_one_that_fits():
     with pytest.raises(fp.Error, match="The least found that fits is 40"):
         cut(profile, 2, 8, 39)
     assert step_time(profile, cut(profile, 2, 8, 40), 8, 40) < math.inf
+
+
+def random_profile(random):
+    layers = []
+    for _ in range(random.randint(3, 8)):
+        times, (held, left) = random.choices([0, 1, 3], k=3), random.choices([0, 10, 90], k=2)
+        layers.append(Layer(*times, held, left, held + 20, max(held, left) + 5, left, random.choice([1, 8, 30])))
+    leaves = [Leaves((n,), *random.choices([0, 5, 40], k=4)) for n in range(len(layers))]
+    links = Links(random.choice([0, 2]), 10, 5, random.random() < 0.5)
+    return Profile(layers, [*leaves, Leaves((0, len(layers) - 1), 9, 9)], links, 2, random.random() < 0.3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_least_device_memory_that_an_error_gives_fits(seed):
+    profile, ranks = random_profile(random := Random(seed)), random.randint(1, 3)
+    forest = Forest(random.choice([(None,) * 5, (None, 0, 1, None, 3)]), (1,) * 5)
+    with pytest.raises(fp.Error, match="No cut fits device_memory=1") as caught:
+        arrange(Budget(profile, forest, 1), ranks)
+    least = int(str(caught.value).split("fits is ")[1].split(".")[0])
+    budget = Budget(profile, forest, least * (1 + seed % 2 / 4))
+    partition = arrange(budget, ranks)
+    schedule = budget.fitting(partition, problem := budget.problem(partition), 8)
+    assert max(memory.peak for memory in budget.usage(partition, schedule, problem.costs)) <= budget.device
