@@ -3,10 +3,10 @@
 import doctest
 import importlib
 import re
-import sys
-import types
 from pathlib import Path
 
+import launch
+import pages
 import pytest
 
 import fpipe as fp
@@ -17,7 +17,7 @@ SOURCES = sorted((ROOT / "fpipe").rglob("*.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", text)):
         linked = page.parent / target if target else page
@@ -25,11 +25,17 @@ def test_page(page, tmp_path, monkeypatch):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    monkeypatch.chdir(tmp_path)
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
-    for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), vars(module))
+    pages.run(page, tmp_path)
+
+
+# The cookbook runs on two processes in test_cookbook.py.
+WITH_WORLDS = [page for page in PAGES if re.search(r"\nwith fp\.(connect|local)", page.read_text())]
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("page", [x for x in WITH_WORLDS if x.stem != "cookbook"], ids=lambda page: page.name)
+def test_page_on_two_processes(page, tmp_path):
+    launch.job(2).run(pages.run_in, page, tmp_path)
 
 
 @pytest.mark.parametrize("path", [path for path in SOURCES if ">>> " in path.read_text()], ids=lambda path: path.stem)
