@@ -51,8 +51,8 @@ def own_loss(page):
 
 
 def contrastive(page):
-    def loss(p):
-        left, right = (page.views[name] @ p["body"] for name in ("left", "right"))
+    def loss(p):  # Every replica passes the same rows.
+        left, right = (page.views[name].repeat(page.world.replicas, 1) @ p["body"] for name in ("left", "right"))
         return -(10 * F.cosine_similarity(left[:, None], right, dim=2)).log_softmax(1).diag().mean()
 
     same_step(page, {"body": page.weights["body"]}, loss)
