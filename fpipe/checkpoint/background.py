@@ -60,7 +60,8 @@ class BackgroundSave:
                 self._end()
         finally:
             self._abandoned = True
-            self._thread.join()
+            with self._draft.claim:  # which an interrupted wait has left open
+                self._thread.join()
 
     def _end(self) -> None:
         self._stop.set()

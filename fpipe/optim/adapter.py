@@ -104,7 +104,7 @@ class Adapter:
         return structure.unflatten(leaves), counters | flat.trees(structure)
 
     def _measure(self, grads: Tree, gradients: list[Any]) -> float:
-        """The global norm, if it is wanted. Reading it is an update's only wait for the device."""
+        """The global norm, if it is wanted. Reading it makes the host wait for the device."""
         if self.norm:
             return float(dtensors.whole(self.norm(grads)))
         return float(_norm([x for x in gradients if isinstance(x, Tensor)])) if self.clip else 0.0
