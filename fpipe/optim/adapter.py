@@ -24,6 +24,7 @@ from fpipe.core.leaves import (
     local_of,
     replacing,
     shape_of,
+    wide,
     with_local,
 )
 from fpipe.core.origin import is_buffer
@@ -187,7 +188,8 @@ class _Update(NamedTuple):
 
     def run(self, works: list[_Work], world: World | None) -> None:
         for _, _, batch in works if self.scale != 1 else ():
-            internals.scale_each(batch.grads, self.scale)
+            first = batch.grads[0]  # On the CPU, a number would be made into a tensor again for each leaf.
+            internals.multiply_each(batch.grads, first.new_full((), self.scale, dtype=wide(first.dtype)))
         if world:
             update_whole(world, [x for work in works if work.batch.setting.gathered for x in self.shards(work)])
         for places, weights, batch in works:

@@ -5,7 +5,7 @@ import test_jit
 import test_optim
 import test_storage
 import torch
-from gpus import needs_hardware
+from gpus import gpus, needs_hardware
 from optree import tree_map
 
 import fpipe as fp
@@ -24,6 +24,16 @@ def test_the_optimizer_follows_torch(cls, options):
     start = test_optim.cast(start, torch.bfloat16)
     masters = test_optim.run(optimizer, start, grads)[1]["masters"]
     torch.testing.assert_close(masters, reference(test_optim.cast(start, torch.float32)))
+
+
+def muon_on_shards(world, folder):
+    return tree_map(torch.Tensor.cpu, test_optim.update_shards(world, torch.optim.Muon, torch.float32, True, folder)[1])
+
+
+def test_muon_on_shards_equals_muon_on_whole_leaves(tmp_path):
+    with fp.local(2, device="cuda") as world:
+        expected = muon_on_shards(world, tmp_path)
+    torch.testing.assert_close(gpus(4).run(muon_on_shards, tmp_path, replicas=2), [expected] * 4)
 
 
 @pytest.mark.parametrize("mode", [True, *(pytest.param(m, marks=needs_hardware) for m in modes.MODES if m is not True)])
