@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 BIN = .venv/bin
 STANDIN = tests/cuda/standin
+PARALLEL = --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-quick test-cuda gpu-check bench bench-standin
 
@@ -15,10 +16,10 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-quick: .venv/.dev
-	$(BIN)/pytest -m 'not multiprocess and not slow'
+	$(BIN)/pytest $(PARALLEL) -m 'not multiprocess and not slow'
 
 test-cuda: .venv-cuda/libcuda.so.1
 	$(STANDIN)/run pytest tests/cuda
