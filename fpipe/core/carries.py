@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.leaves import wide
 from fpipe.core.trees import Structure, Tree, flatten, tree_map
 from fpipe.errors import Error
 
@@ -29,11 +31,19 @@ class Inherited(NamedTuple):
 class CotangentSum:
     """The gradient of one tensor of a carry, summed over the descendants whose backward has run."""
 
-    total: Tensor | None = None
+    _sum: Tensor | None = None  # of several terms, in at least 32 bits
+    _dtype: torch.dtype | None = None  # of the terms
 
     def add(self, term: Tensor | None) -> None:
         if term is not None:
-            self.total = term if self.total is None else self.total + term
+            self._sum = term if self._sum is None else self._sum.to(wide(term.dtype)) + term
+            self._dtype = term.dtype
+
+    def total(self) -> Tensor | None:
+        """The finished sum, or None for zero."""
+        if self._sum is not None:
+            self._sum = self._sum.to(self._dtype)
+        return self._sum
 
 
 class Carry(NamedTuple):

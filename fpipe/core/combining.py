@@ -44,15 +44,17 @@ class Rules(NamedTuple):
         summed = [index for index in end if replica and self.names[index] == "sum" and isinstance(end[index], _NUMERIC)]
         return {**end, **{index: _change(_tensor(start[index]), _tensor(end[index])) for index in summed}}
 
-    def combine(self, offers: Sequence[State], own: Container[int]) -> dict[int, Any]:
+    def combine(self, offers: Sequence[State], own: Container[int], working: Container[int]) -> dict[int, Any]:
         """The new value of each leaf in `own`, from each replica's offer.
 
         The offers should have the leaves of all ranks, so that a fault is raised on all. At most one value is read
-        from the device.
+        from the device. Only the `working` replicas have had microbatches, so the others count only in a sum.
         """
         combined, equal = {}, {}
-        for index, first in offers[0].items():
-            values, name = [offer[index] for offer in offers], self.names[index]
+        for index in offers[0]:
+            name = self.names[index]
+            values = [offer[index] for replica, offer in enumerate(offers) if name == "sum" or replica in working]
+            first = combined[index] = values[0]
             if not all(isinstance(value, _NUMERIC) for value in values) or (name is None and type(first) is int):
                 equal[index] = torch.tensor(all(value == first for value in values), device="cpu")
             elif len({np.shape(value) for value in values}) > 1:
@@ -63,7 +65,7 @@ class Rules(NamedTuple):
                 combined[index] = _like(first, _combine(name, _tensors(values)))
         for index in _false(equal):
             raise self._unequal(index)
-        return {index: combined.get(index, first) for index, first in offers[0].items() if index in own}
+        return {index: value for index, value in combined.items() if index in own}
 
     def _unequal(self, index: int) -> Error:
         fault = f"The replicas end with different values of the state {self.paths[index]!r}"

@@ -142,7 +142,9 @@ class Trace:
         """Run the forward on the tensors of the input, batch, state and parameters. Gives the new state second."""
         held = self._forward(inputs + self._captured, None)
         y, after, (middle, end) = self._y, self._after, self._sizes
-        y = Packet(tuple(held[:middle]), y.form, y.wanted, y.aliased)
+        # To a trace, `h` and `h.detach()` are one tensor. A packet's are told apart by their identity.
+        tensors = held[:middle] if middle == 1 else map(Tensor.detach, held[:middle])
+        y = Packet(tuple(tensors), y.form, y.wanted, y.aliased)
         state = after and after._replace(tensors=tuple(held[middle:end])).tree()
         del held[:end]
         if offloadable:  # A trained leaf stays itself, since its sum is found by it.

@@ -93,7 +93,7 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
     if grid.replicas > 1:
         pipelines = [grid.group(range(grid.ranks), [replica], [me.tp_rank]) for replica in replicas]
         offers = [{index: x for p in ranks for index, x in shared.get(("state", p), {}).items()} for ranks in pipelines]
-        state = rules.combine(offers, state)
+        state = rules.combine(offers, state, working)
     if context.start is None:
         return Outcome(metrics, step.grads, state, again=news)
     counts, estimate = tuple(map(float, metrics.counts() if context.gives_loss else ())), float(shared["estimate"])

@@ -30,17 +30,18 @@ def carrying(
     if kept is not None:
         holds_graph = pull is not None and not bound.stage.remat and context.reruns is None
         kept[bound.number] = carry = _compact(carry, both.tensors, bound, holds_graph=holds_graph)
-    y = pack(activation, both).wanting(sums)
+    # `both` marks what shares memory with the carry too, and that is about to be copied.
+    y = pack(activation, both if x.aliased else None).wanting(sums)
     outputs, roots = [sums[id(y.tensors[index])] for index in y.wanted], list(sums.values())
 
     def input_pass(dy: Cotangents, grads: GradAccumulator) -> tuple[Cotangents, WeightPass]:
         assert pull is not None
         for total, term in zip(outputs, dy, strict=True):
             total.add(term)
-        terms, weight_pass = pull([root.total for root in roots], grads)
+        terms, weight_pass = pull([root.total() for root in roots], grads)
         for total, term in zip(targets, terms, strict=True):
             total.add(term)
-        return [total.total for total in dx], weight_pass
+        return [total.total() for total in dx], weight_pass
 
     return apart_from(y, [*past.leaves, *carry.leaves]), pull and input_pass
 

@@ -249,3 +249,46 @@ def test_without_a_graph_a_carry_keeps_only_its_own_part_of_a_tensor():
         pipe = fp.Pipeline([fp.Stage(stage, "", carry=True, remat=True)], schedule("gpipe", 1, 4), world)
         for call in pipe.value_and_grad, pipe.apply:
             call(torch.ones(8), fp.Microbatches([torch.ones(8)] * 4, CHAIN))
+
+
+def test_the_next_stage_may_change_an_entry_of_which_the_carry_is_a_view():
+    def first(w, _, x, past):
+        h = w * x + (0 if past is None else past)
+        return (h, x), h[-1]
+
+    stages = [fp.Stage(first, "", carry=True), fp.Stage(lambda _, pair, x: fp.Sum(pair[0].mul_(2).sum()))]
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(stages, schedule("zb_h1", 2, 4), world)
+        _, grad = pipe.value_and_grad(randn(2), fp.Microbatches([randn(2) ** 0] * 2, [None, 0]))
+    assert grad.tolist() == [4, 8]
+
+
+def test_the_gradient_of_a_16_bit_carry_is_summed_in_32_bits():
+    stage = fp.Stage(lambda w, _, x, past: (fp.Sum(x * (w if past is None else past).sum()), w * 1), "", carry=True)
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([stage], schedule("one_f_one_b", 1, 2), world)
+        batch = fp.Microbatches([0, 256, 1, 1], [None, 0, 0, 0])
+        assert pipe.value_and_grad(torch.ones(1, dtype=torch.bfloat16), batch)[1] == 258
+
+
+@pytest.mark.parametrize("rule", [None, "mean", "sum", "min"])
+def test_a_replica_without_microbatches_takes_the_state_of_the_others(rule):
+    stage = fp.Stage(lambda w, _, x, state: (fp.Sum((w * x).sum()), state + 1), "", state="", combine=rule)
+    with fp.local(1, replicas=3) as world:
+        pipe = fp.Pipeline([stage], schedule("one_f_one_b", 1, 2), world)
+        for batch in randn(1), fp.Microbatches([randn(1)] * 2, [None, 0]):
+            steps = 1 + isinstance(batch, fp.Microbatches)
+            assert pipe.value_and_grad(randn(1), batch, state=torch.tensor(5.0))[2] == 5 + steps
+
+
+@pytest.mark.parametrize("carry", [torch.detach, lambda h: h.view_as(h)])
+def test_jit_tells_a_carry_from_the_output_at_the_same_place(carry):
+    def first(w, _, x, past):
+        h = (w * x + (0 if past is None else past)).tanh()
+        return h, carry(h)
+
+    stages = [fp.Stage(first, "", carry=True), fp.Stage(lambda _, h, x: fp.Sum(h.sum()))]
+    w, batch = randn(2), fp.Microbatches(randn(5, 2), [*CHAIN, 3])
+    with fp.local(1) as world:
+        found = fp.Pipeline(stages, schedule("zb_h1", 1, 4), world, jit=True).value_and_grad(w, batch)
+    close(found, fp.sequential(stages, w, batch))
