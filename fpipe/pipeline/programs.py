@@ -34,19 +34,20 @@ class Programs:
         self._schedule = schedule
         self.get = lru_cache(_MOST_KEPT)(partial(_programs, schedule, costs, members))
 
-    def forests(self, said: Sequence[Mapping[int, Forest]]) -> Forests:
+    def forests(self, said: Sequence[Mapping[int, Forest]], *, forward_only: bool) -> Forests:
         """From what each process has, by replica. Replicas with the same parents share one order."""
         schedule = self._schedule
+        own_kinds = () if forward_only else schedule.kinds  # those that will run
         given = [forest for _, forest in sorted(ChainMap(*map(dict, said)).items())]
         if not any(forest.parents for forest in given):
             raise Error(EMPTY)
         check_size(schedule.stages, max(len(forest.parents) for forest in given))
-        if schedule.kinds and any(forest.parents != schedule.parents for forest in given):
+        if own_kinds and any(forest.parents != schedule.parents for forest in given):
             kinds_in_turn(schedule)
         if all(forest.parents == given[0].parents for forest in given):
             work = tuple(map(sum, zip(*(forest.work for forest in given), strict=True)))
             return Forests((_rounded(given[0]._replace(work=work)),) * len(given), differ=False)
-        if any(inspect.isgeneratorfunction(kind.handler) for kind in schedule.kinds):
+        if any(inspect.isgeneratorfunction(kind.handler) for kind in own_kinds):
             raise different_forests("an action of your own yields collectives")
         return Forests(tuple(map(_rounded, given)), differ=True)
 

@@ -266,7 +266,7 @@ class Runner:
         )
         said: list[_Opening] = agree(world, call.name, self.facts | facts, own, layout.paths)
         check_copies(layout, [theirs.copies for theirs in said])
-        agreed = self._programs.forests([theirs.forests for theirs in said])
+        agreed = self._programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
         world.commit()
         return said, agreed
 

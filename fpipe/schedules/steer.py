@@ -2,11 +2,12 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 
-from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, Kind, R, ScheduleError, W, check_size
+from fpipe.programs.actions import FETCH, OFFLOAD, Action, B, F, I, R, ScheduleError, W, check_size
 from fpipe.programs.forests import Forest, along_ancestors, checked_parents, depth_first, has_parents, least_held
+from fpipe.programs.kinds import INPUT_GRAD, ActionKind
 from fpipe.programs.memory import ROUNDING, holding_all, is_within, relieved
 from fpipe.programs.passes import split_backward
 from fpipe.programs.schedule import Schedule
@@ -110,34 +111,43 @@ def _limits(schedule: Schedule, costs: Costs, held: Sequence[float], forest: For
 
 
 def kinds_in_turn(schedule: Schedule) -> list[list[str]]:
-    """For each stage, the kinds of action that every microbatch goes through, with each B as an I and a W."""
+    """For each stage, the kinds of action that every microbatch goes through: one with an I and a W, if any has."""
     written: dict[tuple[int, int | None], list[str]] = defaultdict(list)
     for stage, kind, microbatch in schedule.graph.actions:
         if kind in schedule.graph.kinds and kind not in (R, OFFLOAD, FETCH):
-            written[stage, microbatch] += (I, W) if kind is B else (kind,)
+            written[stage, microbatch].append(kind)
+    found = [written[stage, 0] for stage in range(schedule.stages)]
     for (stage, microbatch), kinds in written.items():
-        if kinds != written[stage, 0]:
+        if _fused(kinds) != _fused(written[stage, 0]):
             raise ScheduleError(
                 f"Stage {stage} has actions of your own that differ between microbatches 0 and {microbatch}, so the "
                 "schedule runs only the microbatches and parents that it was written for."
             )
-    return [written[stage, 0] for stage in range(schedule.stages)]
+        if B in found[stage]:
+            found[stage] = kinds
+    return found
+
+
+def _fused(kinds: Sequence[str]) -> list[str]:
+    return [B if kind is I else kind for kind in kinds if kind is not W]
 
 
 def _with_own_actions(order: Schedule, schedule: Schedule) -> Schedule:
     """`order`, with each action of the user's straight after the built-in one that it follows in `schedule`."""
-    written = kinds_in_turn(schedule)
+    groups = [_groups(kinds, schedule.graph.kinds) for kinds in kinds_in_turn(schedule)]
+    rows = (
+        [action._replace(kind=kind) for action in row for kind in groups[action.stage].get(action.kind, [action.kind])]
+        for row in order.actions
+    )
+    return Schedule(rows, schedule.kinds, parents=order.parents)
 
-    def row(actions: Sequence[Action]) -> Iterator[Action]:
-        for action in actions:
-            if action.kind in (R, OFFLOAD, FETCH):
-                yield action
-                continue
-            kinds = written[action.stage]
-            first = 0 if action.kind is F else kinds.index(I if action.kind is B else action.kind)
-            last = kinds.index(W if action.kind is B else action.kind)
-            stop = next((n for n in range(last + 1, len(kinds)) if isinstance(kinds[n], Kind)), len(kinds))
-            group = [B, *kinds[last + 1 : stop]] if action.kind is B else kinds[first:stop]
-            yield from (action._replace(kind=kind) for kind in group)
 
-    return Schedule(map(row, order.actions), schedule.kinds, parents=order.parents)
+def _groups(written: Sequence[str], table: Mapping[str, ActionKind]) -> dict[str, list[str]]:
+    """What runs in the place of each built-in kind, for a microbatch whose actions are `written`.
+
+    The stage before may use up the input's gradient at once. So its readers go with I, and so does a W before them.
+    """
+    kinds = [half for kind in written for half in ((I, W) if kind is B else (kind,))]
+    start = kinds.index(I)
+    stop = max([kinds.index(W), *(n + 1 for n, kind in enumerate(kinds) if INPUT_GRAD in table[kind].needs)])
+    return {F: kinds[:start], B: _fused(kinds[start:]), I: kinds[start:stop], W: kinds[stop:]}

@@ -183,3 +183,25 @@ def test_a_bad_handler_is_named_on_every_rank(message):
     with fp.local(2) as world:
         run_a_bad_handler(world, message)
     job(2).run(run_a_bad_handler, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "after"), [("dualpipe_v", ("B", "I")), ("zbv", ("B", "I")), ("one_f_one_b", ("B",)), (None, ("W",))]
+)
+def test_a_reader_of_the_input_gradient_follows_its_microbatch(name, after):
+    """Whether that had a B or an I, and also if the stage before it is on the same rank."""
+    rows = ["0F0 1F0 2F0 3F0 3I0 3W0 2I0 2W0 1I0 1W0 0I0 0W0"]
+    program = schedule(name, 2, 4) if name else fp.Schedule(rows)
+    program = following(program, [fp.ActionKind("LOOK", reads=["input_grad"])], dict.fromkeys(after, ("LOOK",)))
+    order = fp.schedules.reorder(program, [None, 0, 1, None, 3])
+    assert sum(action.kind == "LOOK" for row in order.actions for action in row) == 5 * program.stages
+
+
+def test_actions_that_do_not_run_do_not_limit_an_evaluation():
+    def total(context):
+        yield from context.all_reduce(torch.ones(1))
+
+    (stages, params), batch = model(), tokens(3)
+    with fp.local(1, replicas=2) as world:
+        pipe = fp.Pipeline(stages, fp.Schedule(["0F0 0B0 0F1 0B1 0TOTAL1"], [fp.ActionKind("TOTAL", total)]), world)
+        close(pipe.apply(params, batch), autograd(stages, params, batch)[0])
