@@ -153,8 +153,10 @@ def follow(node: Any, path: Path) -> Any:
 
 
 def _stamp(value: Any) -> Any:
-    """A value that a write to a tensor or a draw from a generator changes."""
+    """A value that a write to a tensor, a backward into a parameter or a draw from a generator changes."""
     kind = type(value)
+    if kind is torch.nn.Parameter and (grad := value.grad) is not None:
+        return internals.version(value), id(grad), internals.version(grad)
     if issubclass(kind, Tensor):
         return internals.version(value)
     return keys.states_of([value]) if issubclass(kind, _GENERATORS) else None

@@ -100,6 +100,18 @@ def test_a_parameter_that_is_captured_later_in_a_graph_of_the_same_size_is_refus
             captured.requires_grad_(False)
 
 
+@pytest.mark.parametrize("grad", [None, torch.ones(4, dtype=torch.float64)])
+def test_a_parameter_that_takes_the_place_of_a_constant_within_a_step_is_refused(grad):
+    constant, gain = randn(4), torch.nn.Parameter(randn(4))
+    gain.grad = grad
+    stage = fp.Stage(lambda w, _, x: fp.Sum((x @ w * (gain if len(x) == 1 else constant)).sum()), "")
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([stage], fp.schedules.one_f_one_b(1, 2), world)
+        pipe.value_and_grad(randn(4, 4), randn(8, 4))
+        with pytest.raises(fp.Error, match=r"captures an nn\.Parameter"):
+            pipe.value_and_grad(randn(4, 4), fp.Microbatches([randn(4, 4), randn(1, 4)]))
+
+
 def test_16_bit_leaves_are_summed_in_32_bits():
     w = torch.ones(2, 2, dtype=torch.bfloat16)
     x = torch.tensor([256, 1, 1], dtype=torch.bfloat16)[:, None].expand(3, 2)
