@@ -8,6 +8,7 @@ standin  a model with the proportions of Qwen3-0.6B on eight stand-in GPUs. It i
 
 import argparse
 import os
+import tempfile
 from functools import partial
 
 import torch
@@ -30,6 +31,7 @@ def alone(device, options):
         torch.autograd.grad(loss(h, table, labels).total, [x for x in (h, table) if x.requires_grad])
 
     tokens, width, words = options.size
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     h, table = (
         torch.randn(tokens, width, device=device).requires_grad_(),
@@ -101,36 +103,32 @@ def peer_step(name, blocked, layer, params, batch, world):
     return step
 
 
-def planned(slices, tied, layer, params, batch, world, **options):
-    """A pipeline and its step. With no slices, the head is one stage, in blocks."""
-    stages = [fp.Stage(lambda table, _, batch: F.embedding(batch["input_ids"], table), "wte")]
-    middle = [fp.Stage(layer, f"blocks.{i}") for i in range(len(params["blocks"]))]
-    last = [
-        fp.Stage(lambda table, h, batch: fp.layers.cross_entropy(h, table, batch["labels"]), "wte" if tied else "head")
-    ]
-    params = {name: part for name, part in params.items() if name != "head" or not tied}
-    if slices:
-        vocabulary, name = fp.layers.Vocabulary(len(params["wte"]), slices), last[0].params
-        params[name], last = vocabulary.split(params[name]), vocabulary.cross_entropy(name)
-        stages = vocabulary.embedding(name) if tied else stages
-    pipe = fp.plan([*stages, *middle, *last], params, batch, world, microbatches=len(batch["labels"]), **options)
-    own = pipe.shard(params)
-    return pipe, lambda: pipe.value_and_grad(own, batch, key=0)[0]
-
-
-def contest(layer, blocks, words, width, tokens, microbatches, world, options, tied):
-    """Each side's steps, and the plans. Both tables start equal, so that all steps give one loss."""
+def problem(blocks, words, width, tokens, microbatches):
+    """Both tables start equal, so that tied and untied steps give one loss."""
     table = torch.randn(words, width) * 0.02
-    params = {"wte": table, "head": table.clone(), "blocks": blocks}
     batch = {name: torch.randint(words, (microbatches, tokens)) for name in ("input_ids", "labels")}
-    steps, plans = {}, []
-    for slices in options.slices:
-        memory = {"memory_limit": options.memory_limit}
-        pipe, steps["fpipe", f"{slices} slices"] = planned(slices, tied, layer, params, batch, world, **memory)
-        plans.append(f"{slices} slices: {pipe.plan}")
+    return {"wte": table, "head": table.clone(), "blocks": blocks}, batch
+
+
+def sliced(layer, params, slices, tied):
+    """fpipe's stages and parameters."""
+    vocabulary = fp.layers.Vocabulary(len(params["wte"]), slices)
+    own = {"head": vocabulary.split(params["head"]), "blocks": params["blocks"]}
+    if tied:
+        first = vocabulary.embedding("head")
+    else:
+        first = [fp.Stage(lambda table, _, batch: F.embedding(batch["input_ids"], table), "wte")]
+        own["wte"] = params["wte"]
+    middle = [fp.Stage(layer, f"blocks.{i}") for i in range(len(params["blocks"]))]
+    return [*first, *middle, *vocabulary.cross_entropy("head")], own
+
+
+def all_steps(pipe, own, layer, params, batch, world, options):
+    own = pipe.shard(own)
+    steps = {("fpipe", "plan"): lambda: pipe.value_and_grad(own, batch, key=0)[0]}
     for side, blocked in (("peer", False), ("peer with the blocked loss", True)):
         steps |= {(side, name): peer_step(name, blocked, layer, params, batch, world) for name in options.peer}
-    return steps, plans
+    return steps
 
 
 def ratios(times):
@@ -143,23 +141,20 @@ def ratios(times):
 
 def ranks(world, options):
     torch.manual_seed(0)
-    blocks, tokens, microbatches = (
-        [block_params(256) for _ in range(6)],
-        options.tokens or 128,
-        options.microbatches or 8,
-    )
-    steps, plans = contest(block, blocks, 32768, 256, tokens, microbatches, world, options, options.tied)
+    blocks, microbatches = [block_params(256) for _ in range(6)], options.microbatches or 8
+    params, batch = problem(blocks, 32768, 256, options.tokens or 128, microbatches)
+    stages, own = sliced(block, params, options.slices, options.tied)
+    pipe = fp.plan(stages, own, batch, world, microbatches=microbatches)
+    yield pipe.plan
+    steps = all_steps(pipe, own, block, params, batch, world, options)
     losses = [float(loss.detach()) for loss in (step() for step in steps.values()) if loss is not None]
     torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-5, atol=0)
-    yield from plans
     yield from ratios(race(steps, 0, least=options.rounds, warm=0))
 
 
 def qwen_block(p, h, _=None):
-    """Its products are Qwen3's. Norms and rotations take no time on the stand-in, and are left out."""
-    q, k, v = F.linear(h, p["qkv"]).unflatten(-1, (32, -1)).transpose(1, 2).split([16, 8, 8], 1)
-    mixed = F.scaled_dot_product_attention(q, *(x.repeat_interleave(2, 1) for x in (k, v)), is_causal=True)
-    h = h + F.linear(mixed.transpose(1, 2).flatten(2), p["out"])
+    """Qwen3's products with its weights. Nothing else takes time on the stand-in, so a gate replaces attention."""
+    h = h + F.linear(F.glu(F.linear(h, p["qkv"])), p["out"])
     return h + F.linear(F.glu(F.linear(h, p["up"])), p["down"])
 
 
@@ -169,43 +164,54 @@ def standin(options):
 
     from fpipe.pipeline import runner
 
-    width, words, tokens = 128, 151936 // 8, options.tokens or 512
+    width, tokens, microbatches = 128, options.tokens or 512, options.microbatches or 32
     shapes = {"qkv": (4, 1), "out": (1, 2), "up": (6, 1), "down": (1, 3)}
+    flops, bandwidth = 30 * tokens * width**2 / options.forward, 4 * tokens * width / (0.1 * options.forward)
+    hardware = fp.Hardware(flops=flops, memory=1e12, memory_bandwidth=float("inf"), bandwidth=bandwidth)
 
-    def run(world):
-        standin_gpus.send_shapes_from_the_host()
-        runner.check_copies = lambda *_: None  # It samples tied leaves with kernels, which do nothing here.
+    def model():
         torch.manual_seed(0)
         blocks = [{name: torch.zeros(a * width, b * width) for name, (a, b) in shapes.items()} for _ in range(28)]
-        sizes = words, width, tokens, options.microbatches or 32
-        steps, plans = contest(qwen_block, blocks, *sizes, world, options, tied=True)
-        yield from plans
+        params, batch = problem(blocks, 151936 // 8, width, tokens, microbatches)
+        return *sliced(qwen_block, params, options.slices, tied=True), params, batch
+
+    def run(path, world):
+        stages, own, params, batch = model()
+        standin_gpus.send_shapes_from_the_host()
+        runner.check_copies = lambda *_: None  # It samples tied leaves with kernels, which do nothing here.
+        steps = all_steps(fp.Plan.load(path).pipeline(stages, world), own, qwen_block, params, batch, world, options)
         turns = range(1 + options.rounds)
         yield from ratios({name: min(standin_gpus.seconds(world, step) for _ in turns) for name, step in steps.items()})
 
-    rates = {"STANDIN_GFLOPS": 30 * tokens * width**2 / options.forward / 1e9}
-    rates["STANDIN_MBPS"] = 4 * tokens * width / (0.1 * options.forward) / 1e6
-    standin_gpus.in_processes(8, run, **rates)
+    def plan(path, _):
+        stages, own, _, batch = model()
+        with fp.local(8) as world:
+            found = fp.plan(stages, own, batch, world, microbatches=microbatches, hardware=hardware).plan
+        found.save(path)
+        yield found
+
+    with tempfile.TemporaryDirectory() as folder:  # A process that has run a backward cannot fork.
+        path = os.path.join(folder, "plan.json")
+        standin_gpus.in_processes(1, partial(plan, path))
+        standin_gpus.in_processes(8, partial(run, path), STANDIN_GFLOPS=flops / 1e9, STANDIN_MBPS=bandwidth / 1e6)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=["alone", "ranks"], help="default: alone ranks")
     parser.add_argument("--size", type=int, nargs=3, default=[2048, 128, 50000], help="alone: tokens, width and words")
-    parser.add_argument("--slices", type=int, nargs="+", default=[16], help="0 is the blocked head in one stage")
+    parser.add_argument("--slices", type=int, default=16)
     parser.add_argument("--tokens", type=int, help="in a microbatch")
     parser.add_argument("--microbatches", type=int)
-    parser.add_argument("--memory-limit", type=float, help="for plan")
     parser.add_argument("--tied", action="store_true", help="ranks: one table for fpipe's embedding and head")
     parser.add_argument("--forward", type=float, default=0.01, help="standin: the seconds of a block's forward")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--peer", nargs="+", default=["gpipe", "one_f_one_b", "zbv"], choices=[n for n in PEER if PEER[n][1] != "loop"]
+        "--peer", nargs="*", default=["gpipe", "one_f_one_b", "zbv"], choices=[n for n in PEER if PEER[n][1] != "loop"]
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {"alone", "ranks", "standin"}:
         parser.error(f"there is no case {', '.join(unknown)}")
-    torch.set_num_threads(1)
     if "RANK" not in os.environ:
         if "standin" in arguments.names:
             standin(arguments)
