@@ -102,7 +102,7 @@ def depth_first(forest: Forest) -> list[int]:
 
 
 def whole_trees(parents: Parents, bounds: Iterable[int]) -> list[int]:
-    """Each bound between microbatches, moved to the nearest place that parts no child from its parent."""
+    """Each bound between microbatches, moved to the nearest end of a tree. A bound of 0 stays."""
     reach = accumulate(last_descendants(parents), max)
-    places = [0, *(microbatch + 1 for microbatch, last in enumerate(reach) if last == microbatch)]
-    return [min(reversed(places), key=lambda place: abs(place - bound)) for bound in bounds]
+    ends = [microbatch + 1 for microbatch, last in enumerate(reach) if last == microbatch]
+    return [min(reversed(ends), key=lambda end: abs(end - bound)) if bound else 0 for bound in bounds]

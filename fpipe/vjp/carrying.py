@@ -9,7 +9,7 @@ from torch import Tensor
 from fpipe.core import dtensors, strides
 from fpipe.core.carries import NO_PAST, Carry, CotangentSum, WithCarry
 from fpipe.core.packets import Packet, pack
-from fpipe.core.trees import flatten
+from fpipe.core.trees import Tree, flatten
 from fpipe.vjp.segments import Bound, MicrobatchContext, Segment, States
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
@@ -30,8 +30,7 @@ def carrying(
     if kept is not None:
         holds_graph = pull is not None and not bound.stage.remat and context.reruns is None
         kept[bound.number] = carry = _compact(carry, both.tensors, bound, holds_graph=holds_graph)
-    # `both` marks what shares memory with the carry too, and that is about to be copied.
-    y = pack(activation, both if x.aliased else None).wanting(sums)
+    y = _unmarked(pack(activation, both), x, [past.leaves, returned]).wanting(sums)
     outputs, roots = [sums[id(y.tensors[index])] for index in y.wanted], list(sums.values())
 
     def input_pass(dy: Cotangents, grads: GradAccumulator) -> tuple[Cotangents, WeightPass]:
@@ -53,6 +52,15 @@ def _joined(x: Packet, past: Carry, *, has_children: bool) -> tuple[list[Cotange
     joined = pack(WithCarry(x.tree(), past.tree(), has_children), x).wanting(sums)
     targets = [sums[id(joined.tensors[index])] for index in joined.wanted]
     return list(dx.values()), joined._replace(read_only=len(joined.tensors) - len(x.tensors)), targets
+
+
+def _unmarked(y: Packet, x: Packet, carried: Tree) -> Packet:
+    """`y`, in which a tensor that shares memory only with a carry is not `aliased`. A copy will part the two."""
+    if not y.aliased:
+        return y
+    taken = {_storage(leaf) for leaf in flatten(carried)[0] if isinstance(leaf, Tensor)}
+    linked = pack(y.tree(), x).aliased  # to each other, now or when they came in
+    return y._replace(aliased=tuple([n for n in y.aliased if n in linked or _storage(y.tensors[n]) not in taken]))
 
 
 def _compact(carry: Carry, made: Sequence[Tensor], bound: Bound, *, holds_graph: bool) -> Carry:

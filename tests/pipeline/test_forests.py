@@ -251,16 +251,23 @@ def test_without_a_graph_a_carry_keeps_only_its_own_part_of_a_tensor():
             call(torch.ones(8), fp.Microbatches([torch.ones(8)] * 4, CHAIN))
 
 
-def test_the_next_stage_may_change_an_entry_of_which_the_carry_is_a_view():
-    def first(w, _, x, past):
+@pytest.mark.parametrize("remat", [False, True])
+def test_the_next_stage_may_change_an_entry_that_shares_memory_only_with_the_carry(remat):
+    def carrier(w, views, x, past):
         h = w * x + (0 if past is None else past)
-        return (h, x), h[-1]
+        return (h, h[0] if len(w) == 3 else None, views), h[-1]
 
-    stages = [fp.Stage(first, "", carry=True), fp.Stage(lambda _, pair, x: fp.Sum(pair[0].mul_(2).sum()))]
+    stages = [
+        fp.Stage(lambda _, __, x: (x, x[0])),
+        fp.Stage(carrier, "", carry=True, remat=remat),
+        fp.Stage(lambda _, entries, x: fp.Sum(entries[0].mul_(2).sum())),
+    ]
     with fp.local(2) as world:
         pipe = fp.Pipeline(stages, schedule("zb_h1", 2, 4), world)
-        _, grad = pipe.value_and_grad(randn(2), fp.Microbatches([randn(2) ** 0] * 2, [None, 0]))
-    assert grad.tolist() == [4, 8]
+        _, grad = pipe.value_and_grad(torch.ones(2), fp.Microbatches([torch.ones(2)] * 2, [None, 0]))
+        assert grad.tolist() == [4, 8]
+        with pytest.raises(fp.Error, match="view of the same memory"):
+            pipe.value_and_grad(torch.ones(3), fp.Microbatches([torch.ones(3)] * 2, [None, 0]))
 
 
 def test_the_gradient_of_a_16_bit_carry_is_summed_in_32_bits():
@@ -292,3 +299,9 @@ def test_jit_tells_a_carry_from_the_output_at_the_same_place(carry):
     with fp.local(1) as world:
         found = fp.Pipeline(stages, schedule("zb_h1", 1, 4), world, jit=True).value_and_grad(w, batch)
     close(found, fp.sequential(stages, w, batch))
+
+
+def test_a_lone_tree_goes_to_the_replica_that_is_recorded():
+    (stages, params), batch = model(), forest(0, parents=[None, 0, 1])
+    with fp.local(1, replicas=3) as world:
+        assert fp.Pipeline(stages, schedule("gpipe", 1, 2), world).record(params, batch).parents == batch.parents
