@@ -60,13 +60,9 @@ def _rounded(forest: Forest) -> Forest:
 def _programs(
     schedule: Schedule, costs: Costs | None, members: Sequence[Member], assignment: Assignment, forests: Forests
 ) -> list[Program]:
-    own = {forests.by_replica[me.replica] for me in members}
-    rows = {forest: _rows(schedule, costs, assignment, forest.relative(), aligned=forests.differ) for forest in own}
-    return [
-        Program(assignment, me, rows[forest][me.rank], forest.parents, forests.differ)
-        for me in members
-        for forest in [forests.by_replica[me.replica]]
-    ]
+    own, differ = {me: forests.by_replica[me.replica] for me in members}, forests.differ
+    rows = {each: _rows(schedule, costs, assignment, each.relative(), aligned=differ) for each in set(own.values())}
+    return [Program(assignment, me, rows[forest][me.rank], forest.parents, differ) for me, forest in own.items()]
 
 
 def _rows(schedule: Schedule, costs: Costs | None, assignment: Assignment, forest: Forest, *, aligned: bool) -> Rows:

@@ -125,7 +125,7 @@ def value_of(name: str, action: Action, parents: Parents = ()) -> Value:
 def table(declared: Iterable[ActionKind]) -> dict[str, ActionKind]:
     """The built-in kinds and the user's, by name."""
     kinds = {kind.name: kind for kind in BUILT_IN}
-    written = {name for kind in BUILT_IN for name in kind.writes}
+    written = {name for kind in BUILT_IN for name in kind.writes} - {ON_HOST}
     for kind in declared:
         if not isinstance(kind, ActionKind):
             raise ScheduleError(f"`kinds` takes fp.ActionKind objects, not {kind!r}.")
@@ -140,6 +140,6 @@ def table(declared: Iterable[ActionKind]) -> dict[str, ActionKind]:
         kinds[kind.name] = kind
         written.update(kind.writes)
     for kind in list(kinds.values())[len(BUILT_IN) :]:
-        if unknown := set(kind.needs) - (written := written - {ON_HOST}):
+        if unknown := set(kind.needs) - written:
             raise ScheduleError(f"{kind.name} needs {min(unknown)!r}. The values of a stage are {sorted(written)}.")
     return kinds

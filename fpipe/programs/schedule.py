@@ -140,8 +140,9 @@ def _is_sound(cell: object) -> bool:
     if type(cell) is not Action:
         return False
     stage, kind, microbatch = cell
-    typed = type(stage) is int and type(kind) is Kind and type(microbatch) is int
-    return typed and stage >= 0 <= (microbatch or 0) and kind not in COLLECTIVES
+    if type(stage) is not int or type(kind) is not Kind or type(microbatch) is not int:
+        return False
+    return stage >= 0 and microbatch >= 0 and kind not in COLLECTIVES
 
 
 def _read_cell(written: object, own: Collection[str]) -> Cell:
