@@ -162,7 +162,7 @@ def standin(options):
     """Width, words and tokens are an eighth of 1,024, 151,936 and 4,096. A transfer takes 0.1 of a block's forward."""
     import standin_gpus
 
-    from fpipe.pipeline import runner
+    from fpipe.pipeline import opening
 
     width, tokens, microbatches = 128, options.tokens or 512, options.microbatches or 32
     shapes = {"qkv": (4, 1), "out": (1, 2), "up": (6, 1), "down": (1, 3)}
@@ -178,7 +178,7 @@ def standin(options):
     def run(path, world):
         stages, own, params, batch = model()
         standin_gpus.send_shapes_from_the_host()
-        runner.check_copies = lambda *_: None  # It samples tied leaves with kernels, which do nothing here.
+        opening.check_copies = lambda *_: None  # It samples tied leaves with kernels, which do nothing here.
         steps = all_steps(fp.Plan.load(path).pipeline(stages, world), own, qwen_block, params, batch, world, options)
         turns = range(1 + options.rounds)
         yield from ratios({name: min(standin_gpus.seconds(world, step) for _ in turns) for name, step in steps.items()})

@@ -42,8 +42,8 @@ def checks(world, size, jit):
 
     off = {
         "worlds.distributed.DistributedWorld._exchange": results_only,
-        "pipeline.runner.describe_batch": lambda *_, **__: "",
-        "pipeline.runner.sample_copies": lambda *_: {},
+        "pipeline.opening.describe_batch": lambda *_, **__: "",
+        "pipeline.opening.sample_copies": lambda *_: {},
         "runtime.step.Step._read_only_tensors": lambda _: [],
         "audit.audited.Audited.__call__": unaudited,
         "jit.variants.Variant._is_check": lambda *_: False,

@@ -24,7 +24,7 @@ from fpipe.hf.stages import Cut, cut, sharing_weights
 from fpipe.hf.trial import Findings, examine
 from fpipe.modules import meta_parameters
 from fpipe.pipeline import Pipeline
-from fpipe.pipeline.runner import integer_key
+from fpipe.pipeline.calls import integer_key
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -15,9 +15,10 @@ from fpipe.core.reducers import Cotangents, replica_of
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.calls import BACKWARD, CALL, MethodCall, Result
 from fpipe.pipeline.differentiable import Evaluation, comes_from, custom_vjp
 from fpipe.pipeline.gradients import summed
-from fpipe.pipeline.runner import BACKWARD, CALL, MethodCall, Result, Runner
+from fpipe.pipeline.runner import Runner
 from fpipe.worlds.world import World
 
 Pairs = list[tuple[Tensor, Tensor]]  # tensors with their gradients

@@ -9,8 +9,9 @@ from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree
 from fpipe.pipeline.batches import describe_batch
+from fpipe.pipeline.calls import integer_key
 from fpipe.pipeline.layout import check_held
-from fpipe.pipeline.runner import Runner, integer_key
+from fpipe.pipeline.runner import Runner
 from fpipe.programs.forests import has_parents
 from fpipe.runtime.ring import Iteration, Ring
 from fpipe.runtime.step import Inputs

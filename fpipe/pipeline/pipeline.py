@@ -18,13 +18,14 @@ from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import functions, spread
 from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.calls import MethodCall
 from fpipe.pipeline.constants import check_constants
 from fpipe.pipeline.iteration import iterate
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.metering import Meter
 from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.originals import guard_optimizers
-from fpipe.pipeline.runner import MethodCall, Runner
+from fpipe.pipeline.runner import Runner
 from fpipe.pipeline.slots import fit
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs

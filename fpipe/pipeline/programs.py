@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from fpipe.core.microbatches import EMPTY
+from fpipe.core.microbatches import EMPTY, forest_of
 from fpipe.errors import Error
 from fpipe.programs.actions import Rows, check_size
 from fpipe.programs.forests import Forest
@@ -32,6 +32,7 @@ class Forests(NamedTuple):
 class Programs:
     def __init__(self, schedule: Schedule, costs: Costs | None, members: Sequence[Member]) -> None:
         self._schedule = schedule
+        self.forest_of = partial(forest_of, by_size=costs is not None)
         self.get = lru_cache(_MOST_KEPT)(partial(_programs, schedule, costs, members))
 
     def forests(self, said: Sequence[Mapping[int, Forest]], *, forward_only: bool) -> Forests:

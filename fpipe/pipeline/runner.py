@@ -1,11 +1,10 @@
 """Takes a step from the caller's trees to the ranks of a world, and back."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,33 +13,28 @@ from fpipe.core import keys
 from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
 from fpipe.core.leaves import Elsewhere, data_of, differentiable, local_of, with_local
-from fpipe.core.microbatches import Microbatches, deal, flat_batch, forest_of
-from fpipe.core.reducers import Cotangents, MetricAccumulator
+from fpipe.core.microbatches import Microbatches, deal, flat_batch
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten
-from fpipe.errors import Error
-from fpipe.pipeline.agreement import agree, describe_stages, digest
-from fpipe.pipeline.batches import check_what_was_read, describe_batch, is_costly
+from fpipe.pipeline.agreement import describe_stages, digest
+from fpipe.pipeline.batches import check_what_was_read
+from fpipe.pipeline.calls import BACKWARD, Arguments, FlatTree, MethodCall, Result, Tracked, requiring_grad
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
 from fpipe.pipeline.differentiable import first_order
 from fpipe.pipeline.fields import check_fields
 from fpipe.pipeline.gradients import summed, views_of, zeros_for
 from fpipe.pipeline.layout import (
-    check_copies,
     check_held,
     check_named,
     check_state_given,
     check_tensors,
     resolve,
-    sample_copies,
 )
-from fpipe.pipeline.metering import Meter
+from fpipe.pipeline.opening import Opened, Wishes, open_step
 from fpipe.pipeline.programs import Forests, Programs
 from fpipe.pipeline.recording import ActionTimer
-from fpipe.programs.forests import Forest
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
-from fpipe.programs.timeline import Timeline
 from fpipe.runtime.engines import Engines
 from fpipe.runtime.layout import TreeLayout
 from fpipe.runtime.loop import Outcome, interpret
@@ -49,64 +43,6 @@ from fpipe.runtime.seeds import Start
 from fpipe.runtime.step import Inputs, StepContext
 from fpipe.vjp.batches import BatchSums
 from fpipe.worlds.world import World
-
-CALL, BACKWARD = "pipe(...)", "the backward of pipe(...)"  # names of calls
-
-
-class Tracked(NamedTuple):
-    """The places of the leaves that require grad."""
-
-    params: frozenset[int] = frozenset()
-    batch: frozenset[int] = frozenset()
-    anywhere: bool = False  # whether any process has one
-
-
-class MethodCall(NamedTuple):
-    """A method of the pipeline, and its options."""
-
-    name: str
-    key: int | None
-    count: Any = None
-    loss_scale: Any = 1.0
-    meter: Meter | None = None
-    position: str = ""  # under vmap
-    tracked: Tracked | None = None  # in a backward, what the call has found
-    cotangents: Cotangents | None = None  # in a backward
-
-    @property
-    def has_backward(self) -> bool:
-        return self.name not in ("apply", CALL)
-
-    @property
-    def has_loss(self) -> bool:
-        """Whether the backward starts from the last stage's loss, and not from the caller's cotangents."""
-        return self.name not in (CALL, BACKWARD)
-
-
-class _Opening(NamedTuple):
-    """What a process tells the others as a step begins."""
-
-    key: int
-    forests: Mapping[int, Forest]  # of the replicas whose batch it has
-    copies: Mapping[tuple[int, int], list[Any]]  # samples of the leaves that others hold too
-    tracked: Tracked
-    batch: str | None  # its checksum, if there are other processes
-    sampled: bool  # whether its checksum of the batch left out values
-    count_first: bool
-    guesses: set[str]  # the paths of sequences in its batch that were taken for fields, and are not checked yet
-
-
-class Result(NamedTuple):
-    value: Tree
-    grads: Tree
-    state: Tree
-    timeline: Callable[[], Timeline] | None  # a call of its own, if the step was recorded
-    key: int
-    metrics: MetricAccumulator  # what `value` was made from
-    tracked: Tracked  # the parameters of any process, and the batch's leaves of any in this replica
-    batch_grads: list[tuple[Tensor, Tensor]]  # each of those leaves with its gradient
-    replicas_share_a_batch: bool
-    nonlinear: bool  # whether any stage's backward is not linear in its cotangent
 
 
 def _on_this_thread() -> AbstractContextManager[Any]:
@@ -129,7 +65,7 @@ class Runner:
         costs: Costs | None,
     ) -> None:
         self.stages, self._engines = with_jit(stages, jit), Engines(stages)
-        self._schedule, self._world, self._has_costs = schedule, world, costs is not None
+        self._schedule, self._world = schedule, world
         self._ranks = frozenset(member.rank for member in world.members)
         # Whether to learn the loss's counts before a backward. A user's action must see gradients at their true scale.
         self._count_first = bool(schedule.kinds)
@@ -148,127 +84,90 @@ class Runner:
             "options": f"cuts={[slot.start for slot in slots[1:]]}, sharded={self.sharded}",
         }
 
-    def parameters(self, params: Tree) -> tuple[list[Any], Structure, TreeLayout]:
+    def parameters(self, params: Tree) -> FlatTree:
         leaves, structure = flatten(params)
         check_tensors(leaves, structure)
         layout = self.layout("params", structure)
         check_named(layout, leaves, self.stages)
-        return leaves, structure, layout
+        return FlatTree(leaves, structure, layout)
 
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
-        world, train, in_graph = self._world, call.has_backward, torch.is_grad_enabled()
-        with world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
-            leaves, structure, layout = self.parameters(params)
-            check_held(layout, leaves, self._ranks, sharded=self.sharded and world.processes > 1, exactly=train)
-            device = world.target or next((x.device for x in leaves if isinstance(x, Tensor)), world.device)
-            kept, state_structure, state_layout = self._state(state, device)
-            count = self._schedule.microbatches * len(world.own_replicas)
-            batches = self.deal(batch, device)
-            start = start_from(call.count, call.loss_scale)._replace(cotangents=call.cotangents)
-            said, forests = self._agree(call, start, leaves, batch, batches, (layout, state_layout), device)
-
-            key, tracked = said[0].key, self._tracked(said)
-            trained = _trained(call, leaves, layout, tracked)
-            timer = ActionTimer(device, call.meter) if call.name == "record" else None
-            context = StepContext(None, trained, key, device, (), self._engines, timer, call.has_loss)
-            batch_grads, batch_sums = self._batch_sums(batch, tracked.batch, device)
-            inputs = {
-                replica: Inputs(world.share_of(leaves, replica) if self.sharded else leaves, own.parts, kept, sums)
-                for replica, own, sums in zip(world.own_replicas, batches, batch_sums, strict=True)
-            }
-            attempt = partial(self._attempt, (layout, state_layout), forests, context, inputs)
-            grads = None
-            if train:
-                outcomes = differentiate(world, attempt, start, count_first=any(x.count_first for x in said))
-                if call.has_loss:
-                    self._count_first = bool(outcomes[0].counts) if self._schedule.kinds else needs_counts(outcomes[0])
-            else:
-                outcomes = attempt(None)
-            if any(theirs.sampled for theirs in said):
-                check_what_was_read(world, batches[0].parts)
-
-            if train:
-                flat = self._gradients(leaves, outcomes, scaled=start.loss_scale != 1)
-                to_autograd = call.name in ("loss", BACKWARD)
-                flat = after_hooks(self._hooked, layout.paths, leaves, flat, to_autograd=to_autograd)
-                grads = structure.unflatten(flat)
-            if train and any(theirs.tracked.batch for theirs in said):
-                batch_grads = self._summed(batch_grads, outcomes[0].factor)
-            changed = {index: leaf for outcome in outcomes for index, leaf in outcome.state.items()}
-            held = enumerate(zip(kept, state_layout.holders, strict=True))
-            new = state_structure.unflatten(
-                [changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held]
-            )
-            timeline = partial(timer.timeline, world, forests.by_replica[0].parents) if timer else None
-            metrics, nonlinear = outcomes[0].metrics, outcomes[0].nonlinear
-            shared = world.replicas > len(world.own_replicas) and len({theirs.batch for theirs in said}) == 1
-            value = metrics.result()
-        if in_graph and train and (sources := _requiring_grad([*leaves, *flat_batch(batch)[0]])):
-            grads = first_order(grads, list(sources.values()))
-        if guesses := {path for theirs in said for path in theirs.guesses}:
-            # The check makes steps fail, which would end the job if ranks could not skip their computes.
-            if all(
-                world.exchange(
-                    self.assignment(layout, state_layout, None).can_skip_computes and not self._engines.communicate()
-                )
-            ):
-                check_fields(lambda x: self(MethodCall("apply", 0), params, x, state), batch, count, guesses)
-            self._checked_batches.add(flat_batch(batch)[1])
-        return Result(value, grads, new, timeline, key, metrics, tracked, batch_grads, shared, nonlinear)
+        with self._world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
+            given = self._arguments(call, params, batch, state)
+            wishes = Wishes(self._count_first, self._guesses(given))
+            opened = open_step(self._world, self._programs, self.facts, call, given, wishes)
+            result = self._run(call, given, opened)
+        if opened.wishes.guesses:
+            self._check_guesses(given, opened.wishes.guesses, params, state)
+        if torch.is_grad_enabled() and call.has_backward:
+            sources = requiring_grad([*given.params.leaves, *flat_batch(batch)[0]])
+            if sources:
+                return result._replace(grads=first_order(result.grads, list(sources.values())))
+        return result
 
     def deal(self, batch: Tree, device: torch.device | None) -> list[Microbatches]:
         return deal(batch, self.stages, self._schedule.microbatches, device, len(self._world.own_replicas))
 
-    def _tracked(self, said: Sequence[_Opening]) -> Tracked:
-        """A leaf is differentiated on all ranks if it requires grad on one."""
-        world = self._world
-        ours = [x for process, x in enumerate(said) if world.grid.member(process).replica == world.replica]
-        params = frozenset(place for theirs in said for place in theirs.tracked.params)
-        batch = frozenset(place for theirs in ours for place in theirs.tracked.batch)
-        return Tracked(params, batch, bool(params) or any(theirs.tracked.batch for theirs in said))
+    def _arguments(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Arguments:
+        world, flat = self._world, self.parameters(params)
+        sharded = self.sharded and world.processes > 1
+        check_held(flat.layout, flat.leaves, self._ranks, sharded=sharded, exactly=call.has_backward)
+        device = world.target or next((x.device for x in flat.leaves if isinstance(x, Tensor)), world.device)
+        kept, batches = self._state(state, device), self.deal(batch, device)
+        start = start_from(call.count, call.loss_scale)._replace(cotangents=call.cotangents)
+        return Arguments(flat, kept, batch, batches, start, device)
 
-    def _guesses(self, batch: Tree, count: int) -> set[str]:
-        guesses = set() if isinstance(batch, Microbatches) else guessed_fields(batch, count)
-        return guesses if guesses and flat_batch(batch)[1] not in self._checked_batches else set()
-
-    def _agree(
-        self,
-        call: MethodCall,
-        start: Start,
-        leaves: Sequence[Any],
-        batch: Tree,
-        batches: Sequence[Microbatches],
-        layouts: tuple[TreeLayout, TreeLayout],
-        device: torch.device,
-    ) -> tuple[list[_Opening], Forests]:
-        """Raise unless all processes mean the same step, and return what each brings to it."""
-        world, key, (layout, state_layout) = self._world, integer_key(call.key), layouts
-        facts = {"parameters": layout.description, "state": state_layout.description, "key": str(key)}
-        facts |= {"count": str(start.counts), "loss_scale": str(start.loss_scale)}
-        facts["element under vmap"] = call.position or "none"
-        tracked = call.tracked or Tracked()
-        if call.name in (CALL, "loss"):
-            tracked = Tracked(frozenset(_requiring_grad(leaves)), frozenset(_requiring_grad(flatten(batch)[0])))
-        sampled, copies = False, {}
-        if world.processes > 1:
-            sampled, copies = is_costly(batch, device), sample_copies(layout, leaves, world.replicas)
-            facts["batch"] = describe_batch(batch, sampled=sampled)
-        forests = [forest_of(own, by_size=self._has_costs) for own in batches]
-        own = _Opening(
-            key=keys.fresh_key() if key is None else key,
-            forests=dict(zip(world.own_replicas, forests, strict=True)),
-            copies=copies,
-            tracked=tracked,
-            batch=facts.get("batch"),
-            sampled=sampled,
-            count_first=self._count_first,
-            guesses=self._guesses(batch, sum(len(own.parts) for own in batches)),
+    def _run(self, call: MethodCall, given: Arguments, opened: Opened) -> Result:
+        world, (leaves, _, layout), device = self._world, given.params, given.device
+        trained = _trained(call, leaves, layout, opened.tracked)
+        timer = ActionTimer(device, call.meter) if call.name == "record" else None
+        context = StepContext(None, trained, opened.key, device, (), self._engines, timer, call.has_loss)
+        batch_grads, batch_sums = self._batch_sums(given.batch, opened.tracked.batch, device)
+        inputs = {
+            replica: Inputs(
+                world.share_of(leaves, replica) if self.sharded else leaves, own.parts, given.state.leaves, sums
+            )
+            for replica, own, sums in zip(world.own_replicas, given.batches, batch_sums, strict=True)
+        }
+        attempt = partial(self._attempt, (layout, given.state.layout), opened.forests, context, inputs)
+        if call.has_backward:
+            outcomes = differentiate(world, attempt, given.start, count_first=opened.wishes.count_first)
+        else:
+            outcomes = attempt(None)
+        first = outcomes[0]
+        if call.has_backward and call.has_loss:
+            self._count_first = bool(first.counts) if self._schedule.kinds else needs_counts(first)
+        if opened.sampled:
+            check_what_was_read(world, given.batches[0].parts)
+        grads = self._gradients(call, given, outcomes) if call.has_backward else None
+        if call.has_backward and opened.tracks_a_batch:
+            batch_grads = self._summed(batch_grads, first.factor)
+        return Result(
+            value=first.metrics.result(),
+            grads=grads,
+            state=_new_state(given.state, outcomes),
+            timeline=partial(timer.timeline, world, opened.forests.by_replica[0].parents) if timer else None,
+            key=opened.key,
+            metrics=first.metrics,
+            tracked=opened.tracked,
+            batch_grads=batch_grads,
+            replicas_share_a_batch=opened.replicas_share_a_batch,
+            nonlinear=first.nonlinear,
         )
-        said: list[_Opening] = agree(world, call.name, self.facts | facts, own, layout.paths)
-        check_copies(layout, [theirs.copies for theirs in said])
-        agreed = self._programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
-        world.commit()
-        return said, agreed
+
+    def _guesses(self, given: Arguments) -> set[str]:
+        if isinstance(given.batch, Microbatches):
+            return set()
+        guesses = guessed_fields(given.batch, sum(len(own.parts) for own in given.batches))
+        return guesses if guesses and flat_batch(given.batch)[1] not in self._checked_batches else set()
+
+    def _check_guesses(self, given: Arguments, guesses: set[str], params: Tree, state: Tree) -> None:
+        """The check makes steps fail, which would end the job if ranks could not skip their computes."""
+        assignment = self.assignment(given.params.layout, given.state.layout, None)
+        if all(self._world.exchange(assignment.can_skip_computes and not self._engines.communicate())):
+            count = self._schedule.microbatches * len(self._world.own_replicas)
+            check_fields(lambda batch: self(MethodCall("apply", 0), params, batch, state), given.batch, count, guesses)
+        self._checked_batches.add(flat_batch(given.batch)[1])
 
     def _attempt(
         self,
@@ -313,15 +212,16 @@ class Runner:
         grads = summed(world, group, [total.mul_(factor) for _, total in pairs])
         return [(leaf, grad) for (leaf, _), grad in zip(pairs, grads, strict=True)]
 
-    def _state(self, state: Tree, device: torch.device) -> tuple[list[Any], Structure, TreeLayout]:
+    def _state(self, state: Tree, device: torch.device) -> FlatTree:
         check_state_given(self.stages, state)
         leaves, structure = flatten(state)
         layout = self.layout("state", structure)
         check_held(layout, leaves, self._ranks, sharded=False, exactly=False)
-        return [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, layout
+        return FlatTree([leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, layout)
 
-    def _gradients(self, leaves: Sequence[Any], outcomes: Sequence[Outcome], *, scaled: bool) -> list[Any]:
-        """Each like its leaf. After a `scaled` backward, float16 would lose what the scale has saved."""
+    def _gradients(self, call: MethodCall, given: Arguments, outcomes: Sequence[Outcome]) -> Tree:
+        """Each like its leaf. After a scaled backward, float16 would lose what the scale has saved."""
+        (leaves, structure, layout), scaled = given.params, given.start.loss_scale != 1
         by_replica: dict[int, dict[int, Tensor]] = {}
         for me, outcome in zip(self._world.members, outcomes, strict=True):
             by_replica.setdefault(me.replica, {}).update(outcome.grads)
@@ -335,12 +235,20 @@ class Runner:
             if grad.dtype is not dtype or grad.stride() != like.stride():
                 grad = torch.empty_like(like, dtype=dtype).copy_(grad)
             grads[index] = grad if like is leaf else with_local(leaf, grad)
-        return grads
+        to_autograd = call.name in ("loss", BACKWARD)
+        return structure.unflatten(after_hooks(self._hooked, layout.paths, leaves, grads, to_autograd=to_autograd))
 
 
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
     """The stages, with the pipeline's setting in those that have none of their own."""
     return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+
+
+def _new_state(given: FlatTree, outcomes: Sequence[Outcome]) -> Tree:
+    """What this process's stages have returned. A leaf that no stage names stays as it was."""
+    changed = {index: leaf for outcome in outcomes for index, leaf in outcome.state.items()}
+    held = enumerate(zip(given.leaves, given.layout.holders, strict=True))
+    return given.structure.unflatten([changed.get(index, Elsewhere() if ranks else x) for index, (x, ranks) in held])
 
 
 def _trained(call: MethodCall, leaves: Sequence[Any], layout: TreeLayout, tracked: Tracked) -> frozenset[int] | None:
@@ -349,14 +257,3 @@ def _trained(call: MethodCall, leaves: Sequence[Any], layout: TreeLayout, tracke
         return None
     places = frozenset(index for index, x in enumerate(leaves) if differentiable(data_of(x))) - layout.frozen
     return places if call.has_loss else places & tracked.params
-
-
-def _requiring_grad(leaves: Sequence[Any]) -> dict[int, Tensor]:
-    return {place: x for place, x in enumerate(map(data_of, leaves)) if isinstance(x, Tensor) and x.requires_grad}
-
-
-def integer_key(key: Any) -> int | None:
-    try:
-        return None if key is None else operator.index(key)
-    except TypeError:
-        raise Error(f"`key` must be an integer, such as the step's number, not {key!r}.") from None

@@ -63,8 +63,8 @@ def rematerialised(
 
 def not_repeatable(number: int, name: str) -> Error:
     return Error(
-        f"Stage {number} ({name}) is recomputed, by remat=True or an R, and gave another result. It must "
-        "be a pure function, and draw random numbers from the default generators only."
+        f"Stage {number} ({name}) has remat=True or an R, and gave another result when it ran again. It must be a pure "
+        "function, and draw random numbers from the default generators only."
     )
 
 
