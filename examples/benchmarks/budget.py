@@ -72,23 +72,22 @@ def plot(results, path):
 
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes = figure.subplots()
-    sides = {
-        "peer": ("torch.distributed.pipelining", "o", "#999999"),
-        "checkpointed": ("the same, with checkpointing", "s", "#cc6677"),
-        "fpipe": ("fpipe's 1F1B, with and without remat", "D", "#4477aa"),
-        "plan": ("fp.plan(device_memory=...)", "o-", "#228833"),
-    }
-    for side, (label, style, colour) in sides.items():
-        points = {name: point for (own, name), point in results.items() if own == side}
-        axes.plot(*zip(*sorted(points.values()), strict=True), style, color=colour, label=label)
-        for name, point in points.items() if side in ("peer", "checkpointed") else ():
-            axes.annotate(name, point, xytext=(5, 2), textcoords="offset points", fontsize=7, color=colour)
+    points = {side: {name: point for (own, name), point in results.items() if own == side} for side, _ in results}
+    axes.plot(*zip(*sorted(points["plan"].values()), strict=True), "o-", color="#228833", label="fp.plan")
+    axes.plot(*zip(*points["fpipe"].values(), strict=True), "D", color="#4477aa", label="fpipe's 1F1B")
+    for (name, point), marker in zip(points.get("peer", {}).items(), "os^v<>P", strict=False):
+        axes.plot(*point, marker, color="#777777", fillstyle="none", label=f"torch's {name}")
+        axes.plot(*points["checkpointed"][name], marker, color="#cc6677", fillstyle="none")
+    axes.set_title("Red: torch's schedules with every block checkpointed", color="#cc6677", fontsize=10)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set_yscale("log")
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter("{x:.0f}")
+        axis.set_minor_formatter("{x:.0f}")
     axes.set(xlabel="measured peak of the fuller rank (MiB)", ylabel="time of a step (ms)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1)
-    figure.legend(frameon=False, loc="outside lower center", ncols=2)
+    figure.legend(frameon=False, loc="outside right center", fontsize=9)
     figure.savefig(path, dpi=110)
 
 

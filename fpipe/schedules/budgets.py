@@ -119,6 +119,8 @@ class Budget:
             stored, wholes = total(read), [total(profile.read_by(slot)) for slot in own]
             is_tied = any(not any(n in slot for slot in own) for leaves in read for n in leaves.readers)
             bucket = min(stored.bucketed, profile.largest_bucket) if profile.replicas > 1 or is_tied else 0
+            if profile.sharded and profile.links.on_host:  # gloo gathers and scatters through a copy of its own.
+                bucket = max(bucket, *(each.gradients for each in wholes))
             shared = stored.parameters, stored.optimizer, stored.update, sum(each.gradients for each in wholes)
             parameters, optimizer, update, reduced = (-(-size // profile.shares) for size in shared)
             gradients = shared[-1] + reduced if profile.sharded else stored.gradients
