@@ -46,7 +46,7 @@ SIZES = {  # The value of each of these settings that a config has. Windows are 
     1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
     "o_groups depth",
     64: "mamba_d_ssm",
-    WORDS: "vocab_size vocab_size_per_layer_input",
+    WORDS: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
 SETTINGS = {name: value for value, names in SIZES.items() for name in names.split()}
 DEPTHS = [

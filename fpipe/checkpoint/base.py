@@ -8,7 +8,7 @@ import torch
 
 from fpipe.checkpoint.blocks import blocks
 from fpipe.checkpoint.manifest import Entry
-from fpipe.core.leaves import alike, local_of, shape_of
+from fpipe.core.leaves import alike, inner_tensors, local_of, shape_of
 from fpipe.errors import Error
 
 _SAMPLES = 64
@@ -18,6 +18,8 @@ _TOLERANCE = 1e-5  # for a table that another device has computed
 
 def samples_of(path: str, leaf: Any) -> dict[int, float]:
     """By their number, the samples that lie in this process's part of the leaf. No layout changes them."""
+    if inner := inner_tensors(leaf):
+        return samples_of(path, max(inner.values(), key=torch.numel))
     size = math.prod(shape := shape_of(leaf))
     found: dict[int, float] = {}
     for box, part in blocks(path, leaf, local_of(leaf).detach()):

@@ -19,7 +19,7 @@ from fpipe.checkpoint.base import samples_of
 from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, outline_of, refuse
 from fpipe.checkpoint.together import together
-from fpipe.core.leaves import Elsewhere, alike, has_data, is_blank, local_of, sample, shape_of
+from fpipe.core.leaves import Elsewhere, alike, has_data, inner_tensors, is_blank, local_of, sample, shape_of
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 
@@ -114,6 +114,8 @@ def _describe(path: str, leaf: Any, compare: bool, left_out: bool) -> tuple[Any,
         raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
     if left_out:
         return Entry(shape_of(leaf), data.dtype, samples=()), samples_of(path, leaf)
+    if inner_tensors(data):
+        raise Error(f"{path!r} is a {type(data).__name__}, which safetensors cannot hold. Pass omit_frozen=True.")
     marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
     return Entry(shape_of(leaf), data.dtype), marks
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint.blocks import Box, blocks, home, whole_box
-from fpipe.core.leaves import local_of, replacing
+from fpipe.core.leaves import inner_tensors, local_of, replacing
 from fpipe.errors import Error
 
 Targets = Sequence[tuple[Box, Tensor]]  # boxes of a whole tensor, each with the memory that is to hold it
@@ -40,7 +40,8 @@ class Source(NamedTuple):
 
     def read(self, path: str, like: Any, device: torch.device | None = None) -> Any:
         """A new leaf in the form of `like`. If that is a meta tensor, it goes on `device`."""
-        old = local_of(like)
+        if inner_tensors(old := local_of(like)):
+            raise Error(f"{path!r} is a {type(old).__name__}, which no file can fill. Take it from pipe.shard.")
         data = torch.empty_like(old, device=home(old, device))
         self.fill(blocks(path, like, data))
         return replacing(like, data)

@@ -99,6 +99,20 @@ def address_of(tensor: Tensor) -> int:
     return tensor.data_ptr() if plain and not tensor.is_meta else 0
 
 
+def inner_tensors(tensor: Any) -> dict[str, Tensor]:
+    """By attribute, those that a subclass such as a quantised weight is made of. A plain tensor or DTensor has none."""
+    if not hasattr(tensor, "__tensor_flatten__") or dtensors.is_dtensor(tensor):
+        return {}
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def copied(tensor: Any, device: torch.device | str | None) -> Any:
+    """A detached copy. A subclass is copied part by part, since its own `clone` may quantise anew."""
+    if parts := {name: copied(part, device) for name, part in inner_tensors(tensor).items()}:
+        return type(tensor).__tensor_unflatten__(parts, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride())
+    return tensor.detach().to(device, copy=True)
+
+
 def differentiable(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 

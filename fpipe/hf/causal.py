@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -174,18 +175,20 @@ def _notes(model: Any, found: Findings) -> Iterator[str]:
         yield "The loss leaves out the routers' auxiliary loss, which depends on the cut into microbatches."
 
 
-def _empty_model(name: str, dtype: torch.dtype) -> nn.Module:
+def _empty_model(name: str, dtype: torch.dtype) -> Any:
     if base := base_of_adapter(name):
         from peft import PeftConfig, get_peft_model
 
         adapter: Any = PeftConfig.from_pretrained(name)
         adapter.inference_mode = False
         with meta_parameters():
-            tuned: nn.Module = get_peft_model(_empty_model(base, dtype), adapter)
-        return tuned.eval()
+            return get_peft_model(_empty_model(base, dtype), adapter).eval()
     config = AutoConfig.from_pretrained(name)
     with meta_parameters():
-        model: nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+    for pattern, wider in model._get_dtype_plan(dtype).items():  # what from_pretrained keeps in float32
+        for x in (x for path, x in model.state_dict(keep_vars=True).items() if fnmatchcase(path, f"*{pattern}*")):
+            x.data = x.data.to(wider) if x.is_floating_point() else x.data
     with suppress(OSError):  # It has none.
-        vars(model)["generation_config"] = GenerationConfig.from_pretrained(name)
+        model.generation_config = GenerationConfig.from_pretrained(name)
     return model.eval()

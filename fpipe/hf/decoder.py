@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpipe.modules.parameters import second_handles
+
 Batch = Mapping[str, Any]
+# With the last one, a 4-bit layer of bitsandbytes repacks its weight in eval mode, and then has no backward.
+_TURNED_OFF = {"gradient_checkpointing", "output_router_logits", "support_avx512bf16_for_cpu"}
 
 
 class _ReachedHead(BaseException):
@@ -18,9 +22,10 @@ class _ReachedHead(BaseException):
 def private_copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
     """A copy without gradient checkpointing, routers' outputs or caches. `tensors` replaces the model's, by id."""
     kept = [x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor) and x.grad_fn]
-    model = copy.deepcopy(model, {id(x): x.detach() for x in kept} | dict(tensors))  # An earlier forward has left them.
+    memo = {id(x): x.detach() for x in kept}  # An earlier forward has left them.
+    model = copy.deepcopy(model, memo | {id(x): x for x, _ in second_handles(model)} | dict(tensors))
     for attributes in (vars(each) for part in model.modules() for each in (part, vars(part).get("config", part))):
-        attributes.update(dict.fromkeys(attributes.keys() & {"gradient_checkpointing", "output_router_logits"}, False))
+        attributes.update(dict.fromkeys(attributes.keys() & _TURNED_OFF, False))
     for part in filter(scales_by_length, model.modules()):
         vars(part)["forward"] = partial(_without_cache, part)
     return model

@@ -1,5 +1,6 @@
 """Runs a model on a small example, to find its blocks, the form of its head, and whether it can run in pieces."""
 
+import copy
 import math
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from fpipe.errors import Error
 from fpipe.hf.attention import Mask, WithPast, attending, replace_attention
 from fpipe.hf.decoder import end_at_head, forward, head_of, private_copy, scales_by_length
 from fpipe.layers.logits import Softmax
+from fpipe.modules.parameters import wraps
 
 # Two rows with a common prefix. As pieces, that is a chain of two, and the rest of both rows is its child.
 EXAMPLE = (5, 3, 4, 7, 6, 3, 7, 4, 5, 6, 4, 3), (5, 3, 4, 7, 6, 3, 7, 6, 3, 5, 7, 5)
@@ -72,6 +74,15 @@ def _is_plain(param: Tensor) -> bool:
     return type(param) is nn.Parameter and param.is_floating_point() and param.itemsize > 1
 
 
+def _own_handle(param: Tensor) -> Tensor:
+    """The same values under another object, since a quantised layer repacks its weight or moves its attributes."""
+    if type(param) is nn.Parameter or wraps(type(param)):
+        return param
+    handle = param.detach().as_subclass(type(param))
+    vars(handle).update({key: copy.copy(value) for key, value in vars(param).items()})
+    return handle
+
+
 def _random_weights(model: Any, device: torch.device, dtype: torch.dtype | None) -> dict[int, Tensor]:
     """By id. Matrices are views of one block, as large as the largest of a layer. Tables and experts overlap in it."""
     named = {name: param for name, param in model.named_parameters() if _is_plain(param)}
@@ -90,7 +101,7 @@ def _random_weights(model: Any, device: torch.device, dtype: torch.dtype | None)
         first, *strides = torch.empty(param.shape, device="meta").stride()
         return pool.as_strided(param.shape, (first if param.numel() <= size else _STEP, *strides), _STEP * number)
 
-    weights: dict[int, Tensor] = {id(param): param for param in model.parameters()}
+    weights: dict[int, Tensor] = {id(param): _own_handle(param) for param in model.parameters()}
     for number, (name, param) in enumerate(named.items()):
         weights[id(param)] = nn.Parameter(fill(number, name, param), requires_grad=False)
     for buffer in model.buffers():

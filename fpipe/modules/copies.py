@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, jit, nn
 
 from fpipe.errors import Error
-from fpipe.modules.parameters import Traits, sharing_memory, wraps
+from fpipe.modules.parameters import Traits, helpers_of, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
 
@@ -53,6 +53,11 @@ class Blueprint:
         self.trainable = {name for name, param in module.named_parameters() if param.requires_grad}
         self.hooks = list(_free_hooks(module))
         memo = dict(_kept_tensors(module)) | {id(leaf): self.leaves[name] for name, leaf in leaves.items()}
+        handles = {
+            id(x): (name, Absent(f"{name!r} {why}", x.shape, x.dtype, "meta")) for x, name in second_handles(module)
+        }
+        self.handles = {id(handle): name for name, handle in handles.values()}  # A copy has the plain leaf for each.
+        memo |= {key: handle for key, (_, handle) in handles.items()}
         memo |= {id(hook): lambda *args, _hook=hook: _hook(*args) for hook in self.hooks}
         try:
             self.root, self.traits = copy.deepcopy((module, {name: Traits.of(x) for name, x in leaves.items()}), memo)
@@ -64,6 +69,9 @@ class Blueprint:
                 vars(part)["forward"] = partial(part.get_submodule("_orig_mod"))
         self.names = {id(part): name for name, part in (self.leaves | modules).items()}
         self.containers: dict[int, Namespace] = {}  # those of which each copy has its own, by id
+        self.helpers = {
+            name: list(helpers_of(part)) for name, part in module.named_modules()
+        }  # copied with their layer
         self.submodules = {name: self._submodule(name, part) for name, part in modules.items()}
         self.persistent = {
             self.names[id(buffer)]
@@ -86,6 +94,7 @@ class Blueprint:
     def _submodule(self, name: str, module: nn.Module) -> Submodule:
         leaves = tuple(self.names[id(leaf)] for leaf in tensors_in([module._parameters, module._buffers]))
         namespaces = [attributes(name, module), *(Namespace(x, self.traits[x].attributes, "{}.{}") for x in leaves)]
+        namespaces += [attributes(f"{name}.{key}", vars(module)[key]) for key in self.helpers[name]]
         for key, value in vars(module).items():
             namespaces += _containers_in(f"{name}.{key}".lstrip("."), value)
         for namespace in namespaces:
@@ -136,7 +145,7 @@ class Copy:
     def __init__(
         self, blueprint: Blueprint, given: Mapping[str, Tensor], handled: Container[str], absent: Callable[[str], Any]
     ) -> None:
-        self.blueprint, self.handled, self._absent = blueprint, handled, absent
+        self.blueprint, self.handled, self._absent, self._given = blueprint, handled, absent, given
         self.leaves = {name: blueprint.traits[name].with_class(name, leaf) for name, leaf in given.items()}
         self.trainable: set[int] = set()  # the ids of the leaves, present or not, that the user's module trains
         self.close()
@@ -156,6 +165,8 @@ class Copy:
             if key not in self._built:
                 (self._build_leaf if kind is Absent else self._build_module)(self.blueprint.names[key], value)
             return self._built[key]
+        if key in self.blueprint.handles:
+            return self._given.get(self.blueprint.handles[key], value)
         if key in self.blueprint.containers:
             return self._containers[key] if key in self._containers else self._fill(value, kind())
         if kind is tuple and not identical(items := tuple(map(self.of, value)), value):
@@ -201,6 +212,9 @@ class Copy:
             # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
             key = "_call_impl" if source._backward_hooks or source._backward_pre_hooks else "forward"
             own[key] = _Forward(self, name, weakref.ref(module), key, self.of(vars(source).get(key)))
+        for key in self.blueprint.helpers[name]:
+            own[key] = object.__new__(type(helper := vars(source)[key]))
+            self._fill(vars(helper), vars(own[key]))
         object.__setattr__(module, "__dict__", own)
         self._fill(vars(source), own)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.core import internals
+from fpipe.core.leaves import inner_tensors
 from fpipe.core.trees import flatten
 from fpipe.errors import Error
 from fpipe.modules.values import describe, place, tensors_in
@@ -80,7 +81,8 @@ class DataFlow(internals.DispatchMode):
 
     def label(self, tensor: Tensor) -> Any:
         if tensor not in self.labels:  # made outside torch, say from an array
-            self.labels[tensor] = hash(repr((tensor.shape, tensor.is_meta or tensor.detach().sum().item())))
+            parts = list(map(self.label, inner_tensors(tensor).values()))
+            self.labels[tensor] = hash(repr((tensor.shape, parts or tensor.is_meta or tensor.detach().sum().item())))
         return self.labels[tensor], self.writes.get(_storage(tensor))
 
     def describe(self, value: Any) -> str:

@@ -1,8 +1,9 @@
 """What a parameter has besides its values: a class, attributes and hooks."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from fpipe.core.leaves import address_of
 from fpipe.core.origin import Hook
 from fpipe.core.packets import span
 from fpipe.errors import Error
-from fpipe.modules.values import Absent
+from fpipe.modules.values import Absent, tensors_in
 
 
 class Traits(NamedTuple):
@@ -89,6 +90,23 @@ def sharing_memory(module: nn.Module) -> Callable[[Tensor], str | None]:
         return next((name for a, b, name in spans.get(tensor.untyped_storage(), ()) if a < stop and start < b), None)
 
     return find
+
+
+def helpers_of(module: nn.Module) -> dict[str, Any]:
+    """The dataclasses in the attributes of a quantised layer, in which it may keep its weight."""
+    if all(type(param) is nn.Parameter for param in module.parameters(recurse=False)):
+        return {}
+    return {key: value for key, value in vars(module).items() if is_dataclass(value) and hasattr(value, "__dict__")}
+
+
+def second_handles(module: nn.Module) -> Iterator[tuple[Tensor, str]]:
+    """Each tensor that a quantised layer keeps and that is its weight's `.data`, with the weight's name."""
+    for name, param in module.named_parameters():
+        if type(param) is not nn.Parameter and not param.requires_grad and address_of(param):
+            helpers = helpers_of(module.get_submodule(name.rpartition(".")[0]))
+            for tensor in tensors_in([vars(param), *map(vars, helpers.values())]):
+                if (address_of(tensor), tensor.shape, tensor.dtype) == (address_of(param), param.shape, param.dtype):
+                    yield tensor, name
 
 
 def meta_parameters() -> AbstractContextManager[Any]:

@@ -27,4 +27,5 @@ def reader(blueprint: Blueprint, buffers: Mapping[str, Tensor]) -> Any:
             nn.Parameter(meta, False) if "_is_param" in blueprint.traits[name].attributes else buffers.get(name, meta)
         )
 
-    return ModelReader(copy.deepcopy(blueprint.root, {id(x): tensor(name, x) for name, x in blueprint.leaves.items()}))
+    memo = dict.fromkeys(blueprint.handles) | {id(x): tensor(name, x) for name, x in blueprint.leaves.items()}
+    return ModelReader(copy.deepcopy(blueprint.root, memo))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.leaves import Elsewhere, Extent, Shard, data_of, local_of, with_data
+from fpipe.core.leaves import Elsewhere, Extent, Shard, copied, data_of, inner_tensors, local_of, with_data
 from fpipe.core.packets import Packet
 from fpipe.errors import Error
 from fpipe.runtime.collectives import share
@@ -36,6 +36,8 @@ def _keep_own(
             own[index] = Elsewhere()
         elif not ranks or not isinstance(leaf, Tensor):
             own[index] = _copied(leaf, world.device)
+        elif sharded and inner_tensors(leaf):
+            raise Error(f"sharded=True cannot cut a {type(leaf).__name__}, such as a quantised weight. Leave it off.")
         elif sharded and dtensors.is_dtensor(leaf):
             raise Error("sharded=True takes plain tensors, not DTensors. Use one of the two ways to spread a leaf.")
         else:
@@ -50,26 +52,33 @@ def _keep_own(
 
 def _equalise(world: World, copies: list[tuple[Group, int]], wholes: Sequence[Any], own: list[Any]) -> Effects[None]:
     """Fill `own` from the first of each group. One leaf at a time, so that a device holds one beyond its share."""
-    given = {index: dtensors.local(wholes[index].detach()) for _, index in copies}
-    size = max((tensor.numel() * tensor.itemsize for tensor in given.values()), default=0)
+    moves = [
+        (group, given, into, type(own[index]) is Shard)
+        for group, index in copies
+        for given, into in zip(_memory_of(wholes[index]), _memory_of(own[index]), strict=True)
+    ]
+    size = max((given.nbytes for _, given, _, _ in moves), default=0)
     scratch = torch.empty(size, dtype=torch.uint8, device=world.device)
     yield Open({}, frozenset(group for group, _ in copies), keep=False)
-    for group, index in copies:
-        whole = (
-            scratch[: given[index].numel() * given[index].itemsize].view(given[index].dtype).view(given[index].shape)
-        )
+    for group, given, into, is_shard in moves:
+        whole = scratch[: given.nbytes].view(given.dtype).view(given.shape)
         if world.process == group[0]:
-            whole.copy_(given[index])
+            whole.copy_(given)
         yield Wait((yield Collective("broadcast", group, whole, "shard", root=group[0])), "shard")
-        part = shard_of(whole, world.replica, world.replicas).data if type(own[index]) is Shard else whole
-        local_of(data_of(own[index]).detach()).copy_(part)
+        into.copy_(shard_of(whole, world.replica, world.replicas).data if is_shard else whole)
     yield Close()
+
+
+def _memory_of(leaf: Any) -> list[Tensor]:
+    """The plain tensors that hold a leaf's values."""
+    parts = inner_tensors(leaf).values()
+    return [x for part in parts for x in _memory_of(part)] or [local_of(data_of(leaf).detach())]
 
 
 def _copied(leaf: Any, device: torch.device | None) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
-    return leaf.detach().to(None if leaf.is_meta else device, copy=True).requires_grad_(leaf.requires_grad)
+    return copied(leaf, None if leaf.is_meta else device).requires_grad_(leaf.requires_grad)
 
 
 def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
@@ -124,7 +133,7 @@ def _deliver(held: Mapping[LeafPart, Any], me: int, to: int, paths: Sequence[str
 
 def _plain(value: Any, device: str | None) -> Any:
     """A copy, as the other ranks' leaves are, so that an update in place leaves the whole result alone."""
-    return dtensors.whole(value.detach()).to(device, copy=True) if isinstance(value, Tensor) else value
+    return copied(dtensors.whole(value.detach()), device) if isinstance(value, Tensor) else value
 
 
 def _extents(parts: Sequence[LeafPart], count: int) -> list[list[Any]]:

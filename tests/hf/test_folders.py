@@ -67,6 +67,14 @@ def test_converted_weights_go_in_and_out(name, world, tmp_path):
     assert_same_weights(params, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
 
 
+def test_sixteen_bits_leave_in_float32_what_from_pretrained_does(world, tmp_path):
+    small("glm4_moe").save_pretrained(tmp_path)
+    lm = hf.causal_lm(tmp_path, dtype=torch.bfloat16)
+    params = lm.load(fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world))
+    assert {x.dtype for x in params.values()} == {torch.bfloat16, torch.float32}
+    assert_same_weights(params, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16))
+
+
 def test_a_model_within_a_module_takes_a_base_models_folder(llama, world, tmp_path):
     model, _ = llama
     model.model.save_pretrained(tmp_path)
