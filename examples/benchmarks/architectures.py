@@ -209,11 +209,28 @@ def plain_tokens(model, prompts, count, **options):
         yield model.generate(input_ids=ids, **options)[0, len(prompt) :].tolist()
 
 
+@torch.no_grad()
+def tokens_by_forward(model, prompt, count):
+    """The same from the model's forward alone, without a cache."""
+    ids, stop = prompt.tolist(), model.generation_config.eos_token_id
+    for _ in range(count):
+        ids.append(int(model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
+        if ids[-1] in (stop if isinstance(stop, list) else [stop]):
+            break
+    return ids[len(prompt) :]
+
+
 def tokens(case):
-    """The longest prompt grows past the window. An end token that a config forces is no greedy choice."""
+    """The longest prompt grows past the window. Where `generate` contradicts the model's own forward, that decides."""
     prompts = [case.rows[3]["input_ids"][:length] for length in (14, 3, 9)]
     actual = case.lm.generate(case.pipe, case.params, prompts, max_new_tokens=6)
-    expected = list(plain_tokens(case.model, prompts, 6, forced_eos_token_id=None))
+    try:
+        if actual == list(plain_tokens(case.model, prompts, 6, forced_eos_token_id=None)):
+            return
+        case.notes.append("Its own generate differs from its forward.")
+    except Exception as error:
+        case.notes.append(f"Its own generate raises {type(error).__name__}.")
+    expected = [tokens_by_forward(case.model, prompt, 6) for prompt in prompts]
     assert actual == expected, f"The tokens are {actual}, not {expected}."
 
 
@@ -236,7 +253,7 @@ def examine(name, checks, verbose):
         with fp.local(2) as world, warnings.catch_warnings(action="ignore"):
             pipe = fp.Pipeline(lm.stages, fp.schedules.zbv(2, 4), world)
             case = SimpleNamespace(model=model, rows=rows, expected=expected, lm=lm, world=world, pipe=pipe)
-            case.params = pipe.shard(lm.params)
+            case.params, case.notes = pipe.shard(lm.params), []
             for step in checks:
                 CHECKS[step](case)
     except Exception as error:
@@ -245,7 +262,8 @@ def examine(name, checks, verbose):
         is_wrong = outcome == "refused" and isinstance(error, AssertionError)
         return "WRONG" if is_wrong else outcome, f"{step}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
     prefix = f"{type(model).__name__}: "
-    return "right", " ".join(text.removeprefix(prefix) for x in caught if (text := str(x.message)).startswith(prefix))
+    notes = [text.removeprefix(prefix) for x in caught if (text := str(x.message)).startswith(prefix)]
+    return "right", " ".join(notes + case.notes)
 
 
 def main():
