@@ -60,10 +60,19 @@ def unshared(tree: Tree) -> Tree:
 def split(batch: Tree, count: int) -> list[Tree]:
     """`count` parts of the batch, or one for each example if it has fewer."""
     rows = _rows(batch, count)
-    if not (count := min(count, rows)):
-        return []
+    return _parts(batch, rows, even_bounds(rows, min(count, rows))) if rows and count else []
+
+
+def first_examples(batch: Tree, count: int, size: int) -> Tree:
+    """The start of a batch that is to be cut into `count` parts."""
+    rows = _rows(batch, count)
+    return _parts(batch, rows, [0, min(size, rows)])[0]
+
+
+def _parts(batch: Tree, rows: int, bounds: Sequence[int]) -> list[Tree]:
+    count = len(bounds) - 1
     leaves, structure = flatten(batch, lambda x: _is_whole(x) or (_may_hold_examples(x, batch) and len(x) == rows))
-    spans = [slice(*span) for span in pairwise(even_bounds(rows, count))]
+    spans = [slice(*span) for span in pairwise(bounds)]
     columns = []
     for index, leaf in enumerate(leaves):
         if type(leaf) in _SEQUENCES and len(leaf) == rows:

@@ -3,10 +3,10 @@
 The values cannot tell, but the model can: it has a fixed number of fields, and takes any number of examples.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from fpipe.core.cutting import WAY_OUT, split
+from fpipe.core.cutting import WAY_OUT, first_examples, split
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.paths import Finder
 from fpipe.core.trees import Tree, flatten
@@ -19,16 +19,25 @@ def check_fields(forward: Callable[[Microbatches], object], batch: Tree, count: 
     """Refuse the batch if the model's `forward` reads, and accepts, one more entry in the sequences at `paths`."""
     parts = split(batch, count)
 
-    def accepts(chosen: Collection[str], filler: Sequence[Any]) -> bool:
+    def accepts(parts: Iterable[Tree]) -> bool:
         try:
-            forward(Microbatches(_lengthened(part, chosen, filler) for part in parts))
+            forward(Microbatches(parts))
         except Exception:
             return False
         return True
 
+    def reads_more(chosen: Collection[str]) -> bool:
+        refuses_filler = not accepts(_lengthened(part, chosen, [_UNUSABLE]) for part in parts)
+        return refuses_filler and accepts(_lengthened(part, chosen, []) for part in parts)
+
+    def divides_by_length(chosen: Collection[str]) -> bool:
+        """`torch.cat(batch).chunk(n)` takes another entry only if the rows still divide by `n`."""
+        uneven = [first_examples(batch, count, len(Finder(batch).find(min(chosen))) + 1)] * len(parts)
+        return accepts(uneven) and not accepts(_lengthened(part, chosen, []) for part in uneven)
+
     # Sequences side by side, such as images and their targets, must grow together. The batch around them must not.
     for chosen in filter(None, ({""} & set(paths), set(paths) - {""})):
-        if not accepts(chosen, [_UNUSABLE]) and accepts(chosen, []):
+        if reads_more(chosen) and not divides_by_length(chosen):
             raise Error(
                 f"The entries at {min(chosen) or 'the top'!r} of the batch could be examples or fields: they are of "
                 "one kind, and the stages take any number of them. Stack examples into one tensor. Put fields in a "

@@ -148,6 +148,28 @@ def test_sequential_refuses_examples_that_were_taken_for_fields(batch, use):
         fp.sequential(model(use), W, batch, microbatches=2)
 
 
+def views_in_one_pass(world):
+    """Each microbatch has six rows, so that one more view would divide into chunks of one size too."""
+    for n in 2, 3:
+
+        def last(_, h, batch, n=n):
+            first, *others = h.chunk(n)
+            return fp.Sum(sum((first * other).sum() for other in others))
+
+        stages = [fp.Stage(lambda w, _, batch: (torch.cat(batch) @ w).tanh(), "w"), fp.Stage(last)]
+        batch = list(torch.arange(n * 36.0).view(n, 12, 3).sin())
+        grads, loss = torch.func.grad_and_value(lambda p: last(None, stages[0].fn(p["w"], None, batch), batch).total)(W)  # noqa: B023
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+        value, found = pipe.value_and_grad(pipe.shard(W), batch)
+        torch.testing.assert_close((value, pipe.gather(found)), (loss, grads))
+        torch.testing.assert_close(fp.sequential(stages, W, batch, microbatches=2), (loss, grads))
+
+
+@pytest.mark.multiprocess
+def test_fields_may_be_joined_and_chunked_again():
+    job(2).run(views_in_one_pass)
+
+
 def test_fields_are_checked_once_and_a_pair_never():
     def lengths(batch):
         seen = []
