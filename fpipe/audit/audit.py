@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from fpipe.audit.breaches import Size, StageCall, Watched, compare, examine_backward, observe, try_leftovers
-from fpipe.audit.leftovers import Leftovers, restored
+from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
+from fpipe.audit.leftovers import Leftovers
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
 from fpipe.audit.trails import Trail
 from fpipe.audit.tripwires import Tripwires
@@ -40,7 +40,7 @@ class Audit:
         self._code: set[Hashable] = set()  # that is custom
         self._opaque = False  # whether some of it leaves no trail
         self._switch_names: set[Hashable] = set()  # those that a probe has met; a log may gain names in every step
-        self._tripwires = Tripwires()
+        self._tripwires = Tripwires(leftovers)
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._budget = _MOST_WATCHED
@@ -136,7 +136,10 @@ class Audit:
             raise
 
     def _watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
-        spare, first = call.copied(), self._observe(call)
+        self._leftovers.note_own(change for snapshot in self._leftovers.snapshots for change in snapshot.changes())
+        spare, first = call.copied(), observe(call, self._trained(), self._leftovers)
+        self._sizes.add(first.size)
+        self._unwatched.discard(first.size)
         met = len(self._leftovers.known)  # Those that this call adds are tried in the next.
         self.communicates |= first.observer.communicates
         self.draws_in_python |= first.observer.python_drew()
@@ -146,13 +149,11 @@ class Audit:
         names_kernel = not _KERNELS.isdisjoint(self._tripwires.captured.names)
         self._opaque = any(names_kernel or is_opaque(code) for code in self._code)
         with internals.without_dispatch_modes():
-            if first.leftovers and (self.may_run_again or self._may_try_leftovers):
-                try_leftovers(spare.copied(), first)
-            if first.is_suspect and self.may_run_again:
-                with restored((change.holder.node, change.key) for _, change in first.left):
-                    left = compare(first, self._observe(spare.copied()))
-                for stage, change in left:
-                    self._leftovers.add(stage, change)
+            # Partners in a collective must all run again, although one alone may keep a log.
+            if self._may_try_leftovers if self.communicates else first.reaches_leftovers:
+                try_leftovers(spare, first, self._leftovers)
+            if not self.passed if self.communicates else first.is_suspect:
+                repeat(spare.copied(), first, self._trained(), self._leftovers)
             if is_new or self._watches_all or (self._due and self._opaque):
                 self._probe(spare, first, is_new=is_new)
         self.passed, self._due, self._may_try_leftovers = True, False, False
@@ -175,12 +176,6 @@ class Audit:
         if self._steps == self._next_review:
             self._next_review += min(self._steps, _LONGEST_GAP)
             self._due, self._budget = True, _MOST_WATCHED
-
-    def _observe(self, call: StageCall) -> Watched:
-        watched = observe(call, self._trained(), self._leftovers)
-        self._sizes.add(watched.size)
-        self._unwatched.discard(watched.size)
-        return watched
 
     def _switches(self, call: StageCall, *, captured: bool) -> Iterator[tuple[Hashable, Any]]:
         """With names: the fields of the batch, the leaves of the state, and perhaps what the stages capture."""

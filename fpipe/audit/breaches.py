@@ -1,7 +1,9 @@
 """Watches calls of stages, and refuses what a pure function would not do."""
 
+import math
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,7 @@ _Written = Mapping[UntypedStorage, Memory]
 
 # Names for ways to make a generator, which may be left unseeded.
 _ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
+_FINITE = 7.0  # stands in for NaN where that makes a stage fail, as in `round(total)` for a log
 _RANDOM_CHECKPOINT = "a checkpoint, in a stage that draws from Python's or NumPy's generator"
 _DRAW_SO = (
     "Draw from the default generators of torch, `random` or `np.random`, which the `key` sets, or seed yours in each "
@@ -58,7 +61,7 @@ class Watched(NamedTuple):
     tape: Tape | None
     size: Size
     observer: Observer
-    leftovers: list[tuple[Any, Leftover]]  # those that were known and that its code can reach, with their holders
+    reaches_leftovers: bool  # any of those that were known
     changes: list[Change]  # in what it captures
     code: set[Hashable]  # in the backward, that is not torch's own
     generators: list[Any]  # other than the default ones
@@ -100,8 +103,11 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers) -> Watch
     states = keys.states_of(generators)
     # A known leftover, such as a log's running total, may change in any way as long as no result depends on it.
     places = {slot(node, leftover.key) for node, leftover in found}
-    assigned = [(n, change) for n, change in changes if change.slot not in places and change.old is not change.new]
-    logs = {storage_of(change.old) for _, change in changes if change.slot in places and isinstance(change.old, Tensor)}
+    unknown = [(n, change) for n, change in changes if change.slot not in places]
+    totals = [(n, change) for n, change in unknown if known.is_own(change.old)]  # begun in a call that was not watched
+    assigned = [(n, c) for n, c in unknown if c.old is not c.new and not known.is_own(c.old)]
+    logged = [change.old for _, change in changes if change.slot in places or known.is_own(change.old)]
+    logs = {storage_of(old) for old in logged if isinstance(old, Tensor)}
     survey = tape and tape.survey(tape.roots)
     code = custom_code(tape, survey) if tape and survey else set()
     if survey and (survey.reentrant or observer.hooks_saved_tensors) and observer.python_drew():
@@ -109,17 +115,27 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers) -> Watch
     foreign = [leaf for leaf in (survey.foreign if survey else ()) if leaf.numel() and not observer.has_made(leaf)]
     constants = [tensor for tensor in observer.strangers.values() if tape and not tensor.requires_grad]
     return Watched(
-        *(y, tape, size, observer, found, [change for _, change in changes], code, generators, states),
+        *(y, tape, size, observer, bool(found), [change for _, change in changes], code, generators, states),
         may_draw=states != before or not _ENTROPY.isdisjoint(captured.names),
         written={storage: memory for storage, memory in observer.written().items() if storage not in logs},
         replaced=[change.old for _, change in assigned if id(change.old) in observer.strangers],
-        left=[(n, change) for n, change in assigned if any(map(observer.has_computed, change.leaves))],
+        left=totals + [(n, change) for n, change in assigned if any(map(observer.has_computed, change.leaves))],
         untracked={id(leaf): leaf for leaf in foreign},
         aliases={id(tensor): tensor for tensor in constants if tensor.data_ptr() in trained},
     )
 
 
-def compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
+def repeat(call: StageCall, first: Watched, trained: Container[int], known: Leftovers) -> None:
+    """Make a call like `first`, to settle its suspicions, and take back what that does to the things it captures."""
+    with leftovers.restored(call.captures()):
+        second = observe(call, trained, known)
+        left = _compare(first, second) if first.is_suspect else []
+        for memory in second.observer.written().values():
+            memory.restore()
+    known.add(left)
+
+
+def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
     """Judge two calls with the same arguments. What both have touched was made by neither.
 
     Returns what the first has left, apart from caches, which the second leaves alone.
@@ -152,24 +168,30 @@ def compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
     return left
 
 
-def try_leftovers(call: StageCall, first: Watched) -> None:
+def try_leftovers(call: StageCall, first: Watched, known: Leftovers) -> None:
     """Make a call like `first`, in which each stage finds NaN in place of the leftovers."""
-    found = first.leftovers
+    captured = call.captures()
+    found = known.within(captured)
 
-    def enter(bound: Bound, activation: Tree) -> None:
+    def plant(number: float, bound: Bound, activation: Tree) -> None:
         for node, leftover in found:
-            leftovers.plant(node, leftover)
+            leftovers.plant(node, leftover, number)
 
-    refusal = leftovers.depends_on(leftover for _, leftover in found)
-    with leftovers.restored((node, leftover.key) for node, leftover in found):
+    failure = None
+    for number in [math.nan] if first.observer.communicates else [math.nan, _FINITE]:
+        _, record, x, context, states = call.copied()
         try:
-            y, _ = call.record(call.x, call.context, call.states, enter)
+            with leftovers.restored(captured):
+                y, _ = record(x, context, states, partial(plant, number))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise refusal from error
-    if _differs(first, y):
-        raise refusal
+            failure = error
+        else:
+            if not _differs(first, y):
+                return
+            break
+    raise leftovers.depends_on(leftover for _, leftover in found) from failure
 
 
 def _differs(first: Watched, y: Packet) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from queue import Queue
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers", "_f
 _NAMESPACES = "__globals__", "__dict__"
 _ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
+_FEW = 8  # entries that are read of a longer list, which is a data set or a log
 
 
 class Holder(NamedTuple):
@@ -106,7 +108,7 @@ def find(roots: Mapping[Any, Any]) -> Captures:
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         path, node = queue.popleft()
-        if id(node) in seen or issubclass(type(node), (Tensor, *_ATOMS)):
+        if id(node) in seen or issubclass(type(node), (Tensor, *_ATOMS)) or _is_text(node):
             continue
         seen[id(node)] = node
         if type(node) is FunctionType and _package(node.__module__) not in _LIBRARIES:
@@ -139,6 +141,11 @@ def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
     return (id(node),) if isinstance(node, list | deque) else (id(node), key)
 
 
+def general(path: Path) -> Path:
+    """A number in a path may be that of a step, as in `history[-1]`."""
+    return tuple(key for key in path if type(key) is not int)
+
+
 def follow(node: Any, path: Path) -> Any:
     """Where the keys of a holder's path lead in this process, from the stages' functions; None if nowhere."""
     children: Callable[[Any], Mapping[Any, Any]] = _mapping
@@ -160,6 +167,11 @@ def _stamp(value: Any) -> Any:
     if issubclass(kind, Tensor):
         return internals.version(value)
     return keys.states_of([value]) if issubclass(kind, _GENERATORS) else None
+
+
+def _is_text(node: Any) -> bool:
+    """Whether this is a list of tokens or of strings."""
+    return type(node) is list and len(node) > _FEW and set(map(type, node[-_MOST_ITEMS:])) in ({int}, {str})
 
 
 def _package(module: object) -> str:
@@ -184,7 +196,7 @@ def _contents(node: Any) -> dict[Any, Any]:
         return _contents(list(node))
     for base in list, tuple:
         if issubclass(kind, base):
-            start = max(0, base.__len__(node) - _MOST_ITEMS)
+            start = length - _FEW if (length := base.__len__(node)) > _MOST_ITEMS else 0
             return dict(enumerate(base.__getitem__(node, slice(start, None)), start))
     if kind is CellType:
         with suppress(ValueError):  # not assigned yet
@@ -204,6 +216,8 @@ def _attributes(node: Any) -> Any:
     """The dict that holds an object's attributes. A class holds its own."""
     if issubclass(type(node), type):
         return None if _package(node.__module__) in _LIBRARIES else node
+    if issubclass(type(node), Queue):  # which another thread reads
+        return None
     try:
         found = object.__getattribute__(node, "__dict__")  # runs none of the object's own code
     except AttributeError:

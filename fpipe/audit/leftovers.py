@@ -4,24 +4,26 @@ To leave a value is no fault, as a log does. And the stage that reads it may run
 empty list. So all processes are told of the place, and each stage that can reach it runs once with NaN there.
 """
 
-import math
+import operator
 import pickle
-from collections import deque
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.audit import captures
-from fpipe.audit.captures import Captures, Change, Path
+from fpipe.audit.captures import Captures, Change, Holder, Path, Snapshot
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error
 
 _MISSING = object()
 _MOST = 1024  # each new one may make a step run again
+_MOST_CALLS = 3  # that add places to one dict. If more do, its keys are steps or examples.
 
 
 class _Decoy(NamedTuple):
@@ -31,10 +33,8 @@ class _Decoy(NamedTuple):
     dtype: torch.dtype
     device: str
 
-    def made(self) -> Tensor:
-        return torch.full(self.shape, math.nan if self.dtype.is_floating_point else 0, device=self.device).to(
-            self.dtype
-        )
+    def made(self, number: float) -> Tensor:
+        return torch.full(self.shape, number if self.dtype.is_floating_point else 0, device=self.device).to(self.dtype)
 
 
 class Leftover(NamedTuple):
@@ -63,20 +63,40 @@ class Leftovers:
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
         """`functions` has those of all the pipeline's stages."""
         self._functions = dict(enumerate(functions))
-        self.known: dict[Path, Leftover] = {}  # by place
+        self.known: dict[Path, Leftover] = {}  # by the holder's path and the key, which is None for a whole list
         self.news: list[bytes] = []  # what the other processes have yet to `learn`
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of each segment, as it began this step
+        self._calls: Counter[tuple[int, Path]] = Counter()  # by stage and dict: those that have added places
+        self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def add(self, stage: int, change: Change) -> None:
-        """Note what a stage of this process has left."""
+    def note_own(self, changes: Iterable[Change]) -> None:
+        """Note the tensors that stages have put where none from outside was, as they do to begin a running total."""
+        for change in changes:
+            if isinstance(change.new, Tensor) and (not isinstance(change.old, Tensor) or self.is_own(change.old)):
+                self._own[id(change.new)] = change.new
+
+    def is_own(self, value: Any) -> bool:
+        return id(value) in self._own
+
+    def add(self, left: Sequence[tuple[int, Change]]) -> None:
+        """Note what stages of this process have left in one call."""
+        holders = [(stage, captures.general(change.holder.path)) for stage, change in left]
+        self._calls.update(set(holders))
+        for holder, (stage, change) in zip(holders, left, strict=True):
+            if change.holder.names is not None or self._calls[holder] <= _MOST_CALLS:
+                self._add(stage, change)
+
+    def _add(self, stage: int, change: Change) -> None:
         if len(self.known) >= _MOST:
             return
         node, path, _ = change.holder
-        leftover = self.known[change.place] = Leftover.of(stage, change)
+        place = *path, None if isinstance(node, list | deque) else change.key
+        leftover = self.known[place] = Leftover.of(stage, change)
         others = {id(fn): fn for number, fn in self._functions.items() if number != stage}
         if any(captures.find({0: fn}).reaches(node, change.key) for fn in others.values()):
             portable = leftover._replace(path=tuple(map(_portable, path)), key=_portable(change.key))
             with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
-                self.news.append(pickle.dumps((tuple(map(_portable, change.place)), portable)))
+                self.news.append(pickle.dumps((tuple(map(_portable, place)), portable)))
 
     def learn(self, news: Sequence[bytes]) -> None:
         self.known, self.news = dict(map(pickle.loads, news)) | self.known, [] if news else self.news
@@ -89,15 +109,17 @@ class Leftovers:
 
 def depends_on(leftovers: Iterable[Leftover]) -> Error:
     names = list({leftover.name: f"{leftover.name} by stage {leftover.stage}" for leftover in leftovers}.values())
+    where = ", or ".join(names[:3]) or "in another process"
     return Error(
-        f"A stage's result depends on a value that another call left in what it captures: {', or '.join(names[:3])}. "
+        f"A stage's result depends on a value that another call left in what it captures: {where}. "
         "Other ranks would not see it, and microbatches would mix. Pass it on in the activation, or keep it as state."
     )
 
 
-def plant(node: Any, leftover: Leftover) -> None:
-    """Put a value of the leftover's form in its place, with NaN for its numbers."""
-    value = leftover.structure.unflatten([leaf.made() if type(leaf) is _Decoy else leaf for leaf in leftover.leaves])
+def plant(node: Any, leftover: Leftover, number: float) -> None:
+    """Put a value of the leftover's form in its place, with this `number` for all of its own."""
+    leaves = [x.made(number) if type(x) is _Decoy else number if type(x) is float else x for x in leftover.leaves]
+    value = leftover.structure.unflatten(leaves)
     key: Any = leftover.key
     if isinstance(node, list | deque) and (key is None or key >= len(node)):
         node.append(value)
@@ -106,17 +128,29 @@ def plant(node: Any, leftover: Leftover) -> None:
 
 
 @contextmanager
-def restored(places: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    """After this block, each holder has at its key what it had before. A list has all that it had."""
-    with ExitStack() as stack:
-        for node, key in places:
-            if isinstance(node, list | deque):
-                stack.callback(node.extend, list(node))
-                stack.callback(node.clear)
-            else:
-                value = node.get(key, _MISSING) if isinstance(node, dict) else getattr(node, key, _MISSING)
-                stack.callback(_assign, node, key, value)
+def restored(captured: Captures) -> Iterator[None]:
+    """After this block, each holder has what it had before."""
+    before = [(holder, _copy(holder)) for holder in captured.holders.values()]
+    try:
         yield
+    finally:
+        for holder, old in before:
+            new = _copy(holder)
+            if isinstance(old, dict):
+                for key in new | old:
+                    if (value := old.get(key, _MISSING)) is not new.get(key, _MISSING):
+                        _assign(holder.node, key, value)
+            elif len(old) != len(new) or any(map(operator.is_not, old, new)):
+                holder.node.clear()
+                holder.node.extend(old)
+
+
+def _copy(holder: Holder) -> Any:
+    """All of a holder's entries, also if there are many."""
+    if isinstance(holder.node, list | deque):
+        return list(holder.node)
+    is_dict = isinstance(holder.node, dict) and holder.names is None
+    return dict(dict.items(holder.node)) if is_dict else holder.entries()
 
 
 def _assign(node: Any, key: Any, value: Any) -> None:
@@ -133,7 +167,7 @@ def _assign(node: Any, key: Any, value: Any) -> None:
 def _decoy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return _Decoy(leaf.shape, leaf.dtype, leaf.device.type)
-    return math.nan if type(leaf) is float else leaf if isinstance(leaf, PLAIN) else None
+    return leaf if isinstance(leaf, PLAIN) else None
 
 
 def _portable(key: Hashable) -> Hashable:

@@ -7,11 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.captures import Captures, Change, Path, Snapshot, may_change
+from fpipe.audit.captures import Captures, Change, Path, Snapshot, general, may_change
 from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
+from fpipe.audit.leftovers import Leftovers
 
 _UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
 _LARGE = 1 << 20  # bytes of an array that are not worth reading in every step
+_HUGE = 1 << 22  # elements of a captured tensor that are not, as in a data set
 
 
 class Tripwires:
@@ -20,7 +22,8 @@ class Tripwires:
     Tensors are compared by value only if the stages' code names a way around their versions. Arrays always are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, leftovers: Leftovers) -> None:
+        self._leftovers = leftovers
         self.captured = Captures({}, [], set())
         self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
@@ -44,8 +47,10 @@ class Tripwires:
                 self.captured = call.captures()
                 self._snapshot = Snapshot(self.captured)
                 self._objects, self._by_value = _objects(self._snapshot), bool(_UNVERSIONED & self.captured.names)
+            self._leftovers.snapshots.add(self._snapshot)
             if self._by_value:
-                self._captures = Guard({path: x for path, x in self.entries() if isinstance(x, Tensor)}, by_norm=True)
+                tensors = {path: x for path, x in self.entries() if isinstance(x, Tensor) and x.numel() <= _HUGE}
+                self._captures = Guard(tensors, by_norm=True)
         if thorough or self.guards_batch or self._by_value:
             if is_first:
                 self._guard(named_parameters(call.bounds), thorough, by_norm=True)
@@ -71,23 +76,25 @@ class Tripwires:
         """What the holders held when the step began, by path, unless the stages change it."""
         for holder, entries in self._snapshot.entries if self._snapshot else ():
             for key, value in entries.items():
-                if _general(holder.place(key)) not in self._excused:
+                if general(holder.place(key)) not in self._excused:
                     yield (*holder.path, key), value
 
     def excuse(self, changes: Iterable[Change]) -> None:
         """A watched call has made these changes."""
         for change in changes:
-            self._excused |= {_general(change.place), _kind(change)}
+            self._excused |= {general(change.place), _kind(change)}
 
     def tripped(self) -> bool:
         """Whether there has been a change in a new place."""
-        if self._snapshot is None or not self._trips_left:
+        found = list(self._snapshot.changes()) if self._snapshot else []
+        self._leftovers.note_own(found)
+        news = [change for change in found if _kind(change) not in self._excused]
+        if not self._trips_left:
             return False
-        news = [change for change in self._snapshot.changes() if _kind(change) not in self._excused]
         changes, written = [change for change in news if any(map(may_change, change.leaves))], set[Path]()
         if self._captures:
             self._captures.compare()
-            written = set(map(_general, self._captures.changed())) - self._excused
+            written = set(map(general, self._captures.changed())) - self._excused
         self.excuse(changes)
         self._excused |= written
         self._trips_left -= bool(changes or written)
@@ -108,9 +115,4 @@ def _objects(snapshot: Snapshot) -> set[int]:
 
 def _kind(change: Change) -> Path:
     """All keys that are added to one dict count as one place."""
-    return _general(change.holder.path if change.old is None and change.holder.names is None else change.place)
-
-
-def _general(place: Path) -> Path:
-    """A number in a path may be that of a step, as in `history[-1]`."""
-    return tuple(key for key in place if type(key) is not int)
+    return general(change.holder.path if change.old is None and change.holder.names is None else change.place)
