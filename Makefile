@@ -27,7 +27,7 @@ test-cuda: .venv-cuda/libcuda.so.1
 gpu-check: .venv-cuda/.installed
 	.venv-cuda/bin/python examples/benchmarks/gpu_check.py
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python examples/benchmarks/suite.py
 
 bench-standin: .venv-cuda/libcuda.so.1

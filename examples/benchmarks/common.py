@@ -95,8 +95,11 @@ def peer_slots(name, rank, ranks):
     return {"single": [rank], "loop": [rank, rank + ranks], "v": [rank, 2 * ranks - 1 - rank]}[PEER[name][1]]
 
 
-def peer_step(name, params, batch, world, microbatches, group=None, wrap=lambda module: module):
-    """A step of `torch.distributed.pipelining`, with the options that cost it least. It returns the losses."""
+def peer_step(name, params, batch, world, microbatches, group=None, wrap=lambda module: module, rate=None):
+    """A step of `torch.distributed.pipelining`, with the options that cost it least. It returns the losses.
+
+    With a `rate`, it ends with an update by SGD.
+    """
     from torch.distributed import pipelining
 
     slots = peer_slots(name, world.rank, world.size)
@@ -111,10 +114,13 @@ def peer_step(name, params, batch, world, microbatches, group=None, wrap=lambda 
     inputs = (batch["x"],) if 0 in slots else ()
     target = batch["y"] if count - 1 in slots else None
     leaves = [leaf for module in modules for leaf in module.parameters()]
+    optimizer = rate and torch.optim.SGD(leaves, rate)
 
     def step():
         losses = []
         schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
+        if optimizer:
+            optimizer.step()
         for leaf in leaves:
             leaf.grad = None
         return losses
