@@ -1,47 +1,107 @@
-"""Leaves that a checkpoint leaves out. It keeps a few of their values, by which a load knows the base weights."""
+"""Leaves that a checkpoint leaves out. It keeps a few values and sums, by which a load knows the base weights."""
 
 import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fpipe.checkpoint.blocks import blocks
+from fpipe.checkpoint.blocks import Box, blocks, whole_box
 from fpipe.checkpoint.manifest import Entry
-from fpipe.core.leaves import alike, inner_tensors, local_of, shape_of
+from fpipe.core import internals
+from fpipe.core.leaves import Shard, address_of, alike, data_of, inner_tensors, local_of, shape_of
 from fpipe.errors import Error
 
 _SAMPLES = 64
 _STRIDE = 2_654_435_761  # a prime, so that the samples fall in no one row or column
+_SUMS, _WIDTH = 8, 1024
 _TOLERANCE = 1e-5  # for a table that another device has computed
 
-
-def samples_of(path: str, leaf: Any) -> dict[int, float]:
-    """By their number, the samples that lie in this process's part of the leaf. No layout changes them."""
-    if inner := inner_tensors(leaf):
-        return samples_of(path, max(inner.values(), key=torch.numel))
-    size = math.prod(shape := shape_of(leaf))
-    found: dict[int, float] = {}
-    for box, part in blocks(path, leaf, local_of(leaf).detach()):
-        indices = np.stack(np.unravel_index(np.arange(min(size, _SAMPLES)) * _STRIDE % size, shape or 1), 1)
-        indices -= box.offset or 0
-        numbers = np.flatnonzero(((indices >= 0) & (indices < (box.shape or 1))).all(1))
-        values = torch.atleast_1d(part)[*torch.from_numpy(indices[numbers].T)].tolist()
-        found |= {int(number): x.real + x.imag for number, x in zip(numbers, values, strict=True)}
-    return found
+# For the boxes that a process holds of a leaf, what they add to its samples and then to its sums.
+Summary = dict[tuple[Box, ...], list[float]]
 
 
-def checked_base(path: str, leaf: Any, entry: Entry) -> Any:
-    """`leaf`, if it has the values that were left out."""
-    if local_of(leaf).is_meta:
+def summarise(path: str, leaf: Any) -> Summary:
+    """The summaries of a leaf's parts add up to the same numbers under any layout."""
+    if (data := local_of(leaf).detach()).is_meta:
         raise Error(
             f"{path!r} was frozen, and was left out of the checkpoint. Pass a `like` that has the base weights, as "
             "from pipe.init, or one without this leaf."
         )
-    here, there = samples_of(path, leaf), list(entry.samples or ())
-    if not alike(there, [here.get(number, x) for number, x in enumerate(there)], _TOLERANCE):
-        raise Error(
-            f"{path!r} was frozen, and was left out of the checkpoint. It had other values than it has in `like`. "
-            "Load over the base weights that the run was trained on."
-        )
-    return leaf
+    shape, boxes = shape_of(leaf), tuple(box for box, _ in blocks(path, leaf, data))
+    if inner_tensors(data):  # such as a quantised weight, which may have no arithmetic
+        shape = (data := _numbers_in(data)).shape
+    elif not isinstance(leaf, Shard) and boxes and data.shape != shape:  # a DTensor's part
+        part, data = data, data.new_zeros(shape)
+        data[boxes[0].within(whole_box(shape))] = part
+    flat, start, size = data.reshape(-1), leaf.extent.start if isinstance(leaf, Shard) else 0, math.prod(shape)
+    places = [number * _STRIDE % size - start for number in range(min(size, _SAMPLES))]
+    held = [place for place in places if 0 <= place < len(flat)]
+    samples = dict(zip(held, _real(flat[held]).tolist(), strict=True))
+    return {boxes: [samples.get(place, 0.0) for place in places] + _sums(flat, start).tolist()}
+
+
+class Summaries:
+    """`summarise`, which reads a leaf again only after it has changed. A run saves over one base many times."""
+
+    def __init__(self) -> None:
+        self._known = WeakIdKeyDictionary()
+
+    def __call__(self, path: str, leaf: Any) -> Summary:
+        data = data_of(leaf)
+        stamp = internals.version(data), address_of(data)
+        if data not in self._known or self._known[data][0] != stamp:
+            self._known[data] = stamp, summarise(path, leaf)
+        summary: Summary = self._known[data][1]
+        return summary
+
+
+def summarised(entry: Entry, summaries: Iterable[Summary]) -> Entry:
+    """`entry`, with the samples and sums that follow from all processes' summaries of its leaf."""
+    totals = tuple(map(sum, zip(*ChainMap(*summaries).values(), strict=True)))
+    return entry._replace(samples=totals[: -_SUMS - 1], sums=totals[-_SUMS - 1 :])
+
+
+def check_bases(saved: Mapping[str, Entry], summaries: list[dict[str, Summary]]) -> None:
+    """Raise unless the leaves that the processes have summarised have the values that were left out."""
+    for path in sorted({path for theirs in summaries for path in theirs}):
+        there = saved[path]
+        here = summarised(there, [theirs[path] for theirs in summaries if path in theirs])
+        pairs = zip(there.sums[1:], here.sums[1:], strict=False)  # A manifest need not have sums.
+        moved = (abs(a - b) > _TOLERANCE * math.sqrt(there.sums[0]) for a, b in pairs)
+        if any(moved) or not alike(list(there.samples or ()), list(here.samples or ()), _TOLERANCE):
+            raise Error(
+                f"{path!r} was frozen, and was left out of the checkpoint. It had other values than it has in `like`. "
+                "Load over the base weights that the run was trained on."
+            )
+
+
+def _sums(flat: Tensor, start: int) -> Tensor:
+    """The sum of squares, and weighted sums in which every element shows. `flat` begins at the element `start`."""
+
+    def weights(first: int, count: int) -> Tensor:
+        numbers = torch.arange(first * _SUMS, (first + count) * _SUMS, dtype=torch.float64, device=flat.device)
+        return numbers.square().cos().view(-1, _SUMS)
+
+    of_columns, step = weights(0, _WIDTH), 1 << (18 if flat.is_cpu else 24)
+    sums = of_columns.new_zeros(1 + _SUMS)
+    for offset in range(0, len(flat), step):
+        row, column = divmod(start + offset, _WIDTH)
+        chunk = _real(flat[offset : offset + step])
+        rows = F.pad(chunk, (column, -(column + len(chunk)) % _WIDTH)).nan_to_num(0, 0, 0).view(-1, _WIDTH)
+        sums[0] += rows.view(-1) @ rows.view(-1)
+        sums[1:] += (rows @ of_columns * weights(_WIDTH + row, len(rows))).sum(0)
+    return sums
+
+
+def _numbers_in(x: Tensor) -> Tensor:
+    parts = inner_tensors(x).values()
+    return torch.cat([_numbers_in(part) for part in parts]) if parts else _real(x).reshape(-1)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x.real.double() + x.imag.double() if x.is_complex() else x.double()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
-from fpipe.checkpoint.base import checked_base
+from fpipe.checkpoint.base import Summary, check_bases, summarise
 from fpipe.checkpoint.blocks import Box, home
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
 from fpipe.checkpoint.matching import match
@@ -78,11 +78,17 @@ def _attempt(folder: Path, like: Tree, world: Any, names: Names) -> Tree:
                     f"{place}. All need one path on a shared file system, or copies of one checkpoint."
                 )
         read = partial(_read, folder / saved.data, saved, like, names, world and world.device)
-        return together(world, f"Cannot load {folder}", "the data of a load", read, lambda _: None)[0]
+        (tree, _), bases = together(world, f"Cannot load {folder}", "the data of a load", read, lambda x: x[1])
+    check_bases(saved.leaves, bases)
+    return tree
 
 
-def _read(data: Path, saved: Manifest, like: Tree, names: Names, device: torch.device | None) -> Tree:
+def _read(
+    data: Path, saved: Manifest, like: Tree, names: Names, device: torch.device | None
+) -> tuple[Tree, dict[str, Summary]]:
+    """The tree, and a summary of each leaf that it takes from `like`, since the checkpoint has left that out."""
     structure, wanted, found = match(like, saved, names)
+    bases: dict[str, Summary] = {}
     contents = cache(lambda file: files.contents(data / file))
 
     def fill(path: str, targets: Targets) -> None:
@@ -111,7 +117,8 @@ def _read(data: Path, saved: Manifest, like: Tree, names: Names, device: torch.d
         if not has_data(leaf):
             return leaf if isinstance(leaf, Elsewhere) else found[path]
         if found[path].samples is not None:
-            return checked_base(path, leaf, found[path])
+            bases[path] = summarise(path, leaf)
+            return leaf
         if is_blank(old := local_of(leaf)) and found[path].pieces and found[path].is_blank:
             return replacing(leaf, blank(old.shape, old.dtype, home(old, device)))
         return source(path).read(path, leaf, device)
@@ -126,7 +133,7 @@ def _read(data: Path, saved: Manifest, like: Tree, names: Names, device: torch.d
         )
     own = {name: names.saved[name] for name in names.constant} | dict(names.unsaved)  # `like` may leave out state
     refuse(list(stale_buffers(wanted, unused, names, {name: x for name, x in own.items() if not x.is_meta})))
-    return structure.unflatten(list(loaded.values()))
+    return structure.unflatten(list(loaded.values())), bases
 
 
 def _left_out(wanted: Collection[str], unused: Collection[str], names: Names) -> Callable[[str, str], bool]:

@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     dtype: torch.dtype
     pieces: tuple[Piece, ...] = ()
     samples: tuple[float, ...] | None = None  # in place of pieces, if the leaf was left out
+    sums: tuple[float, ...] = ()  # beside the samples
 
     @property
     def is_blank(self) -> bool:
@@ -112,7 +113,7 @@ def _encode(leaf: Any) -> dict[str, Any]:
         for box, file, checksums in leaf.pieces
     ]
     fields = {"shape": leaf.shape, "dtype": str(leaf.dtype).removeprefix("torch."), "pieces": pieces}
-    return fields if leaf.samples is None else fields | {"samples": leaf.samples}
+    return fields if leaf.samples is None else fields | {"samples": leaf.samples, "sums": leaf.sums}
 
 
 def _decode(leaf: dict[str, Any]) -> Any:
@@ -122,7 +123,8 @@ def _decode(leaf: dict[str, Any]) -> Any:
     if any(piece.file is not None and os.path.basename(piece.file) != piece.file for piece in pieces):
         raise ValueError("a piece lies outside the data folder")
     samples = tuple(map(float, leaf["samples"])) if "samples" in leaf else None
-    return Entry(_ints(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces), samples)
+    sums = tuple(map(float, leaf.get("sums", ())))
+    return Entry(_ints(leaf["shape"]), getattr(torch, leaf["dtype"]), tuple(pieces), samples, sums)
 
 
 def _ints(numbers: list[Any]) -> tuple[int, ...]:

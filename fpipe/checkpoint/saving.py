@@ -3,7 +3,7 @@
 import math
 import os
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
-from fpipe.checkpoint.base import samples_of
+from fpipe.checkpoint.base import Summaries, summarised
 from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, Manifest, Piece, outline_of, refuse
 from fpipe.checkpoint.together import together
@@ -42,7 +42,7 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     {'w': tensor([1., 1.]), 'step': 7}
     """
     with ExitStack() as claim:
-        begin(path, tree, world, (), claim).save()
+        begin(path, tree, world, {}, claim).save()
 
 
 class Draft(NamedTuple):
@@ -86,8 +86,10 @@ class Draft(NamedTuple):
         folders.commit(self.data.parent, Manifest(self.data.name, described, outline))
 
 
-def begin(path: str | os.PathLike[str], tree: Tree, world: Any, left_out: Collection[int], claim: ExitStack) -> Draft:
-    """Agree on who writes what, and claim the folder. `left_out` has the positions of the leaves not to store."""
+def begin(
+    path: str | os.PathLike[str], tree: Tree, world: Any, left_out: Mapping[int, Summaries], claim: ExitStack
+) -> Draft:
+    """Agree on who writes what, and claim the folder. `left_out` summarises the leaves not to store, by position."""
     folder, process = Path(path).absolute(), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
@@ -95,15 +97,15 @@ def begin(path: str | os.PathLike[str], tree: Tree, world: Any, left_out: Collec
     on_all = partial(together, world, f"Cannot save to {folder}")
 
     def describe() -> dict[str, Any]:
-        return {path: _describe(path, x, compare, index in left_out) for index, (path, x) in enumerate(own.items())}
+        return {path: _describe(path, x, compare, left_out.get(index)) for index, (path, x) in enumerate(own.items())}
 
     entries = _merge(on_all("the leaves of a save", describe)[1])
     _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, claim))
     return Draft(world, process, folder / name, claim, entries, structure, _own_parts(own, entries, process))
 
 
-def _describe(path: str, leaf: Any, compare: bool, left_out: bool) -> tuple[Any, dict[Any, Any]]:
-    """What the leaf is, and for each box held here a sample, which is None for blank ones; or a base's samples."""
+def _describe(path: str, leaf: Any, compare: bool, summarise: Summaries | None) -> tuple[Any, dict[Any, Any]]:
+    """What the leaf is, and for each box held here a sample, which is None for blank ones; or a base's summary."""
     if not has_data(leaf):
         value = leaf.item() if isinstance(leaf, np.generic) else leaf
         if not isinstance(value, Elsewhere | int | float | str | None):
@@ -112,8 +114,8 @@ def _describe(path: str, leaf: Any, compare: bool, left_out: bool) -> tuple[Any,
     data = local_of(leaf)
     if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
         raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
-    if left_out:
-        return Entry(shape_of(leaf), data.dtype, samples=()), samples_of(path, leaf)
+    if summarise:
+        return Entry(shape_of(leaf), data.dtype, samples=()), summarise(path, leaf)
     if inner_tensors(data):
         raise Error(f"{path!r} is a {type(data).__name__}, which safetensors cannot hold. Pass omit_frozen=True.")
     marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
@@ -136,8 +138,7 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
         if not isinstance(entry, Entry):
             continue
         if entry.samples is not None:
-            samples = ChainMap(*(marks for _, marks in found.values()))
-            entries[path] = entry._replace(samples=tuple(samples[number] for number in sorted(samples)))
+            entries[path] = summarised(entry, [summary for _, summary in found.values()])
             continue
         holders: dict[Box, dict[int, Any]] = {}
         for index, (_, marks) in found.items():

@@ -77,6 +77,7 @@ class Pipeline:
         self._step = Runner(self.stages, self._slots, schedule, world, frozen, sharded, jit, costs)
         self.sharded = self._step.sharded
         self._snapshot: dict[str, Tensor] = {}  # the host's memory for saves in the background
+        self._summaries = checkpoint.Summaries()
 
     def __repr__(self) -> str:
         slots = zip(self._slots, self.schedule.placement, strict=True)
@@ -298,7 +299,8 @@ class Pipeline:
         facts = {"options": f"omit_frozen={omit_frozen}, background={background}"}
         with self._together("save", facts), ExitStack() as claim:
             self.world.background.close()
-            draft = checkpoint.begin(path, tree, self.world, self._frozen(tree) if omit_frozen else (), claim)
+            left_out = dict.fromkeys(self._frozen(tree) if omit_frozen else (), self._summaries)
+            draft = checkpoint.begin(path, tree, self.world, left_out, claim)
             if not background:
                 draft.save()
                 return None

@@ -28,6 +28,9 @@ def save_adapter(world, folder, background=False):
     grads = {"base": dict.fromkeys(whole()["base"]) | {"gain": torch.tensor(4.0)}, "adapter": torch.full((3,), 5.0)}
     params = pipe.shard(whole() | {"adapter": torch.full((3,), 7.0)})
     run = {"params": params, "opt": opt.update(pipe.shard(grads), opt.init(params), params)[1]}
+    fp.tree.map(torch.Tensor.neg_, params["base"]["w"])
+    pipe.save(folder, run, omit_frozen=True)
+    fp.tree.map(torch.Tensor.neg_, params["base"]["w"])
     pipe.save(folder, run, omit_frozen=True, background=background)
 
 
@@ -46,10 +49,18 @@ def load_adapter(world, folder, sharded=False):
             pipe.load(folder, {"params": pipe.shard(other)})
 
 
+def load_over_one_other_element(world, folder, sharded=False):
+    pipe, other = pipeline(world, sharded), whole()
+    other["base"]["w"][29, 7] += 1
+    with pytest.raises(fp.Error, match=r"'params.base.w' was frozen.*other values"):
+        pipe.load(folder, {"params": pipe.shard(other)})
+
+
 def test_only_the_trained_leaves_are_stored(tmp_path):
     with fp.local(2) as world:
         save_adapter(world, tmp_path)
         load_adapter(world, tmp_path)
+        load_over_one_other_element(world, tmp_path)
     assert stored_bytes(tmp_path) < 100 and json.loads((tmp_path / "fpipe.json").read_text())["version"] == 3
     assert fp.load(tmp_path, {"params": {"adapter": torch.empty(3)}})["params"]["adapter"].tolist() == [7] * 3
     with pytest.raises(fp.Error, match="was frozen"):
@@ -61,6 +72,7 @@ def test_the_base_is_known_under_any_layout(tmp_path):
     launch.job(4).run(save_adapter, tmp_path, True, replicas=2)
     launch.job(2).run(load_adapter, tmp_path)
     launch.job(4).run(load_adapter, tmp_path, True, replicas=2)
+    launch.job(4).run(load_over_one_other_element, tmp_path, True, replicas=2)
 
 
 def test_a_checkpoint_of_the_third_format_loads():
