@@ -57,9 +57,10 @@ def from_torch(
         rules: Other classes for some leaves, each from `rule`. The first that takes a leaf counts.
         per_path: Other options for some leaves, among them `frozen`: by glob pattern, or as `fn(path, shape)`.
         clip: The largest global norm of the gradients.
-        norm: Measures that norm. Pass `pipe.global_norm`, unless this process has the whole model. With
-            `clip` or `norm`, a step whose norm is not finite is skipped, and counted in the state's "skipped".
-        world: Lets a class that needs whole leaves run on shards. All processes then call `update` together.
+        norm: Measures that norm. Pass `pipe.global_norm`, unless this process has the whole model. With `clip`,
+            `norm` or `world`, a step whose norm is not finite is skipped, and counted in the state's "skipped".
+        world: Lets the ranks skip such a step alike, and a class that needs whole leaves run on shards. All processes
+            then call `update` together.
         donate: Lets `update` overwrite its arguments.
         elementwise: Says that another library's class updates each element on its own, so it may run on shards.
         masters: Whether each 16-bit leaf is updated through a float32 copy in the state, with float32 slots.
@@ -71,8 +72,7 @@ def from_torch(
         raise Error(f"`clip` must be positive or None, not {clip}.")
     rest = rule("*", algorithm, lr, elementwise=elementwise, **options)
     plan = partial(survey, [*rules, rest], per_path or {}, masters)
-    has_shards = world and world.processes > 1 and world.replicas > 1
-    adapter = Adapter(lr, plan, clip, norm, donate, world if has_shards else None)
+    adapter = Adapter(lr, plan, clip, norm, donate, world)
     return Optimizer(adapter.init, adapter.update)
 
 

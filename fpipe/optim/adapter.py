@@ -46,7 +46,7 @@ class Adapter:
     clip: float | None
     norm: Callable[[Tree], Tensor] | None
     donate: bool
-    world: World | None  # if it has several replicas, each in processes of its own
+    world: World | None
     latest: list[Any] = field(default_factory=list)  # the last tree's form and plan
 
     def init(self, params: Tree) -> Tree:
@@ -108,7 +108,9 @@ class Adapter:
         """The global norm, if it is wanted. Reading it makes the host wait for the device."""
         if self.norm:
             return float(dtensors.whole(self.norm(grads)))
-        return float(_norm([x for x in gradients if isinstance(x, Tensor)])) if self.clip else 0.0
+        own = float(_norm([local_of(x) for x in gradients if has_data(x)])) if self.clip or self.world else 0.0
+        # Only a whole tree is clipped by this. Of a part, it matters only whether all are finite.
+        return next((x for x in self.world.exchange(own) if not math.isfinite(x)), own) if self.world else own
 
     def _plan(self, leaves: list[Any], structure: Structure) -> Plan:
         forms = [
@@ -190,7 +192,7 @@ class _Update(NamedTuple):
         for _, _, batch in works if self.scale != 1 else ():
             first = batch.grads[0]  # On the CPU, a number would be made into a tensor again for each leaf.
             internals.multiply_each(batch.grads, first.new_full((), self.scale, dtype=wide(first.dtype)))
-        if world:
+        if world and len(world.own_replicas) < world.replicas:
             update_whole(world, [x for work in works if work.batch.setting.gathered for x in self.shards(work)])
         for places, weights, batch in works:
             if not batch.setting.gathered:

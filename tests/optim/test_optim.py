@@ -288,7 +288,7 @@ def update_shards(world, cls, dtype, donate, folder):
     stages = [fp.Stage(print, ["tied", "tiny", "w"]), fp.Stage(print, ["tied", "bias", "gain"])]
     pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world, sharded=True)
     rules = [optim.rule(is_matrix, cls, 0.05)]
-    opt = optim.adamw(0.1, rules=rules, norm=pipe.global_norm, world=world, donate=donate)
+    opt = optim.adamw(0.1, rules=rules, norm=pipe.global_norm if donate else None, world=world, donate=donate)
     params = pipe.shard(tree(0, SPREAD, dtype))
     state = opt.init(params)
     for step in range(1, 6):
