@@ -120,6 +120,8 @@ class Groups:
         if on_gloo:
             with environment(settings.environment), _threads_that_do_not_preempt():
                 self._open[key] = dist.ProcessGroupGloo(*place, patience)
+            if key.kind == "collective":  # or one member may be done and close it, while another is still connecting
+                self._open[key].allreduce([self._token]).wait()
         else:
             store.set_timeout(patience)
             torch.cuda.empty_cache()  # NCCL allocates past torch's cache.
