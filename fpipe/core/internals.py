@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial, reduce
 from types import FrameType
@@ -65,6 +65,14 @@ def packed(node: Any, name: str) -> tuple[Callable[[Any], Tensor], Any] | None:
     """If saved-tensor hooks took a node's tensor: the hook that unpacks it, and that hook's argument."""
     raw = getattr(node, "_raw_saved_" + name)
     return None if raw.unpack_hook is None else (raw.unpack_hook, raw.data)
+
+
+def drop_saved(node: Any, instead: Callable[[None], Any]) -> None:
+    """Free the tensors that a node of torch's has saved. Its backward calls `instead` for each."""
+    for name in dir(node):
+        with suppress(RuntimeError, AttributeError):  # It is unset, freed or packed already, or it is a list.
+            if name.startswith("_raw_saved_"):
+                getattr(node, name).register_hooks(lambda _: None, instead)
 
 
 def has_hooks(node: Any) -> bool:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fpipe.core.packets import Packet
+from fpipe.core.settings import settings
 from fpipe.errors import Error
 from fpipe.jit.modes import MODES
-from fpipe.jit.signatures import describe, layout, settings
+from fpipe.jit.signatures import describe, layout
 from fpipe.jit.variants import Forward, History, Variant
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Segment, States, chained
 

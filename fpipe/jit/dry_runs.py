@@ -19,8 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from fpipe.core import strides
 from fpipe.core.packets import Packet
+from fpipe.core.settings import settings
 from fpipe.jit.graph import each
-from fpipe.jit.signatures import TensorLayout, settings
+from fpipe.jit.signatures import TensorLayout
 from fpipe.jit.transcripts import Known, Made, Several, Transcript, read
 from fpipe.jit.watch import QUERIES, Watch
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, States, invoke

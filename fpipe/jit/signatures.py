@@ -1,14 +1,12 @@
 """Everything that a trace depends on, in a form that can be compared."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import internals
 from fpipe.core.packets import PLAIN
 from fpipe.core.pending import Pending
 from fpipe.core.trees import Tree, fields_of, flatten
@@ -65,35 +63,3 @@ def _describe(x: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if structure.spec.is_leaf():
         raise Error(f"A stage was given a {type(x).__name__}, and jit cannot tell when that changes. {WAY_OUT}")
     return structure, _describe(leaves, found)
-
-
-class Settings(NamedTuple):
-    """The switches that decide which operations a function runs."""
-
-    grad: bool
-    saving_is_hooked: bool
-    autocast_cpu: torch.dtype | None
-    autocast_cuda: torch.dtype | None
-    attention_kernels: tuple[bool, ...]
-    default_dtype: torch.dtype
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Within this block, gradients and autocast are as they were."""
-        with torch.set_grad_enabled(self.grad), ExitStack() as stack:
-            for device, dtype in ("cpu", self.autocast_cpu), ("cuda", self.autocast_cuda):
-                if dtype or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-            yield
-
-
-def settings() -> Settings:
-    cuda = torch.backends.cuda
-    return Settings(
-        torch.is_grad_enabled(),
-        internals.saved_tensors_are_hooked(),
-        torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
-        torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None,
-        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
-        torch.get_default_dtype(),
-    )

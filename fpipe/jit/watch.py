@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from fpipe.core import internals, jitted, keys
 from fpipe.core.functions import LinearFunction
+from fpipe.core.settings import settings
 from fpipe.core.trees import Tree, flatten
-from fpipe.jit.signatures import settings
 from fpipe.jit.transcripts import Transcript
 from fpipe.vjp.segments import Bound, MicrobatchContext
 from fpipe.vjp.sums import GradAccumulator

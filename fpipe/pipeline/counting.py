@@ -27,8 +27,10 @@ def start_from(count: Any, loss_scale: Any) -> Start:
     return Start(counts, scale)
 
 
-def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: bool) -> Sequence[Outcome]:
-    """A step whose gradients are those of a backward from the whole batch's loss."""
+def differentiate(
+    world: World, attempt: Attempt, start: Start, batch_sums: Sequence[Tensor], *, count_first: bool
+) -> Sequence[Outcome]:
+    """A step whose gradients are those of a backward from the whole batch's loss. It fills `batch_sums` too."""
     if start.cotangents is not None:
         outcomes = attempt(start)
         return attempt(start._replace(skips_empty=True)) if outcomes[0].saw_nan else outcomes
@@ -37,12 +39,14 @@ def differentiate(world: World, attempt: Attempt, start: Start, *, count_first: 
         start = start._replace(counts=tuple(map(float, attempt(None)[0].metrics.counts())))
     outcomes = attempt(start)
     counts = outcomes[0].counts
-    if _has_empty_mean(outcomes[0]) and not _are_finite(world, outcomes):
+    if _has_empty_mean(outcomes[0]) and not _are_finite(world, outcomes, batch_sums):
         start = start._replace(skips_empty=True)
         del outcomes
         outcomes = attempt(start)
     if start.counts is None:
-        done = not needs_counts(outcomes[0]) and not _overflowed(world, outcomes)
+        done = not needs_counts(outcomes[0])
+        if done and _may_overflow(outcomes[0]):
+            done = _are_finite(world, outcomes, batch_sums)
     else:
         done = all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(start.counts, counts, strict=True))
     if done:
@@ -60,11 +64,9 @@ def needs_counts(outcome: Outcome) -> bool:
     return bool(outcome.counts) and (outcome.nonlinear or len(outcome.metrics.loss_terms()) > 1)
 
 
-def _overflowed(world: World, outcomes: Sequence[Outcome]) -> bool:
+def _may_overflow(outcome: Outcome) -> bool:
     """A count that was estimated too low makes the backward larger than a plain loop's, which float16 may not hold."""
-    if not outcomes[0].counts or outcomes[0].counts[0] * outcomes[0].estimate <= 1:
-        return False
-    return not _are_finite(world, outcomes)
+    return bool(outcome.counts) and outcome.counts[0] * outcome.estimate > 1
 
 
 def _has_empty_mean(outcome: Outcome) -> bool:
@@ -72,8 +74,8 @@ def _has_empty_mean(outcome: Outcome) -> bool:
     return outcome.saw_nan and not any(math.isnan(term.total) for term in outcome.metrics.loss_terms())
 
 
-def _are_finite(world: World, outcomes: Sequence[Outcome]) -> bool:
-    norm = norm_of([grad for outcome in outcomes for grad in outcome.grads.values()])
+def _are_finite(world: World, outcomes: Sequence[Outcome], batch_sums: Sequence[Tensor]) -> bool:
+    norm = norm_of([*batch_sums, *(grad for outcome in outcomes for grad in outcome.grads.values())])
     return all(world.exchange(math.isfinite(norm), "the check for overflow"))
 
 

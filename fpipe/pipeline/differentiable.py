@@ -1,6 +1,6 @@
 """Makes a function with a pullback of its own a node for autograd and `torch.func`. Under vmap, it runs in a loop."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,8 +41,28 @@ def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple
 
 def first_order(grads: Tree, sources: Sequence[Tensor]) -> Tree:
     """`grads`, which depend on `sources`, such that a derivative through them is refused rather than zero."""
+    _free_updates(sources)
     form, tensors = _split(grads)
     return _joined(form, _FirstOrder.apply(lambda: tensors, *sources)) if tensors else grads  # type: ignore[no-untyped-call]
+
+
+def _free_updates(sources: Sequence[Tensor]) -> None:
+    """Free what was saved on the way from earlier gradients to `sources`, where a backward would be refused.
+
+    An update outside `no_grad`, such as Adam's by hand, would otherwise keep the gradients of all steps.
+    """
+    mark = "follows from a pipeline's gradients"
+    nodes: list[Any] = [source.grad_fn for source in sources]
+    new = []
+    while nodes:
+        if (node := nodes.pop()) is not None and mark not in node.metadata:
+            node.metadata[mark] = internals.function_of(node) is _FirstOrder
+            nodes += [behind for behind, _ in node.next_functions]
+            new.append(node)
+    for node in sorted(new, key=internals.sequence_number):
+        if any(behind and behind.metadata[mark] for behind, _ in node.next_functions):
+            node.metadata[mark] = True
+            internals.drop_saved(node, _FirstOrder.backward)
 
 
 def release(grads: Iterable[Any]) -> None:
@@ -52,19 +72,18 @@ def release(grads: Iterable[Any]) -> None:
             grad.detach_()
 
 
-def comes_from(tree: Tree, name: str) -> bool:
-    """Whether the gradient of the tree's tensors goes on to a `custom_vjp` of this name before it meets any other."""
+def next_pullbacks(tree: Tree) -> Iterator[Pullback | None]:
+    """Those of each `custom_vjp` that the gradient of the tree's tensors reaches before it meets any other."""
     nodes = [tensor.grad_fn for tensor in _split(tree)[1]]
     seen = {None, *nodes}
     while nodes:
         if (node := nodes.pop()) is None:
             continue
-        if (found := getattr(node, "fpipe_name", None)) is None:
+        if isinstance(function := getattr(node, "function", None), _Function):
+            yield from (pullback for pullback, _ in function.runs)
+        else:
             nodes += (behind := {edge[0] for edge in node.next_functions} - seen)
             seen |= behind
-        elif found == name:
-            return True
-    return False
 
 
 def _split(tree: Tree) -> tuple[Form, list[Tensor]]:
@@ -161,7 +180,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.function, ctx.fpipe_name = inputs[0], inputs[0].name
+        ctx.function = inputs[0]
         ctx.mark_non_differentiable(*output[1 + ctx.function.values :])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(output[0])
@@ -175,7 +194,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
-        raise Error(f"{ctx.fpipe_name} has no forward-mode derivative. Use torch.func.grad, vjp or jacrev.")
+        raise Error(f"{ctx.function.name} has no forward-mode derivative. Use torch.func.grad, vjp or jacrev.")
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> Any:

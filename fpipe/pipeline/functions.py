@@ -1,22 +1,21 @@
 """The calls that autograd can differentiate, each as a function and its pullback."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fpipe.core import internals
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
 from fpipe.core.leaves import data_of, differentiable, has_data
 from fpipe.core.reducers import Cotangents, replica_of
+from fpipe.core.settings import settings
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree, digest
 from fpipe.pipeline.calls import BACKWARD, CALL, MethodCall, Result
-from fpipe.pipeline.differentiable import Evaluation, comes_from, custom_vjp
+from fpipe.pipeline.differentiable import Evaluation, custom_vjp, next_pullbacks
 from fpipe.pipeline.gradients import summed
 from fpipe.pipeline.runner import Runner
 from fpipe.worlds.world import World
@@ -32,7 +31,7 @@ def call(run: Runner, world: World, key: int | None, *args: Tree) -> tuple[Tree,
         first = run(MethodCall(name, key, position=position), params, batch, state)
         if not first.tracked.anywhere:
             return Evaluation(first.value, first.state, None)
-        _check_composition(first, args[1])
+        _note_composition(first, args[1])
         again = MethodCall(BACKWARD, first.key, tracked=first.tracked)
         return Evaluation(first.value, first.state, _SecondPass(run, world, again, first, params, batch, state))
 
@@ -44,11 +43,12 @@ class _SecondPass:
 
     def __init__(self, run: Runner, world: World, again: MethodCall, first: Result, *args: Tree) -> None:
         self._run, self._world, self._again, self._args = run, world, again, args
-        self._metrics, self._modes = first.metrics, _Modes()
+        self._metrics, self._settings, self._device = first.metrics, settings(), torch.get_default_device()
+        self.passed_on_alike = False  # whether all replicas gave another pipeline the same values from the result
         self._versions = _versions(args)
         values = _tensors(first.value)
         self._fingerprints = [fingerprint(x if differentiable(x) else None) for x in values]
-        self._tolerance = tolerance([*(x.dtype for x in values), *self._modes.autocast.values()])
+        self._tolerance = tolerance([*(x.dtype for x in values), *self._settings.autocast.values()])
 
     def __call__(self, cotangents: Sequence[Tensor | None], position: str) -> Pairs:
         with self._world.guard():
@@ -57,7 +57,8 @@ class _SecondPass:
             self._check_unchanged()
             parts = self._metrics.pull_back(cotangents)
             self._check_agreement(cotangents, parts, position)
-        with self._modes.restored():
+        device = nullcontext() if self._device == torch.get_default_device() else self._device
+        with self._settings.restored(), device:
             second = self._run(self._again._replace(cotangents=parts), *self._args)
         used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
         found = _tensors(second.value)
@@ -86,7 +87,8 @@ class _SecondPass:
         if world.processes == 1:
             return
         own = [fingerprint(cotangent).cpu() for cotangent in cotangents]
-        said = agree(world, BACKWARD, {"element under vmap": position or "none"}, own)
+        facts = {"element under vmap": position or "none"}
+        said, passed_on_alike = zip(*agree(world, BACKWARD, facts, (own, self.passed_on_alike)), strict=True)
 
         def differ(a: int, b: int) -> bool:
             return any_differs(said[a], said[b], self._tolerance)
@@ -98,14 +100,21 @@ class _SecondPass:
                     f"{world.grid.name(process)} send other gradients back into it. All must run the same code on its "
                     "result, with the same weights and, for dropout, the same torch.manual_seed."
                 )
-        if any(differ(0, process) for process in range(len(said))):
-            foreign = any_true(part.any() for keys, part in parts.items() if replica_of(keys) != world.replica)
-            if any(world.exchange(foreign, BACKWARD)):
-                raise Error(
-                    f"The replicas disagree on the loss after {CALL}, whose result is the joined batch's. Compute one "
-                    "loss from it, with the same weights and, for dropout, the same torch.manual_seed. To add up a "
-                    "loss of each replica's own, pass the result through pipe.replicated first."
-                )
+        if not any(passed_on_alike) and not any(differ(0, process) for process in range(len(said))):
+            return
+        foreign = any_true(part.any() for keys, part in parts.items() if replica_of(keys) != world.replica)
+        if not any(world.exchange(foreign, BACKWARD)):
+            return
+        if any(passed_on_alike):  # Each sends only its share of the gradient back, which would pass for the whole.
+            raise Error(
+                "Every replica has passed on the whole result of a pipeline, which is the joined batch's, to another. "
+                "Give each its own rows, as in `result.chunk(world.replicas)[world.replica]`."
+            )
+        raise Error(
+            f"The replicas disagree on the loss after {CALL}, whose result is the joined batch's. Compute one loss "
+            "from it, with the same weights and, for dropout, the same torch.manual_seed. To add up a loss of each "
+            "replica's own, pass the result through pipe.replicated first."
+        )
 
 
 def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tree, Tree]]:
@@ -117,7 +126,7 @@ def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tr
         value, metrics = result.value if type(result.value) is tuple else (result.value, {})
         if method.name == "apply":
             return Evaluation(value, (metrics, result.state), None)
-        _check_composition(result, args[1])
+        _note_composition(result, args[1])
         pairs, tracked = _pairs(params, result), result.tracked.anywhere
         factors = (1.0, float(method.loss_scale)) if result.nonlinear else None
 
@@ -168,45 +177,12 @@ def replicated(world: World, tree: Tree) -> Tree:
     return custom_vjp("pipe.replicated", rule, tree)[0]
 
 
-def _check_composition(result: Result, batch: Tree) -> None:
-    """Each replica would send only its share of the gradient back, and the first pipeline take that for the whole."""
-    if result.replicas_share_a_batch and result.tracked.batch and comes_from(batch, CALL):
-        raise Error(
-            "Every replica has passed on the whole result of another pipeline, which is the joined batch's. Give each "
-            "its own rows, as in `result.chunk(world.replicas)[world.replica]`."
-        )
-
-
-class _Modes:
-    """The switches that decide what the stages compute. They are often off again when the backward runs."""
-
-    def __init__(self) -> None:
-        self.autocast = {
-            device: torch.get_autocast_dtype(device) for device in _AUTOCAST if torch.is_autocast_enabled(device)
-        }
-        self._attention = [backend for backend, is_enabled in _ATTENTION.items() if is_enabled()]
-        self._device = torch.get_default_device()
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        now = _Modes()
-        with ExitStack() as stack:
-            for device in self.autocast.keys() | now.autocast.keys():
-                stack.enter_context(torch.autocast(device, self.autocast.get(device), enabled=device in self.autocast))
-            if self._attention != now._attention:
-                stack.enter_context(sdpa_kernel(self._attention))
-            if self._device != now._device:
-                stack.enter_context(self._device)
-            yield
-
-
-_AUTOCAST = "cpu", "cuda", "xpu", "mps"
-_ATTENTION: dict[SDPBackend, Callable[[], Any]] = {
-    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
-    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
-    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
-}
+def _note_composition(result: Result, batch: Tree) -> None:
+    """Tell an earlier pipeline if the replicas have passed on the same values from its result."""
+    if result.replicas_share_a_batch and result.tracked.batch:
+        for pullback in next_pullbacks(batch):
+            if isinstance(pullback, _SecondPass):
+                pullback.passed_on_alike = True
 
 
 def _tensors(tree: Tree) -> list[Tensor]:

@@ -131,7 +131,8 @@ class Runner:
         }
         attempt = partial(self._attempt, (layout, given.state.layout), opened.forests, context, inputs)
         if call.has_backward:
-            outcomes = differentiate(world, attempt, given.start, count_first=opened.wishes.count_first)
+            totals = [total for _, total in batch_grads]
+            outcomes = differentiate(world, attempt, given.start, totals, count_first=opened.wishes.count_first)
         else:
             outcomes = attempt(None)
         first = outcomes[0]

@@ -115,6 +115,7 @@ def check_modules_around(world):
 
 def check_two_pipelines(world):
     stages, params, x, gain = problem()
+    x = x[:4].repeat(2, 1)  # The replicas' own rows may be alike, as after a layer that starts at zero.
     lower = fp.Pipeline(stages, fp.schedules.zbv(world.size, 2), world)
     squares = fp.Stage(lambda p, h, _: fp.Mean((h @ p).square().sum(), len(h)), "b")
     upper = fp.Pipeline([fp.Stage(lambda p, _, x: x @ p, "a"), squares], fp.schedules.gpipe(world.size, 2), world)
@@ -351,6 +352,19 @@ def test_refusing_second_derivatives_costs_an_ordinary_loop_nothing(world):
     grads, old = pipe.value_and_grad(w, X)[1], weakref.ref(w)
     w, _ = optimizer.update(grads, optimizer.init(w), w)
     assert old() is None
+    for _ in range(2):  # by hand, with a graph
+        before, grads = weakref.ref(grads.untyped_storage()), pipe.value_and_grad(w, X)[1]
+        w = w - grads / (grads * grads).sqrt()
+    assert before() is None
+    with pytest.raises(fp.Error, match="no second derivative"):
+        w.backward()
+
+
+def test_a_batchs_gradient_that_overflows_from_the_estimated_count_is_computed_again(world):
+    stages = [fp.Stage(lambda _, __, x: x * 999), fp.Stage(lambda _, h, x: fp.Mean(h.sum() * 999, (x > 0).sum()))]
+    pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(2, 2), world)
+    x = torch.tensor([1e-5] + [0] * 99 + [1e-5] * 100, dtype=torch.float16)
+    torch.testing.assert_close(grad(pipe.loss, 1)({}, x), torch.full_like(x, 999 * 999 / 101), rtol=0.01, atol=0)
 
 
 def test_what_cannot_be_mapped_is_refused(world):
