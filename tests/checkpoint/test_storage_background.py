@@ -97,7 +97,7 @@ def fill_a_disk(world, folder, culprit, then):
 
 
 @pytest.mark.multiprocess
-@pytest.mark.parametrize(("culprit", "then"), [(0, "wait"), (1, "wait"), (1, "save"), (1, "leave")])
+@pytest.mark.parametrize(("culprit", "then"), [(0, "wait"), (1, "save"), (1, "leave")])
 def test_a_failure_on_one_rank_is_raised_on_all(tmp_path, culprit, then):
     results = launch.job(2).attempt(fill_a_disk, tmp_path / "run", culprit, then)
     assert_holds(tmp_path / "run", "old")

@@ -70,7 +70,8 @@ def test_only_the_trained_leaves_are_stored(tmp_path):
 @pytest.mark.multiprocess
 def test_the_base_is_known_under_any_layout(tmp_path):
     launch.job(4).run(save_adapter, tmp_path, True, replicas=2)
-    launch.job(2).run(load_adapter, tmp_path)
+    with fp.local(2) as world:
+        load_adapter(world, tmp_path)
     launch.job(4).run(load_adapter, tmp_path, True, replicas=2)
     launch.job(4).run(load_over_one_other_element, tmp_path, True, replicas=2)
 

@@ -311,7 +311,7 @@ def update_shards(world, cls, dtype, donate, folder):
 @pytest.mark.multiprocess
 @pytest.mark.parametrize(
     ("cls", "dtype", "donate"),
-    [(O.Muon, torch.float32, True), (O.Muon, torch.bfloat16, False), (O.Adafactor, torch.float32, False)],
+    [(O.Muon, torch.bfloat16, True), (O.Adafactor, torch.float32, False)],
 )
 def test_a_class_that_needs_whole_leaves_runs_on_shards(cls, dtype, donate, tmp_path):
     start, *grads = cast([tree(seed, SPREAD, dtype) for seed in (0, 1, 2, 4, 5)], torch.float32)

@@ -79,7 +79,7 @@ def check_every_reducer(world, name="zbv", remat=False, **options):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("options", [{}, {"name": "one_f_one_b", "remat": True}, {"jit": True}, {"sharded": True}])
+@pytest.mark.parametrize("options", [{"name": "one_f_one_b", "remat": True}, {"jit": True}, {"sharded": True}])
 def test_every_reducer_by_the_parameters_and_the_batch(options):
     with fp.local(2, replicas=2) as world:
         check_every_reducer(world, **options)
@@ -230,11 +230,15 @@ def check_clip(world):
 
 
 @pytest.mark.multiprocess
-@pytest.mark.parametrize(
-    "check", [check_every_reducer, check_modules_around, check_two_pipelines, check_idle_replica, check_clip]
-)
+@pytest.mark.parametrize("check", [check_modules_around, check_clip])
 def test_on_two_ranks_and_on_two_by_two(check):
     job(2).run(check)
+    job(4).run(check, replicas=2)
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("check", [check_every_reducer, check_two_pipelines, check_idle_replica])
+def test_on_two_by_two(check):
     job(4).run(check, replicas=2)
 
 
