@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors
+from fpipe.core import dtensors, internals
 from fpipe.core.origin import is_buffer, mark_buffer
 
 SIXTEEN_BITS = torch.float16, torch.bfloat16
+
+_NO_GRADIENT = "_fpipe_no_gradient"
 
 
 class Elsewhere(NamedTuple):
@@ -120,6 +122,19 @@ def differentiable(leaf: Any) -> bool:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` are kept in: at least float32."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def no_gradient(leaf: Tensor) -> Tensor:
+    """The zeros that `torch.func` gives in place of None, with a mark on their memory, which its wrappers keep."""
+    zeros = torch.zeros_like(leaf)
+    vars(zeros.untyped_storage())[_NO_GRADIENT] = True
+    return zeros
+
+
+def is_no_gradient(leaf: Any) -> bool:
+    data = data_of(leaf)
+    is_unchanged = type(data) is Tensor and data.layout is torch.strided and not internals.version(data)
+    return is_unchanged and hasattr(data.untyped_storage(), _NO_GRADIENT)
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -21,6 +21,7 @@ from fpipe.core.leaves import (
     blank,
     data_of,
     has_data,
+    is_no_gradient,
     local_of,
     replacing,
     shape_of,
@@ -88,7 +89,11 @@ class Adapter:
         gradients, groups, idle = aligned(grads, "gradients"), defaultdict(list), []
         release(gradients)
         for position, leaf in enumerate(leaves):
-            if position in plan.settings and gradients[position] is not None:
+            if (
+                position in plan.settings
+                and gradients[position] is not None
+                and not is_no_gradient(gradients[position])
+            ):
                 groups[plan.settings[position], flat.counts[position]].append(position)
             elif self.donate and has_data(leaf):
                 idle.append(address_of(local_of(leaf)))  # A frozen reference may be on a trained leaf's memory.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.core.leaves import data_of, has_data, with_data
+from fpipe.core.leaves import data_of, has_data, no_gradient, with_data
 from fpipe.core.packets import Form, Ref
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
@@ -31,7 +31,7 @@ def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple
     Even under `torch.func`, the rule gets plain tensors. They require grad if anything differentiates by them.
     """
     form, tensors = _split(args)
-    function = _Function(name, rule, form, list(map(internals.is_differentiated, tensors)))
+    function = _Function(name, rule, form, list(map(internals.is_differentiated, tensors)), internals.under_transform())
     anchor = torch.empty(0, requires_grad=True)  # so that `backward` works on a rank that has nothing to train
     _, *outputs = _Forward.apply(function, "", anchor, *tensors)  # type: ignore[no-untyped-call]
     assert function.results is not None
@@ -109,6 +109,7 @@ class _Function:
     rule: Callable[..., Evaluation]
     arguments: Form
     differentiated: list[bool]  # for each tensor of the arguments
+    under_transform: bool
     results: Form | None = None
     values: int = 0  # how many tensors of the results get cotangents
     runs: list[tuple[Pullback | None, list[Tensor]]] = field(default_factory=list)  # by ticket, with their arguments
@@ -135,6 +136,9 @@ class _Function:
         for tensor, grad in pullback(cotangents, position):
             grad = grad.to(tensor.device, tensor.dtype)
             grads[id(tensor)] = grads[id(tensor)] + grad if id(tensor) in grads else grad
+        for tensor in tensors if self.under_transform else ():  # so that fp.optim can tell a frozen leaf
+            if id(tensor) not in grads and type(tensor) is Tensor and tensor.requires_grad:
+                grads[id(tensor)] = no_gradient(tensor)
         return tuple(grads.get(id(tensor)) for tensor in tensors)
 
 

@@ -425,3 +425,13 @@ def check_stacked_dataclasses(world):
 @pytest.mark.multiprocess
 def test_stacked_layers_in_dataclasses_with_a_frozen_leaf():
     job(4).run(check_stacked_dataclasses, replicas=2)
+
+
+@pytest.mark.parametrize("method", ["__call__", "loss"])
+def test_the_zeros_that_torch_func_gives_a_frozen_leaf_do_not_decay_it(method):
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p["base"] * p["gain"] * p["w"]).sum()), "", frozen=["base", "gain"])
+    params, optimizer = {"base": randn(3), "gain": randn(), "w": randn(3)}, fp.optim.adamw(0.1, weight_decay=0.5)
+    with fp.local(1) as world:
+        grads = grad(getattr(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), method))(params, randn(4, 3))
+    new, _ = optimizer.update(grads, optimizer.init(params), params)
+    assert [name for name in params if not torch.equal(new[name], params[name])] == ["w"]
