@@ -80,7 +80,7 @@ void Stream::serve() {
   }
 }
 
-// What standin.py and kernels.py call.
+// What standin.py and standin_kernels.py call.
 extern "C" {
 long standin_count(int counter) { return counters[counter]; }
 void standin_drain(cudaStream_t stream) { Stream::of(stream).drain(); }

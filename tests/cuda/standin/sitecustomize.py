@@ -3,6 +3,6 @@
 import os
 
 if not os.environ.get("STANDIN_DRY"):
-    import kernels
+    import standin_kernels
 
-    LIBRARY = kernels.install()
+    LIBRARY = standin_kernels.install()
