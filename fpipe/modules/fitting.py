@@ -98,9 +98,17 @@ class _Crossings:
     def between(self, stage: int, values: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         """At a cut between groups. Returns the values as the next one receives them."""
         self.flow.now = 0
-        received = {key: value.detach() for key, value in values.items()}
+        received = {key: self._received(value) for key, value in values.items()}
         self._note(stage, values, received)
         return received
+
+    def _received(self, value: Tensor) -> Tensor:
+        """Another tensor with the same label. It keeps `requires_grad`, by which code may choose its operations."""
+        if not value.requires_grad:
+            return value.detach()
+        alias = value.view_as(value)
+        self.flow.labels[alias] = self.flow.labels[value]
+        return alias
 
     def last_needs(self) -> dict[Key, int]:
         """Masks and indices that the code holds travel to the end: they are small, and other batches may read them."""
