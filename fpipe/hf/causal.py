@@ -122,7 +122,7 @@ class CausalLM:
 def causal_lm(
     source: str | os.PathLike[str] | nn.Module,
     *,
-    loss: Loss = cross_entropy,
+    loss: Loss | None = None,
     dtype: torch.dtype = torch.float32,
     slices: int | None = None,
 ) -> CausalLM:
@@ -131,10 +131,10 @@ def causal_lm(
     Args:
         source: A hub name or a folder, of which only the config is read, or a model of `transformers` or `peft`.
         loss: `loss(log_probs, microbatch)` returns what a last stage returns. It gets a log-probability for each term.
+            The default is the model's own, `cross_entropy`.
         dtype: That of a model which is built from a name.
         slices: How many stages the head takes. By default, each costs about as much as a block.
     """
-    loss = _checked(loss)
     if slices is not None and (type(slices) is not int or slices < 1):
         raise Error(f"causal_lm's `slices` must be a positive integer or None, not {slices!r}.")
     if isinstance(source, nn.Module):
@@ -146,11 +146,12 @@ def causal_lm(
         raise Error(f"causal_lm takes a hub name, a folder or a model, not {type(source).__name__}.")
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise Error(f"{type(model).__name__} is no causal language model. Use AutoModelForCausalLM or fp.from_module.")
+    loss = _own_loss(model) if loss is None else _checked(loss)
     found = examine(model)
     parts = cut(model, found, slices)
     in_eval_mode = sharing_weights(model).eval() if any(part.training for part in model.modules()) else None
     evaluated = cache(lambda: parts if in_eval_mode is None else _cut_again(in_eval_mode, slices))
-    if notes := " ".join(_notes(model, found)):
+    if notes := " ".join(_notes(found)):
         warnings.warn(f"{type(model).__name__}: {notes}", stacklevel=3)
     return CausalLM(tuple(parts.scoring), loss, parts.params, model, name, evaluated)
 
@@ -160,19 +161,27 @@ def _cut_again(model: nn.Module, slices: int | None) -> Cut:
     return cut(model, examine(model), slices)
 
 
+def _own_loss(model: Any) -> Loss:
+    config = model.config.get_text_config()
+    if getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", True):
+        raise Error(
+            f"With `output_router_logits`, {type(model).__name__} adds its routers' auxiliary loss, which pieces of "
+            "rows cannot give. Pass `loss=hf.cross_entropy` to train without it, or use fp.from_module to keep it."
+        )
+    return cross_entropy
+
+
 def _checked(loss: Loss) -> Loss:
     if not callable(loss):
         raise Error(f"A loss is a function of the log-probabilities and the microbatch, not {loss!r}.")
     return loss
 
 
-def _notes(model: Any, found: Findings) -> Iterator[str]:
+def _notes(found: Findings) -> Iterator[str]:
     if found.obstacle:
         yield f"Rows run whole and share no prefixes, since {found.obstacle}."
     if not found.softmax:
         yield "The head runs whole, since it is more than a linear layer with a scale and a cap."
-    if getattr(model.config.get_text_config(), "output_router_logits", False):
-        yield "The loss leaves out the routers' auxiliary loss, which depends on the cut into microbatches."
 
 
 def _empty_model(name: str, dtype: torch.dtype) -> Any:

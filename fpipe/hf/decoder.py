@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fpipe.hf.rotary import forget_frequencies
 from fpipe.modules.parameters import second_handles
 
 Batch = Mapping[str, Any]
@@ -26,21 +26,8 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
     model = copy.deepcopy(model, memo | {id(x): x for x, _ in second_handles(model)} | dict(tensors))
     for attributes in (vars(each) for part in model.modules() for each in (part, vars(part).get("config", part))):
         attributes.update(dict.fromkeys(attributes.keys() & _TURNED_OFF, False))
-    for part in filter(scales_by_length, model.modules()):
-        vars(part)["forward"] = partial(_without_cache, part)
+    forget_frequencies(model)
     return model
-
-
-def scales_by_length(module: nn.Module) -> bool:
-    """Whether this is a rotary embedding whose frequencies depend on the longest row."""
-    return any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
-
-
-def _without_cache(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Such an embedding keeps the frequencies of earlier calls, so it runs on a copy."""
-    own = copy.copy(module)
-    vars(own)["_buffers"] = {name: buffer.clone() for name, buffer in module.named_buffers(remove_duplicate=False)}
-    return type(own).forward(own, *args, **kwargs)
 
 
 def head_of(model: Any) -> nn.Module | None:

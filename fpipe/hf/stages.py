@@ -14,6 +14,7 @@ from fpipe.hf import decoder, head
 from fpipe.hf.attention import replace_attention
 from fpipe.hf.carrying import carrying
 from fpipe.hf.decoder import Batch
+from fpipe.hf.rotary import refusing_long_rows
 from fpipe.hf.trial import EXAMPLE, Findings
 from fpipe.modules import from_module
 from fpipe.packing import pack
@@ -63,6 +64,7 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> Cut:
             [replace(reader, fn=fn) for fn in functions(len(linear.weight), slices, found.softmax, names)]
             for functions in (head.head_functions, head.logits_functions)
         )
+    scoring, predicting = refusing_long_rows(own, scoring), refusing_long_rows(own, predicting)
     return Cut([*(map(carrying, stages) if carry else stages), *scoring], [*stages, *predicting], split.params)
 
 

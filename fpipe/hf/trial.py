@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from fpipe.core import keys
 from fpipe.errors import Error
 from fpipe.hf.attention import Mask, WithPast, attending, replace_attention
-from fpipe.hf.decoder import end_at_head, forward, head_of, private_copy, scales_by_length
+from fpipe.hf.decoder import end_at_head, forward, head_of, private_copy
 from fpipe.layers.logits import Softmax
 from fpipe.modules.parameters import wraps
 
@@ -161,11 +161,8 @@ def _check_pieces(
     model: nn.Module, ids: Tensor, whole: Tensor, tolerance: float, training: Mapping[nn.Module, bool]
 ) -> None:
     """Raise the reason why rows cannot run in pieces, if there is one."""
-    for part in model.modules():
-        if scales_by_length(part):
-            raise Error("its rotary positions depend on the length of the row")
-        if vars(part).get("layerdrop") and training[part]:
-            raise Error("it drops layers at random")
+    if any(vars(part).get("layerdrop") and training[part] for part in model.modules()):
+        raise Error("it drops layers at random")
     replace_attention(model)
     with attending(uncut := _Watched()):
         forward(model, {"input_ids": ids}, positions=False)
@@ -209,8 +206,8 @@ class _FarPositions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        # On a GPU, an index that is out of range would end the process.
-        return result + (1 << 20) if func is torch.arange and len(result) == self.tokens and result.is_cpu else result
+        # Floats are refused as indices on the host. On a GPU, an index that is out of range would end the process.
+        return result + 2.0**20 if func is torch.arange and len(result) == self.tokens else result
 
 
 def _check_mask(mask: Mask, device: torch.device) -> None:

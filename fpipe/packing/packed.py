@@ -79,8 +79,9 @@ def pack(rows: Iterable[Mapping[str, Any]], *, max_tokens: int, width: int = 102
 
     Each is a dict of `input_ids` and `position_ids`, of shape [rows, tokens], and of `terms` and `fields`. Those are
     dicts of tensors with an entry for each loss term: a label that is not -100, and not at a row's first token.
-    `terms` has the `index` in `h.flatten(0, 1)` of the hidden state that predicts it, the `label`, its `row`, and its
-    `position` in that row. `fields` has the rows' other numbers. Tokens after a row's last term are left out.
+    `terms` has the `index` in `h.flatten(0, 1)` of the hidden state that predicts it, the `label`, its `row`, its
+    `position` in that row, and the row's `length` without padding. `fields` has the rows' other numbers. Tokens after a
+    row's last term are left out.
 
     Args:
         rows: Dicts with `input_ids`, as tensors, arrays or lists. They may have unshifted `labels`, which default to
@@ -141,6 +142,7 @@ def _terms(rows: Sequence[Row], places: Mapping[int, Integers], offsets: Integer
         "label": np.concatenate([row.labels for row in rows]),
         "row": np.repeat(np.arange(len(rows)), [len(row.labels) for row in rows]),
         "position": np.concatenate([row.positions for row in rows]),
+        "length": np.concatenate([np.full_like(row.labels, row.unpadded) for row in rows]),
     }
     filled = [row.fields for row in rows if row.length] or [rows[0].fields]
     fields = {name: torch.cat([row[name] for row in filled]) for name in filled[0]}

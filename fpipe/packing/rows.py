@@ -20,6 +20,7 @@ class Row(NamedTuple):
     """One row without its padding. `sources`, `labels` and `positions` have an entry for each loss term."""
 
     length: int  # as given
+    unpadded: int  # the length without padding
     tokens: Integers  # up to the last one that a term reads
     sources: Integers  # the token whose hidden state predicts the label
     labels: Integers
@@ -68,7 +69,8 @@ def _read(row: Mapping[str, Any]) -> Row:
     positions = kept[sources + 1]
     numeric = {name: value for name, value in row.items() if name not in _INPUTS and _is_field(value, len(ids))}
     fields = {name: _for_terms(name, value, len(ids), positions) for name, value in numeric.items()}
-    return Row(len(ids), tokens[: sources.max(initial=-1) + 1], sources, labels[sources], positions, fields)
+    needed = tokens[: sources.max(initial=-1) + 1]
+    return Row(len(ids), len(kept), needed, sources, labels[sources], positions, fields)
 
 
 def _integers(name: str, value: Any) -> Integers:

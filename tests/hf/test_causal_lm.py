@@ -87,14 +87,37 @@ def test_obstacles_are_found_without_weights(name, settings, reason):
     assert reason in hf.trial.examine(model).obstacle
 
 
-def test_rotary_positions_that_scale_with_the_row():
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model, ids = small("llama", max_position_embeddings=32, rope_parameters=rope), ROWS[3]["input_ids"]
-    with pytest.warns(UserWarning, match="rotary"):
-        lm = hf.causal_lm(model)
+LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 39, "factor": 2.0, "long_factor": [3.0] * 8}
+
+
+@pytest.mark.parametrize(
+    ("rope", "positions"),
+    [({"rope_type": "dynamic", "factor": 2.0}, 39), (LONG_ROPE | {"short_factor": [1.0] * 8}, 78)],
+)
+def test_rotary_positions_that_scale_with_the_row(rope, positions):
+    model = small("llama", max_position_embeddings=positions, rope_parameters=rope | {"rope_theta": 1e4})
+    lm, ids = hf.causal_lm(model), ROWS[3]["input_ids"]
+    rows = [*ROWS[:3], {"input_ids": ids[:39], "labels": ids[:39]}]
     with fp.local(2) as world:
-        loss, _ = step(world, lm, ROWS[3:4])
-    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:]))
+        assert_same_step(step(world, lm, rows), plain_step(model, rows))
+        with pytest.raises(fp.Error, match=r"has 40 tokens\. Beyond 39"):  # though its last token is never run
+            step(world, lm)
+        pipe = pipeline(lm, world)
+        with pytest.raises(fp.Error, match=r"has 40 tokens\. Beyond 39"):
+            lm.generate(pipe, pipe.shard(lm.params), [ids[:38]], max_new_tokens=3, stop=[])
+
+
+def test_long_rows_run_under_one_scaling_for_all_lengths():
+    rope = LONG_ROPE | {"short_factor": LONG_ROPE["long_factor"], "rope_theta": 1e4}
+    model = small("llama", max_position_embeddings=78, rope_parameters=rope)
+    check(model, hf.causal_lm(model))
+
+
+def test_the_routers_loss_is_left_out_only_on_request():
+    model = small("mixtral", output_router_logits=True)
+    with pytest.raises(fp.Error, match=r"auxiliary loss.*loss=hf\.cross_entropy"):
+        hf.causal_lm(model)
+    check(model, hf.causal_lm(model, loss=hf.cross_entropy))
 
 
 def test_a_folder_gives_stages_without_weights(llama, tmp_path):
@@ -135,6 +158,14 @@ def test_lora_with_checkpointing_and_its_reference():
     with fp.local(2) as world:
         values = pipeline(reference, world).apply(pipeline(lm, world).shard(lm.params), BATCH)
     torch.testing.assert_close(BATCH.unpack(values), list(plain_log_probs(base, ROWS)))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_experts_with_checkpointing():
+    """The embedding's output then requires a gradient, and the experts choose their operations by that."""
+    model = small("mixtral").train()
+    model.gradient_checkpointing_enable()
+    check(model, hf.causal_lm(model))
 
 
 def test_a_head_that_is_not_plain_runs_whole():
