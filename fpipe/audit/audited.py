@@ -14,11 +14,20 @@ from fpipe.core import internals, jitted, strides
 from fpipe.core.packets import Packet
 from fpipe.core.pending import arrived, has_arrived, may_be_pending
 from fpipe.core.trees import fresh
-from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Recorder, Segment, States, chained, recorder
+from fpipe.vjp.segments import (
+    Backward,
+    Bound,
+    Forward,
+    MicrobatchContext,
+    RecordingSegment,
+    Segment,
+    States,
+    chained,
+    recorder,
+)
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, Tape, WeightPass
 
-_Forward = tuple[Packet, InputPass | None]
 _UNCHECKED = nullcontext()
 
 
@@ -35,7 +44,7 @@ class Audited:
         self._record = recorder(bounds)
         self._is_first_step = not audits.training.passed
 
-    def __call__(self, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
+    def __call__(self, x: Packet, context: MicrobatchContext, states: States) -> Forward:
         audit = self._audits.evaluation if context.backward is Backward.NONE else self._audits.training
         call, start = StageCall(self.bounds, self._record, x, context, states), internals.nodes_made()
         with audit.checking(call) if audit.needs_checking else _UNCHECKED:
@@ -46,7 +55,7 @@ class Audited:
             return y.copied(), partial(_on_copies, pull)
         return y, pull
 
-    def _forward(self, audit: Audit, call: StageCall) -> _Forward:
+    def _forward(self, audit: Audit, call: StageCall) -> Forward:
         _, _, x, context, states = call
         if (self._traced or audit.conduct.draws) and audit.is_due and audit.may_run_again:
             _audit_aside(audit, call, traced=bool(self._traced))
@@ -57,7 +66,7 @@ class Audited:
         y, tape = audit.run(call)
         return _with_pull(audit, self.bounds[0].number, context, y, tape)
 
-    def _replay(self, traced: Segment, audit: Audit, call: StageCall) -> _Forward:
+    def _replay(self, traced: Segment, audit: Audit, call: StageCall) -> Forward:
         """A trace makes no autograd nodes. A new number of them means that the stage's Python has changed."""
         before, start = dict(call.states), internals.nodes_made()
         context = call.context
@@ -79,7 +88,7 @@ class Audited:
         return self._forward(audit, call)
 
     @cached_property
-    def _each(self) -> list[tuple[int, Recorder]]:
+    def _each(self) -> list[tuple[int, RecordingSegment]]:
         return [(bound.number, recorder([bound])) for bound in self.bounds]
 
 
@@ -95,12 +104,12 @@ def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> None:
 
 
 def _alone(
-    audit: Audit, number: int, record: Recorder, x: Packet, context: MicrobatchContext, states: States
-) -> _Forward:
+    audit: Audit, number: int, record: RecordingSegment, x: Packet, context: MicrobatchContext, states: States
+) -> Forward:
     return _with_pull(audit, number, context, *record(x, context, states, None))
 
 
-def _with_pull(audit: Audit, number: int, context: MicrobatchContext, y: Packet, tape: Tape | None) -> _Forward:
+def _with_pull(audit: Audit, number: int, context: MicrobatchContext, y: Packet, tape: Tape | None) -> Forward:
     """Custom code in a backward may draw random numbers, so the generators are seeded for it."""
     if tape is None:
         return y, None

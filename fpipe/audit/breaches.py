@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from fpipe.audit import captures, leftovers
 from fpipe.audit.captures import Captures, Change, Snapshot, slot
 from fpipe.audit.leftovers import Leftover, Leftovers
-from fpipe.audit.observer import Memory, Observer, storage_of
+from fpipe.audit.observer import ForeignStorage, Observer, storage_of
 from fpipe.audit.probes import Conduct, custom_code, probe
 from fpipe.audit.spies import Spy
 from fpipe.audit.trails import Trail
@@ -21,11 +21,11 @@ from fpipe.core.fingerprints import any_differs, fingerprint, tolerance
 from fpipe.core.packets import Packet
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
-from fpipe.vjp.segments import Bound, MicrobatchContext, Recorder, States
+from fpipe.vjp.segments import Bound, MicrobatchContext, RecordingSegment, States
 from fpipe.vjp.tape import Tape
 
 Size = tuple[int, bool]  # how many autograd nodes a call made, and whether it registered hooks
-_Written = Mapping[UntypedStorage, Memory]
+_Written = Mapping[UntypedStorage, ForeignStorage]
 
 # Names for ways to make a generator, which may be left unseeded.
 _ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
@@ -41,7 +41,7 @@ class StageCall(NamedTuple):
     """One call of neighbouring stages."""
 
     bounds: Sequence[Bound]
-    record: Recorder
+    record: RecordingSegment
     x: Packet
     context: MicrobatchContext
     states: States

@@ -22,7 +22,7 @@ _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be un
 _HUGE = 1 << 26  # elements that are not worth reading
 
 
-class _Values:
+class _Snapshot:
     """What a tensor held at some time."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -45,12 +45,12 @@ class _Values:
 
 
 @dataclass
-class Memory:
+class ForeignStorage:
     """A storage that the call did not make, as far as could be seen."""
 
     name: str | None  # None unless it is the batch's or a parameter's
     shape: tuple[int, ...]
-    values: list[_Values] = field(default_factory=list)
+    values: list[_Snapshot] = field(default_factory=list)
     # By id, each tensor on it with its first version. `.data` counts its own versions.
     views: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
 
@@ -82,7 +82,7 @@ class Observer:
         self._python_drew = self._read_a_number = False
         self._seeded: Any = None  # the states of Python's generators when the stage began
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self._memory: dict[UntypedStorage, Memory] = {}
+        self._memory: dict[UntypedStorage, ForeignStorage] = {}
         self._inputs: set[Hashable] = set()
         batch = named_batch(context.batch)
         self._names = {id(leaf): name for name, leaf in batch.items()}
@@ -128,7 +128,7 @@ class Observer:
             return type(leaf) is float and self._read_a_number
         return self.was_given(leaf) or self.has_made(leaf) or leaf.grad_fn is not None
 
-    def written(self) -> Mapping[UntypedStorage, Memory]:
+    def written(self) -> Mapping[UntypedStorage, ForeignStorage]:
         """What the call changed and may have captured. A change to a parameter or the batch is an error."""
         with internals.outside_transforms():
             changed = {storage: memory for storage, memory in self._memory.items() if memory.changed()}
@@ -186,11 +186,11 @@ class Observer:
         elif storage is not None:
             self._made.add(storage)
 
-    def _watch(self, tensor: Tensor, storage: UntypedStorage, name: str | None) -> Memory:
-        memory = self._memory.setdefault(storage, Memory(name, tuple(tensor.shape)))
+    def _watch(self, tensor: Tensor, storage: UntypedStorage, name: str | None) -> ForeignStorage:
+        memory = self._memory.setdefault(storage, ForeignStorage(name, tuple(tensor.shape)))
         if id(tensor) not in memory.views and (dense := plain(tensor)) is not None:
             with internals.outside_transforms():
-                memory.values.append(_Values(dense))
+                memory.values.append(_Snapshot(dense))
         memory.add(tensor)
         return memory
 

@@ -57,7 +57,7 @@ def _is_custom(node: Any) -> bool:
     return not (function is None or issubclass(function, LinearFunction) or internals.is_torchs_linear(function))
 
 
-class _Trial(NamedTuple):
+class _ProbeResult(NamedTuple):
     gradients: list[Tensor]  # their fingerprints
     conduct: Conduct
 
@@ -75,7 +75,7 @@ def probe(
     """
     small, large = (2.0**-4, 2.0**2) if torch.float16 in dtypes else (2.0**-24, 2.0**24)
 
-    def trial(scale: float, defer: bool) -> _Trial:
+    def trial(scale: float, defer: bool) -> _ProbeResult:
         outputs, tape = forward()
         dy, sums = [cotangent * scale for cotangent in cotangents], GradAccumulator()
         neighbours = [*outputs.tensors, *dy]
@@ -87,11 +87,11 @@ def probe(
             try:
                 weight_pass(sums)
             except Error:
-                return _Trial([], Conduct(overwrites_operands=True))
+                return _ProbeResult([], Conduct(overwrites_operands=True))
         conduct = Conduct(nonlinear=any_true(attached), draws=_states(context) != states)
         conduct |= Conduct(overwrites_outputs=any_differs(before, list(map(fingerprint, neighbours)), 0))
         gradients = [*dx, *map(sums.pop, tape.leaves.values())]
-        return _Trial([fingerprint(gradient) / (scale or 1) for gradient in gradients], conduct)
+        return _ProbeResult([fingerprint(gradient) / (scale or 1) for gradient in gradients], conduct)
 
     try:
         cotangents = [_cotangent(y.tensors[index]) for index in y.wanted]

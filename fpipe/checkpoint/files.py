@@ -69,7 +69,7 @@ def read(stored: Stored, source: Box, expected: str | None, targets: Targets) ->
     pages out of the process, so memory grows by the result alone.
     """
     with open(stored.file, "rb") as stream:
-        reader = _Reader(stream, stored, expected)
+        reader = _TensorReader(stream, stored, expected)
         for target, into in targets:
             common = source.overlap(target)
             part = torch.atleast_1d(into if common == target else into[common.within(target)])
@@ -77,7 +77,7 @@ def read(stored: Stored, source: Box, expected: str | None, targets: Targets) ->
 
 
 @dataclass
-class _Reader:
+class _TensorReader:
     """Reads parts of one stored tensor. Positions are in bytes from the tensor's start."""
 
     stream: BufferedReader

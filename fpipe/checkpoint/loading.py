@@ -13,7 +13,7 @@ from torch import Tensor
 from fpipe.checkpoint import files, folders, manifest
 from fpipe.checkpoint.base import Summary, check_bases, summarise
 from fpipe.checkpoint.blocks import Box, home
-from fpipe.checkpoint.manifest import Entry, Manifest, Piece, refuse
+from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, refuse
 from fpipe.checkpoint.matching import match
 from fpipe.checkpoint.names import Names
 from fpipe.checkpoint.sources import Source, Targets
@@ -92,7 +92,7 @@ def _read(
     contents = cache(lambda file: files.contents(data / file))
 
     def fill(path: str, targets: Targets) -> None:
-        by_piece: dict[Piece, list[tuple[Box, Tensor]]] = {}
+        by_piece: dict[StoredBox, list[tuple[Box, Tensor]]] = {}
         for box, part in targets:
             pieces = [(piece, common) for piece in found[path].pieces if (common := piece.box.overlap(box)).size]
             if sum(common.size for _, common in pieces) != box.size:

@@ -22,7 +22,7 @@ DATA_FOLDER = re.compile(r"fpipe-[0-9a-f]{16}")
 Outline = Any  # a leaf's path, {"dict": [[key, outline], ...]}, {"list": [outline, ...]} or {"tuple": [outline, ...]}
 
 
-class Piece(NamedTuple):
+class StoredBox(NamedTuple):
     """A box of a leaf, the file that holds it, and its checksums. Blank zeros have no file; format 1 no checksums."""
 
     box: Box
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[StoredBox, ...] = ()
     samples: tuple[float, ...] | None = None  # in place of pieces, if the leaf was left out
     sums: tuple[float, ...] = ()  # beside the samples
 
@@ -119,7 +119,9 @@ def _encode(leaf: Any) -> dict[str, Any]:
 def _decode(leaf: dict[str, Any]) -> Any:
     if "value" in leaf:
         return leaf["value"]
-    pieces = [Piece(Box(_ints(p["offset"]), _ints(p["shape"])), p["file"], p.get("checksums")) for p in leaf["pieces"]]
+    pieces = [
+        StoredBox(Box(_ints(p["offset"]), _ints(p["shape"])), p["file"], p.get("checksums")) for p in leaf["pieces"]
+    ]
     if any(piece.file is not None and os.path.basename(piece.file) != piece.file for piece in pieces):
         raise ValueError("a piece lies outside the data folder")
     samples = tuple(map(float, leaf["samples"])) if "samples" in leaf else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fpipe.checkpoint.blocks import whole_box
-from fpipe.checkpoint.manifest import Entry, Manifest, Piece, paths_of, refuse, unique_paths
+from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, paths_of, refuse, unique_paths
 from fpipe.checkpoint.names import Names
 from fpipe.core.leaves import SIXTEEN_BITS, Elsewhere, data_of, has_data, local_of, shape_of
 from fpipe.core.origin import is_buffer
@@ -130,7 +130,7 @@ def _older_optimizer_states(wanted: dict[str, Any], stored: dict[str, Any], save
         found, float32 = saved.leaves.get(path), has_data(leaf) and local_of(leaf).dtype == torch.float32
         narrow = isinstance(found, Entry) and found.dtype in SIXTEEN_BITS
         if found is None and f"{path}.".startswith(masters):
-            zeros = (Piece(whole_box(shape_of(leaf)), None),) if float32 else ()
+            zeros = (StoredBox(whole_box(shape_of(leaf)), None),) if float32 else ()
             stand_ins[path] = Entry(shape_of(leaf), torch.float32, zeros) if float32 else None
         elif narrow and float32 and f"{path}.".startswith(slots):
             stand_ins[path] = saved.leaves[path]._replace(dtype=torch.float32)

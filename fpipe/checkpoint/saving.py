@@ -17,7 +17,7 @@ from torch import Tensor
 from fpipe.checkpoint import files, folders, manifest
 from fpipe.checkpoint.base import Summaries, summarised
 from fpipe.checkpoint.blocks import Box, blocks
-from fpipe.checkpoint.manifest import Entry, Manifest, Piece, outline_of, refuse
+from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, outline_of, refuse
 from fpipe.checkpoint.together import together
 from fpipe.core.leaves import Elsewhere, alike, has_data, inner_tensors, is_blank, local_of, sample, shape_of
 from fpipe.core.trees import Structure, Tree, flatten
@@ -152,7 +152,7 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
             if not all(alike(marks[index], mark) for mark in marks.values()):
                 faults.append(f"The copies of {path!r} differ between processes {list(marks)}.")
             is_stored = marks[index] is not None
-            pieces.append(Piece(box, f"{index}-{loads[index] // FILE_BYTES}.safetensors" if is_stored else None))
+            pieces.append(StoredBox(box, f"{index}-{loads[index] // FILE_BYTES}.safetensors" if is_stored else None))
             loads[index] += box.size * entry.dtype.itemsize * is_stored
         entries[path] = entry._replace(pieces=tuple(pieces))
     refuse(faults, "Cannot save this tree. Each process must pass its part of one tree to `pipe.save`.")
@@ -162,7 +162,7 @@ def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
 def _with_checksums(path: str, entry: Any, checksums: Checksums) -> Any:
     if not isinstance(entry, Entry):
         return entry
-    pieces = tuple(Piece(piece.box, piece.file, checksums.get(piece.name(path))) for piece in entry.pieces)
+    pieces = tuple(StoredBox(piece.box, piece.file, checksums.get(piece.name(path))) for piece in entry.pieces)
     return entry._replace(pieces=pieces)
 
 

@@ -14,7 +14,7 @@ from fpipe.core.trees import Structure, Tree, flatten, is_strings, tree_map
 from fpipe.errors import Error
 
 # Those of the tensors in a `MetricAccumulator`'s parts, by the keys that lead to each.
-Cotangents = Mapping[tuple[Any, ...], Tensor]
+ResultCotangents = Mapping[tuple[Any, ...], Tensor]
 
 
 class _Arithmetic:
@@ -203,7 +203,7 @@ class MetricAccumulator(NamedTuple):
         leaves, structure = flatten(tree, lambda node: type(node) is Terms)
         return structure.unflatten([sum(leaf.terms) if type(leaf) is Terms else leaf for leaf in leaves])
 
-    def pull_back(self, cotangents: Sequence[Tensor | None]) -> Cotangents:
+    def pull_back(self, cotangents: Sequence[Tensor | None]) -> ResultCotangents:
         """From one for each tensor of `result`, or None for zero."""
         leaves, structure = flatten(self.parts)
         leaves = [leaf.detach().requires_grad_() if differentiable(leaf) else leaf for leaf in leaves]
@@ -250,7 +250,7 @@ class MetricAccumulator(NamedTuple):
         return torch.as_tensor(part.total) / part.count if type(part) is Mean else torch.as_tensor(part.total)
 
 
-def pull_back_to(y: Packet, position: tuple[int, int], cotangents: Cotangents) -> list[Tensor | None]:
+def pull_back_to(y: Packet, position: tuple[int, int], cotangents: ResultCotangents) -> list[Tensor | None]:
     """The cotangents of `y.wanted`, in memory of their own, where `y` is the last stage's result at `position`."""
     tensors = tuple(x.detach().requires_grad_(index in y.wanted) for index, x in enumerate(y.tensors))
     with torch.enable_grad():
@@ -260,7 +260,7 @@ def pull_back_to(y: Packet, position: tuple[int, int], cotangents: Cotangents) -
 
 
 def replica_of(keys: tuple[Any, ...]) -> int | None:
-    """The replica whose microbatch gave the part that has these keys in `Cotangents`; None for a sum over all."""
+    """The replica whose microbatch gave the part that has these keys in `ResultCotangents`; None for a sum over all."""
     return keys[2][0] if keys[1] == "x" else None
 
 

@@ -12,13 +12,13 @@ from fpipe.core.settings import settings
 from fpipe.errors import Error
 from fpipe.jit.modes import MODES
 from fpipe.jit.signatures import describe, layout
-from fpipe.jit.variants import Forward, History, Variant
-from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Segment, States, chained
+from fpipe.jit.variants import History, Variant
+from fpipe.vjp.segments import Backward, Bound, Forward, MicrobatchContext, Segment, States, chained
 
 __all__ = ["Tracer"]
 
 # A stage, its parameters' signature, their tensors, and the variants that this step has used.
-_Stage = tuple[Bound, Hashable, list[Tensor], dict[Hashable, Variant]]
+_PreparedStage = tuple[Bound, Hashable, list[Tensor], dict[Hashable, Variant]]
 
 
 class Tracer:
@@ -41,7 +41,7 @@ class Tracer:
         mode = option if isinstance(option, str) else True
         self._history.step += 1
         self._used = 0
-        stages: list[_Stage] = [(bound, *describe(bound.params), {}) for bound in bounds]
+        stages: list[_PreparedStage] = [(bound, *describe(bound.params), {}) for bound in bounds]
         switches = mode, settings(), torch.is_inference_mode_enabled()
 
         def segment(x: Packet, microbatch_context: MicrobatchContext, states: States) -> Forward:
@@ -49,7 +49,7 @@ class Tracer:
             context = microbatch_context.backward is not Backward.NONE, batch_signature
             previous: Hashable = None  # the trace that made the input, and so fixes its signature
 
-            def run(stage: _Stage, x: Packet, microbatch_context: MicrobatchContext, states: States) -> Forward:
+            def run(stage: _PreparedStage, x: Packet, microbatch_context: MicrobatchContext, states: States) -> Forward:
                 nonlocal previous
                 bound, signature, params, used = stage
                 state_signature, state = (None, []) if bound.stage.state is None else describe(states[bound.number])

@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.jit.graph import RESHAPES, Op, Value, aten, each
+from fpipe.jit.graph import RESHAPES, Op, TracedTensor, aten, each
 from fpipe.vjp.sums import GradAccumulator
 
 # Empties its list of inputs, so that it alone holds them.
-Part = Callable[[list[Any], GradAccumulator | None], list[Any]]
+Compiled = Callable[[list[Any], GradAccumulator | None], list[Any]]
 
 
-def render(ops: Sequence[Op], inputs: Sequence[Value], results: Sequence[Value | None], *, direct: bool) -> Part:
+def render(
+    ops: Sequence[Op], inputs: Sequence[TracedTensor], results: Sequence[TracedTensor | None], *, direct: bool
+) -> Compiled:
     """With `direct`, the code is for running as it is; without, it keeps to `torch.ops`, for a compiler to read."""
-    names: dict[Value, str] = {}
+    names: dict[TracedTensor, str] = {}
     constants: dict[str, Any] = {"bare": internals.below_autograd}
 
     def show(x: Any) -> str:
-        if type(x) is Value:
+        if type(x) is TracedTensor:
             return names.setdefault(x, f"v{len(names)}")
         if isinstance(x, list | tuple):
             return f"({''.join(show(item) + ', ' for item in x)})"
@@ -61,7 +63,7 @@ def _direct(op: Op) -> Any:
         return torch.enable_grad()(op.target)  # or it leaves out the workspace that its backward needs
     if getattr(op.target, "namespace", None) != "aten":
         return op.target
-    args, kwargs = each(Value, _stand_in, (op.args, op.kwargs))
+    args, kwargs = each(TracedTensor, _stand_in, (op.args, op.kwargs))
     for home in internals.BINDINGS:
         if binding := getattr(home, op.target.overloadpacket.__name__, None):
             with suppress(Exception), internals.below_autograd(), _Probe() as probe:  # type: ignore[no-untyped-call]
@@ -72,7 +74,7 @@ def _direct(op: Op) -> Any:
     return internals.unwrapped(op.target)
 
 
-def _stand_in(value: Value) -> Tensor:
+def _stand_in(value: TracedTensor) -> Tensor:
     return torch.empty(value.like.shape, dtype=value.like.dtype, device="meta")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from fpipe.errors import Error
-from fpipe.jit.graph import Op, Value, aten
+from fpipe.jit.graph import Op, TracedTensor, aten
 from fpipe.jit.signatures import WAY_OUT
 
 # Beside the pointwise operations, these cost about one read of their inputs.
@@ -18,7 +18,7 @@ _CHEAP = (
 _WORTH_RECOMPUTING = 1 << 16
 
 
-def prune(ops: Sequence[Op], results: Iterable[Value | None]) -> tuple[list[Op], list[Value]]:
+def prune(ops: Sequence[Op], results: Iterable[TracedTensor | None]) -> tuple[list[Op], list[TracedTensor]]:
     """The operations that the results and effects need, and the values that must be there beforehand."""
     wanted = dict.fromkeys(filter(None, results))
     kept = []
@@ -31,19 +31,19 @@ def prune(ops: Sequence[Op], results: Iterable[Value | None]) -> tuple[list[Op],
     return kept[::-1], list(wanted)
 
 
-def hold(forward: Sequence[Op], needed: Collection[Value], free: Iterable[Value]) -> list[Value]:
+def hold(forward: Sequence[Op], needed: Collection[TracedTensor], free: Iterable[TracedTensor]) -> list[TracedTensor]:
     """The roots to keep after the forward, from which cheap operations give all that is `needed`.
 
     `free` values, such as parameters, stay in memory anyway.
     """
     roots = {value.root for value in needed}
-    plans: dict[Value, dict[Value, None]] = {value: {value: None} for value in free}
+    plans: dict[TracedTensor, dict[TracedTensor, None]] = {value: {value: None} for value in free}
     paid = set(plans)
 
-    def cost(values: Iterable[Value]) -> int:
+    def cost(values: Iterable[TracedTensor]) -> int:
         return sum(_bytes(value) for value in values if value not in paid)
 
-    def plan(root: Value) -> dict[Value, None]:
+    def plan(root: TracedTensor) -> dict[TracedTensor, None]:
         return plans.get(root, {root: None})
 
     paid |= {root for root in roots if root.op is None}
@@ -59,7 +59,9 @@ def hold(forward: Sequence[Op], needed: Collection[Value], free: Iterable[Value]
     return list({source: None for value in needed for source in plan(value.root)})
 
 
-def with_recomputation(ops: Sequence[Op], results: Iterable[Value | None], given: Iterable[Value]) -> list[Op]:
+def with_recomputation(
+    ops: Sequence[Op], results: Iterable[TracedTensor | None], given: Iterable[TracedTensor]
+) -> list[Op]:
     """`ops`, with each forward value that is not `given` made again just before its first use."""
     ready, ordered = set(given), []
     stack = [Op(None, list(results)), *reversed(ops)]
@@ -75,7 +77,7 @@ def with_recomputation(ops: Sequence[Op], results: Iterable[Value | None], given
     return ordered[:-1]
 
 
-def _bytes(value: Value) -> int:
+def _bytes(value: TracedTensor) -> int:
     return int(value.like.shape.numel() * value.like.dtype.itemsize) if value.like else 0
 
 

@@ -23,10 +23,10 @@ RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 
 
-class Value:
+class TracedTensor:
     """A tensor in a trace. `root` is the value that owns its memory; a root counts the changes made to it in place."""
 
-    def __init__(self, like: Any, root: "Value | None" = None) -> None:
+    def __init__(self, like: Any, root: "TracedTensor | None" = None) -> None:
         self.like, self.root, self.writes = like, root or self, 0
         self.op: Op | None = None
         self.guarded: str | None = None  # what to call it, if it must not be changed
@@ -54,8 +54,8 @@ def each(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
-def _values(tree: Any) -> list[Value]:
-    return [leaf for leaf in tree_leaves(tree) if type(leaf) is Value]
+def _values(tree: Any) -> list[TracedTensor]:
+    return [leaf for leaf in tree_leaves(tree) if type(leaf) is TracedTensor]
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
@@ -84,7 +84,7 @@ def rewind(device: torch.device, states: list[Tensor]) -> None:
         generator.set_state(state)
 
 
-class _Functions(TorchFunctionMode):
+class _RecordingMode(TorchFunctionMode):
     """Sees to the two functions whose operations do not tell enough."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,9 +103,9 @@ class Recorder(internals.DispatchMode):
         self.fakes = internals.fake_mode()
         self.device, self.random = device, False
         self.ops: list[Op] = []
-        self.known: dict[Any, Value] = {}  # values by place, and roots by storage
+        self.known: dict[Any, TracedTensor] = {}  # values by place, and roots by storage
         self.captured: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a real tensor, and the fake that stands for it
-        self._streams: list[Value] = []
+        self._streams: list[TracedTensor] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class Recorder(internals.DispatchMode):
         try:
             with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
                 self._mark_stream()
-                with self.fakes, self, _Functions():
+                with self.fakes, self, _RecordingMode():
                     yield
         finally:
             torch.clear_autocast_cache()
@@ -198,13 +198,13 @@ class Recorder(internals.DispatchMode):
         """A value for a result, unless its place has one."""
         if (place := _place(tensor)) in self.known:
             return None
-        value = self.known[place] = Value(TensorLayout.of(tensor), self.known.get(place[0]))
+        value = self.known[place] = TracedTensor(TensorLayout.of(tensor), self.known.get(place[0]))
         self.known.setdefault(place[0], value)
         return value
 
     def _mark_stream(self) -> None:
         """Fake operations draw no numbers. The real generator's seed counts them, which shows if code rewinds it."""
-        self._streams.append(Value(None))
+        self._streams.append(TracedTensor(None))
         self.ops.append(Op(generator_states, (self.device,), self._streams[-1]))
         torch.default_generator.manual_seed(id(self) + len(self._streams) - 1)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from fpipe.core import internals, keys
 from fpipe.errors import Error
 from fpipe.jit import cuts
-from fpipe.jit.code import Part, render
-from fpipe.jit.graph import Op, Value, aten, generator_states, rewind
+from fpipe.jit.code import Compiled, render
+from fpipe.jit.graph import Op, TracedTensor, aten, generator_states, rewind
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import without_autocast
 
@@ -20,7 +20,9 @@ _NOT_COMPILED = (generator_states, rewind, aten.mkldnn_rnn_layer.default, "total
 Kernel = Callable[[list[Tensor]], list[Tensor]]
 
 
-def build(mode: bool | str, ops: list[Op], inputs: Sequence[Value], results: Sequence[Value | None]) -> Part:
+def build(
+    mode: bool | str, ops: list[Op], inputs: Sequence[TracedTensor], results: Sequence[TracedTensor | None]
+) -> Compiled:
     """A compiled pass is a kernel and then the additions to the sums, whose memory is new at every step."""
     terms = [op for op in ops if type(op.target) is str]
     body = [op for op in ops if type(op.target) is not str]
@@ -51,7 +53,7 @@ def build(mode: bool | str, ops: list[Op], inputs: Sequence[Value], results: Seq
     return part
 
 
-def capturable(values: list[Value]) -> bool:
+def capturable(values: list[TracedTensor]) -> bool:
     """A graph would freeze whatever happens on the host."""
     return all(value.like.device.type == "cuda" for value in values)
 

@@ -14,8 +14,8 @@ from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree, tree_map
 from fpipe.errors import Error
 from fpipe.jit import cuts, modes
-from fpipe.jit.code import Part
-from fpipe.jit.graph import Op, Recorder, Value
+from fpipe.jit.code import Compiled
+from fpipe.jit.graph import Op, Recorder, TracedTensor
 from fpipe.jit.signatures import TensorLayout, describe
 from fpipe.vjp import tape
 from fpipe.vjp.segments import Bound, invoke
@@ -24,16 +24,16 @@ from fpipe.vjp.sums import GradAccumulator
 Strides = tuple[tuple[int, ...] | None, ...]  # of each cotangent; None for a missing one
 
 
-class _Backward(NamedTuple):
-    dy: list[Value]
+class _RecordedBackward(NamedTuple):
+    dy: list[TracedTensor]
     input_ops: list[Op]
-    dx: list[Value | None]
+    dx: list[TracedTensor | None]
     weight_ops: list[Op]
 
 
 class _Passes(NamedTuple):
-    input_part: Part  # what is held, and the cotangents -> the input's cotangents, and what W needs
-    weight_part: Part
+    input_part: Compiled  # what is held, and the cotangents -> the input's cotangents, and what W needs
+    weight_part: Compiled
     exposed: list[int]  # the places, in what W needs, of tensors that other stages can reach
 
 
@@ -71,7 +71,7 @@ class Trace:
 
         # The forward holds what the backward needs when every output has a cotangent. Other backwards need no more.
         usual = tuple([torch.empty(like.shape, device="meta").stride() for like in self._cotangents])
-        backward = self._record_backward(usual) if training else _Backward([], [], [], [])
+        backward = self._record_backward(usual) if training else _RecordedBackward([], [], [], [])
         self._captured = [real for real, _ in recorder.captured.values()]
         captured = recorder.values(self._captured)
         reads = cuts.prune(backward.input_ops + backward.weight_ops, backward.dx)[1]
@@ -82,12 +82,12 @@ class Trace:
         views = [value for value in self._shared + needed * (mode is True) if value.root in roots]
         self._held = list(dict.fromkeys(roots + views))
         self._exposed = [index for index, value in enumerate(self._held) if value in self._shared]
-        self._backwards: dict[Strides, _Backward] = {usual: backward} if training else {}
+        self._backwards: dict[Strides, _RecordedBackward] = {usual: backward} if training else {}
 
         # A view would hide from an input's owner that a later stage changes it, and parameters may be freed.
         for index, value in enumerate(outputs):
             if value.root.op is None and not value.root.writes and value not in x_in + batch_in:
-                outputs[index] = Value(value.like)
+                outputs[index] = TracedTensor(value.like)
                 forward.append(Op(Tensor.clone, (value,), outputs[index]))
         given = x_in + batch_in + state_in + params_in + captured
         self._forward_plan = forward, given, outputs + self._held, x_in
@@ -105,7 +105,7 @@ class Trace:
 
     def _record_forward(
         self, bound: Bound, x: Packet, batch: Tree, state: Tree, groups: list[Any], training: bool
-    ) -> tuple[list[list[Value]], list[Value]]:
+    ) -> tuple[list[list[TracedTensor]], list[TracedTensor]]:
         """The values of each group of inputs, and of the tensors in the output and the new state."""
         recorder = self._recorder
         fakes = [
@@ -164,7 +164,7 @@ class Trace:
         del rest[: self._wanted]
         return dx, partial(_weight_pass, passes, rest, stamp_of(rest, passes.exposed))
 
-    def _record_backward(self, strides: Strides) -> _Backward:
+    def _record_backward(self, strides: Strides) -> _RecordedBackward:
         recorder = self._recorder
         dy = [
             None if found is None else recorder.blank(like._replace(strides=found, conjugated=False))
@@ -177,9 +177,9 @@ class Trace:
             weight_pass(sums)
         weight_ops = recorder.take()
         recorder.forget(input_ops + weight_ops)
-        return _Backward(cotangents, input_ops, results, weight_ops)
+        return _RecordedBackward(cotangents, input_ops, results, weight_ops)
 
-    def _cut(self, cotangents: list[Value], input_ops: list[Op], dx: list[Any], weight_ops: list[Op]) -> _Passes:
+    def _cut(self, cotangents: list[TracedTensor], input_ops: list[Op], dx: list[Any], weight_ops: list[Op]) -> _Passes:
         weight_ops, carried = cuts.prune(weight_ops, ())
         roots, shared = {value.root for value in carried}, [*self._held, *cotangents, *filter(None, dx)]
         reachable = [x for x in shared if x.root in roots and (x in self._shared or x not in self._held)]
@@ -192,12 +192,14 @@ class Trace:
             [index for index, value in enumerate(carried) if value in reachable],
         )
 
-    def _part(self, ops: list[Op], given: list[Value], results: Sequence[Any], borrowed: list[Value]) -> Part:
+    def _part(
+        self, ops: list[Op], given: list[TracedTensor], results: Sequence[Any], borrowed: list[TracedTensor]
+    ) -> Compiled:
         """`borrowed` inputs belong to the caller, so those that the stage changes in place are copied first."""
         given, ops = list(given), list(ops)
         for value in borrowed:
             if value.writes:
-                given[given.index(value)] = original = Value(value.like)
+                given[given.index(value)] = original = TracedTensor(value.like)
                 ops.insert(0, Op(_copy, (original,), value))
         return modes.build(self._mode, cuts.prune(ops, results)[0], given, results)
 

@@ -21,11 +21,9 @@ from fpipe.jit.trace import Strides, Trace, check_stamp, stamp_of, strides_of
 from fpipe.jit.transcripts import Transcript
 from fpipe.jit.trials import Unfaithful, checked_trace
 from fpipe.jit.watch import Watch
-from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, States, eager
+from fpipe.vjp.segments import Backward, Bound, Forward, MicrobatchContext, States, eager
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, WeightPass, nothing_left
-
-Forward = tuple[Packet, InputPass | None]
 
 _SUSPICIOUS = 50  # steps that trace one stage
 _LONGEST_PAUSE = 1024  # calls

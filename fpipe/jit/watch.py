@@ -62,7 +62,7 @@ class Watch:
             entries = _nodes(args)
             self.operations.introduce(flatten(args)[0])
             with _Operations(self, self.operations):
-                result = self._call(bound, args, _Functions(self))
+                result = self._call(bound, args, _WatchMode(self))
             self.operations.note_call("return", flatten(result)[0])
             self.python_in_backward |= _has_custom_function(_nodes(result), entries)
             return result
@@ -105,7 +105,7 @@ class Watch:
         self.drew |= _next_draws() != after
 
 
-class _Functions(TorchFunctionMode):
+class _WatchMode(TorchFunctionMode):
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 

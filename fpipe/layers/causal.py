@@ -56,7 +56,7 @@ def attention(
     return _Attention.apply(blocks, scale, v.shape[-1], q, *keys_and_values)[0], past  # type: ignore[no-untyped-call]
 
 
-class _Block(NamedTuple):
+class _KeyBlock(NamedTuple):
     """A run of keys, and the queries that see any of them. Positions count from the first query."""
 
     keys: range
@@ -75,7 +75,7 @@ class _Block(NamedTuple):
         return q.new_zeros(distance.shape).masked_fill((distance < 0) | (distance >= self.window), -math.inf), False
 
 
-def _blocks(q: Tensor, past: Past, window: float) -> Iterator[tuple[_Block, Tensor, Tensor]]:
+def _blocks(q: Tensor, past: Past, window: float) -> Iterator[tuple[_KeyBlock, Tensor, Tensor]]:
     """Each block that some query sees, with its keys and values."""
     tokens = q.shape[2]
     start = tokens - sum(k.shape[2] for k, _ in past)
@@ -89,7 +89,7 @@ def _blocks(q: Tensor, past: Past, window: float) -> Iterator[tuple[_Block, Tens
             keys = range(start, start + pair[0].shape[2])
             queries = range(max(start, 0), int(min(tokens, keys.stop - 1 + window)))
             if keys and queries and len(q):
-                yield _Block(keys, queries, int(window) if queries.stop - start > window else None), *pair
+                yield _KeyBlock(keys, queries, int(window) if queries.stop - start > window else None), *pair
             start = keys.stop
 
 
@@ -97,7 +97,7 @@ class _Attention(LinearFunction):
     """Merges the blocks' outputs by their logsumexps. Given the merged ones, each block's backward is exact."""
 
     @staticmethod
-    def forward(blocks: list[_Block], scale: float, width: int, q: Tensor, *pairs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(blocks: list[_KeyBlock], scale: float, width: int, q: Tensor, *pairs: Tensor) -> tuple[Tensor, Tensor]:
         out = _zeros(q, width)
         logsumexp = _zeros(q, 1) - math.inf
         for block, k, v, _ in _joined(blocks, pairs):
@@ -131,10 +131,12 @@ class _Attention(LinearFunction):
         return None, None, None, dq.to(q.dtype), *dpairs
 
 
-def _joined(blocks: Sequence[_Block], pairs: Sequence[Tensor]) -> Iterator[tuple[_Block, Tensor, Tensor, list[int]]]:
+def _joined(
+    blocks: Sequence[_KeyBlock], pairs: Sequence[Tensor]
+) -> Iterator[tuple[_KeyBlock, Tensor, Tensor, list[int]]]:
     """Neighbouring blocks that the same queries see alike, as one: with its keys, its values, and its parts' sizes."""
 
-    def kind(part: tuple[_Block, Tensor, Tensor]) -> tuple[object, ...]:
+    def kind(part: tuple[_KeyBlock, Tensor, Tensor]) -> tuple[object, ...]:
         block, k, _ = part
         return block.queries, block.window, len(k), block.keys.start // _JOINED_KEYS
 

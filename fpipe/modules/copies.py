@@ -211,7 +211,7 @@ class Copy:
         if name in self.handled:
             # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
             key = "_call_impl" if source._backward_hooks or source._backward_pre_hooks else "forward"
-            own[key] = _Forward(self, name, weakref.ref(module), key, self.of(vars(source).get(key)))
+            own[key] = _ForwardStandIn(self, name, weakref.ref(module), key, self.of(vars(source).get(key)))
         for key in self.blueprint.helpers[name]:
             own[key] = object.__new__(type(helper := vars(source)[key]))
             self._fill(vars(helper), vars(own[key]))
@@ -253,7 +253,7 @@ class Copy:
 
 
 @dataclass(eq=False, slots=True)
-class _Forward:
+class _ForwardStandIn:
     """Stands in for a forward. Hooks run around it, as they would."""
 
     owner: Copy

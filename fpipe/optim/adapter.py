@@ -31,9 +31,9 @@ from fpipe.core.leaves import (
 from fpipe.core.origin import is_buffer
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
-from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, Batch, Setting, is_array
-from fpipe.optim.gathering import Sharded, update_whole
-from fpipe.optim.plans import Plan
+from fpipe.optim.algorithm import DIRECT, ELEMENTWISE, LeafGroup, Setting, is_array
+from fpipe.optim.gathering import ShardedLeaf, update_whole
+from fpipe.optim.plans import UpdatePlan
 from fpipe.optim.rates import Rate, rate_for
 from fpipe.pipeline.differentiable import release
 from fpipe.runtime.weights import shard_of
@@ -43,7 +43,7 @@ from fpipe.worlds.world import World
 @dataclass(frozen=True)
 class Adapter:
     lr: Rate
-    survey: Callable[[list[Any], list[str]], Plan]
+    survey: Callable[[list[Any], list[str]], UpdatePlan]
     clip: float | None
     norm: Callable[[Tree], Tensor] | None
     donate: bool
@@ -55,7 +55,7 @@ class Adapter:
         leaves, structure = flatten(params)
         plan = self._plan(leaves, structure)
         unused = [leaf if isinstance(leaf, Elsewhere) else None for leaf in leaves]
-        state = _State(list(unused), {name: list(unused) for name in plan.slot_names}, list(unused))
+        state = _FlatState(list(unused), {name: list(unused) for name in plan.slot_names}, list(unused))
         for position, setting in plan.settings.items():
             state.counts[position], leaf = 0, leaves[position]
             if setting.mastered:
@@ -81,7 +81,7 @@ class Adapter:
         if not isinstance(state, dict) or "counts" not in state or state["slots"].keys() != {*plan.slot_names}:
             raise Error("The arguments are (grads, state, params), with a state from this optimizer's `init`.")
         aligned = partial(_aligned, structure, plan.paths)
-        flat = _State(
+        flat = _FlatState(
             aligned(state["counts"], "state"),
             {name: aligned(tree, f"slot {name!r}") for name, tree in state["slots"].items()},
             aligned((state if "masters" in state else self.init(params))["masters"], "master weights"),
@@ -117,7 +117,7 @@ class Adapter:
         # Only a whole tree is clipped by this. Of a part, it matters only whether all are finite.
         return next((x for x in self.world.exchange(own) if not math.isfinite(x)), own) if self.world else own
 
-    def _plan(self, leaves: list[Any], structure: Structure) -> Plan:
+    def _plan(self, leaves: list[Any], structure: Structure) -> UpdatePlan:
         forms = [
             (type(leaf), x.shape, x.dtype, x.device, is_buffer(x)) if isinstance(x, Tensor) else type(x)
             for leaf, x in zip(leaves, map(data_of, leaves), strict=True)
@@ -134,11 +134,11 @@ class Adapter:
                         f"{new.paths[position]!r}. Pass `world=pipe.world`, so that the replicas can gather each."
                     )
             self.latest[:] = structure, forms, new
-        plan: Plan = self.latest[2]
+        plan: UpdatePlan = self.latest[2]
         return plan
 
 
-class _State(NamedTuple):
+class _FlatState(NamedTuple):
     """The optimizer's state, as lists in the order of the parameters' leaves."""
 
     counts: list[Any]
@@ -156,17 +156,17 @@ class _Work(NamedTuple):
 
     places: list[int]
     weights: list[Tensor]
-    batch: Batch
+    batch: LeafGroup
 
 
 class _Update(NamedTuple):
     """One call of `update`. Takes batches out of its lists, and puts the results back."""
 
-    plan: Plan
+    plan: UpdatePlan
     leaves: list[Any]
     gradients: list[Any]
     scale: float  # by which the gradients are clipped
-    state: _State
+    state: _FlatState
     taken: set[int] | None  # with donation: the addresses that must not be written again
 
     def work(self, setting: Setting, updates: int, lr: float, places: list[int]) -> _Work:
@@ -191,7 +191,7 @@ class _Update(NamedTuple):
             for slot, values in self.state.slots.items()
             if slot in example
         }
-        return _Work(places, weights, Batch(setting, updates, lr, params, grads, slots))
+        return _Work(places, weights, LeafGroup(setting, updates, lr, params, grads, slots))
 
     def run(self, works: list[_Work], world: World | None) -> None:
         for _, _, batch in works if self.scale != 1 else ():
@@ -204,13 +204,13 @@ class _Update(NamedTuple):
                 batch.setting.algorithm.step(batch)
             self.store(places, weights, batch)
 
-    def shards(self, work: _Work) -> Iterator[Sharded]:
+    def shards(self, work: _Work) -> Iterator[ShardedLeaf]:
         for index, position in enumerate(work.places):
             slots = {name: self.state.slots[name][position] for name in work.batch.slots}
             extents = {name: slot.extent for name, slot in slots.items() if isinstance(slot, Shard)}
-            yield Sharded(self.plan.paths[position], work.batch, index, self.leaves[position].extent, extents)
+            yield ShardedLeaf(self.plan.paths[position], work.batch, index, self.leaves[position].extent, extents)
 
-    def store(self, places: list[int], weights: list[Tensor], batch: Batch) -> None:
+    def store(self, places: list[int], weights: list[Tensor], batch: LeafGroup) -> None:
         columns = [(self.state.slots[name], values) for name, values in batch.slots.items()]
         if batch.setting.mastered:
             internals.copy_each(weights, batch.params)

@@ -31,7 +31,7 @@ class Setting:
     gathered: bool  # whether the leaf is a shard, and the algorithm needs it whole
 
 
-class Batch(NamedTuple):
+class LeafGroup(NamedTuple):
     """Leaves with the same setting and number of updates behind them, as tensors that may be overwritten."""
 
     setting: Setting
@@ -99,7 +99,7 @@ class Algorithm:
             raise Error(f"{self.label} keeps state other than tensors and numbers for each leaf, which would be lost.")
         return leaves[0], state
 
-    def step(self, batch: Batch) -> None:
+    def step(self, batch: LeafGroup) -> None:
         """Update the batch's parameters and slots, in place or by replacing entries of `batch.slots`."""
         examples = batch.setting.example
         resumes = self.name and batch.updates  # then the constructor, slow for many leaves, has no state to make
@@ -127,7 +127,7 @@ class Algorithm:
             batch.slots[name] = [s[name] if is_array(examples[name]) else _number(s[name]) for s in states]
 
 
-def _call_kernel(batch: Batch, group: Options) -> None:
+def _call_kernel(batch: LeafGroup, group: Options) -> None:
     """torch's fused kernel, called directly: on small leaves, the optimizer object costs more than the arithmetic."""
     options = {"lr": float(group["lr"]), "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
     if "momentum" in group:

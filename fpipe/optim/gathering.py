@@ -9,23 +9,23 @@ from torch import Tensor
 
 from fpipe.core.leaves import Extent
 from fpipe.errors import Error
-from fpipe.optim.algorithm import Batch
+from fpipe.optim.algorithm import LeafGroup
 from fpipe.runtime.effects import Close, Collective, Compute, Effects, Group, Open, Wait
 from fpipe.runtime.weights import share_of
 from fpipe.worlds.world import World
 
 
-class Sharded(NamedTuple):
+class ShardedLeaf(NamedTuple):
     """One leaf of a batch, with the extents of its shard and of its slots' shards."""
 
     path: str
-    batch: Batch
+    batch: LeafGroup
     position: int
     extent: Extent
     slot_extents: Mapping[str, Extent]
 
 
-def update_whole(world: World, leaves: Sequence[Sharded]) -> None:
+def update_whole(world: World, leaves: Sequence[ShardedLeaf]) -> None:
     """Do what `Algorithm.step` does. All processes call this together, also those that have no such leaf."""
     (me,), paths = world.members, [leaf.path for leaf in leaves]
     replicas = world.grid.group([me.rank], range(world.replicas), [me.tp_rank])
@@ -37,14 +37,14 @@ def update_whole(world: World, leaves: Sequence[Sharded]) -> None:
             world.run([_update(replicas, leaves)])
 
 
-def _update(replicas: Group, leaves: Sequence[Sharded]) -> Effects[None]:
+def _update(replicas: Group, leaves: Sequence[ShardedLeaf]) -> Effects[None]:
     yield Open({}, frozenset([replicas] if leaves else []))
     for leaf in leaves:
         yield from _update_leaf(replicas, leaf)
     yield Close()
 
 
-def _update_leaf(replicas: Group, leaf: Sharded) -> Effects[None]:
+def _update_leaf(replicas: Group, leaf: ShardedLeaf) -> Effects[None]:
     batch, index, label = leaf.batch, leaf.position, f"the update of {leaf.path!r}"
 
     def gathered(part: Tensor, extent: Extent) -> Effects[Tensor]:

@@ -17,7 +17,7 @@ from fpipe.optim.rules import Rule
 PerPath = Mapping[str, Options] | Callable[[str, tuple[int, ...]], Options | None]
 
 
-class Plan(NamedTuple):
+class UpdatePlan(NamedTuple):
     """What follows from a tree's form. Leaves of one kind share a setting."""
 
     paths: list[str]
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     slot_names: list[str]
 
 
-def survey(rules: Sequence[Rule], per_path: PerPath, masters: bool, leaves: list[Any], paths: list[str]) -> Plan:
+def survey(rules: Sequence[Rule], per_path: PerPath, masters: bool, leaves: list[Any], paths: list[str]) -> UpdatePlan:
     """A leaf follows the first rule that takes it. The last rule takes all."""
     patterns = [rule.where for rule in rules[:-1] if isinstance(rule.where, str)]
     for pattern in patterns if callable(per_path) else [*patterns, *per_path]:
@@ -53,7 +53,7 @@ def survey(rules: Sequence[Rule], per_path: PerPath, masters: bool, leaves: list
                 raise Error(f"The options for {path!r} add the slots {added}. `per_path` can only turn slots off.")
             by_kind[kind] = Setting(algorithm, options, example, mastered, gathered)
         settings[position] = by_kind[kind]
-    return Plan(paths, settings, list(slots))
+    return UpdatePlan(paths, settings, list(slots))
 
 
 def _slots(rule: Rule) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.stage import Stage
 from fpipe.errors import Error
-from fpipe.packing.pieces import Budget, Piece, pieces
+from fpipe.packing.pieces import Piece, TokenBudget, pieces
 from fpipe.packing.prefixes import branches
 from fpipe.packing.rows import Integers, Row, read
 from fpipe.packing.whole import whole_rows
@@ -104,7 +104,7 @@ def pack(rows: Iterable[Mapping[str, Any]], *, max_tokens: int, width: int = 102
         checked[0] = checked[0]._replace(tokens=np.zeros(1, np.int64))
     order = sorted(range(len(checked)), key=lambda number: checked[number].tokens.tobytes())
     tokens = [checked[number].tokens for number in order]
-    budget = Budget(int(max_tokens), int(width))
+    budget = TokenBudget(int(max_tokens), int(width))
     layout = pieces(branches(tokens, budget.overhead), budget)
     offsets = np.cumsum([0, *(len(piece.branches) * (piece.stop - piece.start) for piece in layout)])
     places = dict(zip(order, _places(layout, offsets, tokens), strict=True))

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     branches: Sequence[Branch]
 
 
-class Budget(NamedTuple):
+class TokenBudget(NamedTuple):
     """What a microbatch may hold, and what it costs. The unit of cost is a token that attends to nothing."""
 
     max_tokens: int
@@ -40,7 +40,7 @@ class Budget(NamedTuple):
         return float(self.overhead + len(piece.branches) * (self.cost_up_to(piece.stop) - self.cost_up_to(piece.start)))
 
 
-def pieces(roots: Sequence[Branch], budget: Budget) -> list[Piece]:
+def pieces(roots: Sequence[Branch], budget: TokenBudget) -> list[Piece]:
     """Depth first, so that each carry is soon done with."""
     result: list[Piece] = []
     waiting = _siblings(None, 0, roots, budget)[::-1]
@@ -54,7 +54,7 @@ def pieces(roots: Sequence[Branch], budget: Budget) -> list[Piece]:
     return result
 
 
-def _siblings(parent: int | None, start: int, branches: Sequence[Branch], budget: Budget) -> list[Piece]:
+def _siblings(parent: int | None, start: int, branches: Sequence[Branch], budget: TokenBudget) -> list[Piece]:
     """Uncut pieces for branches with one parent. A branch with children is alone, since it must not be padded."""
     leaves = sorted((branch for branch in branches if not branch.children), key=lambda branch: -branch.stop)
     groups = [[branch] for branch in branches if branch.children]
@@ -62,7 +62,7 @@ def _siblings(parent: int | None, start: int, branches: Sequence[Branch], budget
     return [Piece(parent, start, group[0].stop, group) for group in groups]
 
 
-def _groups(lengths: Sequence[int], budget: Budget) -> list[slice]:
+def _groups(lengths: Sequence[int], budget: TokenBudget) -> list[slice]:
     """The runs of these falling lengths that cost least in padding and overhead. A length over the limit is alone."""
     least = np.zeros(len(lengths) + 1)  # the cost from each length on
     sizes = [0] * len(lengths)  # of the run that begins there
@@ -78,7 +78,7 @@ def _groups(lengths: Sequence[int], budget: Budget) -> list[slice]:
     return [slice(*pair) for pair in pairwise(bounds)]
 
 
-def _bounds(start: int, stop: int, budget: Budget) -> list[int]:
+def _bounds(start: int, stop: int, budget: TokenBudget) -> list[int]:
     """Where to cut, for the fewest pieces of equal cost that all fit. The first is the longest."""
     if stop - start <= budget.max_tokens:
         return [start, stop]

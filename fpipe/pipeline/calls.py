@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpipe.core.leaves import data_of
 from fpipe.core.microbatches import Microbatches
-from fpipe.core.reducers import Cotangents, MetricAccumulator
+from fpipe.core.reducers import MetricAccumulator, ResultCotangents
 from fpipe.core.trees import Structure, Tree
 from fpipe.errors import Error
 from fpipe.pipeline.metering import Meter
@@ -38,7 +38,7 @@ class MethodCall(NamedTuple):
     meter: Meter | None = None
     position: str = ""  # under vmap
     tracked: Tracked | None = None  # in a backward, what the call has found
-    cotangents: Cotangents | None = None  # in a backward
+    cotangents: ResultCotangents | None = None  # in a backward
 
     @property
     def has_backward(self) -> bool:

@@ -31,9 +31,11 @@ def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple
     Even under `torch.func`, the rule gets plain tensors. They require grad if anything differentiates by them.
     """
     form, tensors = _split(args)
-    function = _Function(name, rule, form, list(map(internals.is_differentiated, tensors)), internals.under_transform())
+    function = _CustomVjp(
+        name, rule, form, list(map(internals.is_differentiated, tensors)), internals.under_transform()
+    )
     anchor = torch.empty(0, requires_grad=True)  # so that `backward` works on a rank that has nothing to train
-    _, *outputs = _Forward.apply(function, "", anchor, *tensors)  # type: ignore[no-untyped-call]
+    _, *outputs = _ForwardNode.apply(function, "", anchor, *tensors)  # type: ignore[no-untyped-call]
     assert function.results is not None
     value, aux = _joined(function.results, outputs)
     return value, aux
@@ -79,7 +81,7 @@ def next_pullbacks(tree: Tree) -> Iterator[Pullback | None]:
     while nodes:
         if (node := nodes.pop()) is None:
             continue
-        if isinstance(function := getattr(node, "function", None), _Function):
+        if isinstance(function := getattr(node, "function", None), _CustomVjp):
             yield from (pullback for pullback, _ in function.runs)
         else:
             nodes += (behind := {edge[0] for edge in node.next_functions} - seen)
@@ -102,7 +104,7 @@ def _joined(form: Form, tensors: Sequence[Tensor]) -> Tree:
 
 
 @dataclass
-class _Function:
+class _CustomVjp:
     """One call of `custom_vjp`. The rule runs once for each element of a vmap, and a ticket names each run."""
 
     name: str
@@ -161,24 +163,24 @@ class _FirstOrder(torch.autograd.Function):
     jvp = backward
 
 
-class _Backward(_FirstOrder):
+class _BackwardNode(_FirstOrder):
     """The ticket is differentiable, so a second derivative by the function's arguments comes here."""
 
     @staticmethod
     def forward(  # type: ignore[override]
-        function: _Function, position: str, ticket: Tensor, *cotangents: Tensor | None
+        function: _CustomVjp, position: str, ticket: Tensor, *cotangents: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         with internals.saved_tensor_hooks_allowed():
             return function.backward(position, ticket, cotangents)
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> Any:
-        return _loop(_Backward, info, dims, *args)
+        return _loop(_BackwardNode, info, dims, *args)
 
 
-class _Forward(torch.autograd.Function):
+class _ForwardNode(torch.autograd.Function):
     @staticmethod
-    def forward(function: _Function, position: str, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(function: _CustomVjp, position: str, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         with internals.saved_tensor_hooks_allowed():  # no transform sees the step's own graphs
             return function.forward(position, tensors)
 
@@ -194,7 +196,7 @@ class _Forward(torch.autograd.Function):
         (ticket,), function = ctx.saved_tensors, ctx.function
         if not internals.graph_is_retained():
             del ctx.function  # or a loss that is kept for a log would keep the gradients
-        return None, None, None, *_Backward.apply(function, "", ticket, *cotangents[: function.values])  # type: ignore[no-untyped-call]
+        return None, None, None, *_BackwardNode.apply(function, "", ticket, *cotangents[: function.values])  # type: ignore[no-untyped-call]
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
@@ -202,10 +204,10 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> Any:
-        return _loop(_Forward, info, dims, *args)
+        return _loop(_ForwardNode, info, dims, *args)
 
 
-def _loop(node: Any, info: Any, dims: Sequence[int | None], function: _Function, position: str, *args: Any) -> Any:
+def _loop(node: Any, info: Any, dims: Sequence[int | None], function: _CustomVjp, position: str, *args: Any) -> Any:
     """vmap's rule. Where it asks for the same random numbers, each element draws the same key."""
     if not (size := info.batch_size):
         raise Error(f"{function.name} cannot run under a vmap over no elements.")

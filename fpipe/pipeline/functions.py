@@ -9,7 +9,7 @@ from torch import Tensor
 from fpipe.core import internals
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
 from fpipe.core.leaves import data_of, differentiable, has_data
-from fpipe.core.reducers import Cotangents, replica_of
+from fpipe.core.reducers import ResultCotangents, replica_of
 from fpipe.core.settings import settings
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
@@ -81,7 +81,7 @@ class _SecondPass:
                     "and its backward, which runs the stages again. Change a clone, or wait until after the backward."
                 )
 
-    def _check_agreement(self, cotangents: Sequence[Tensor | None], parts: Cotangents, position: str) -> None:
+    def _check_agreement(self, cotangents: Sequence[Tensor | None], parts: ResultCotangents, position: str) -> None:
         """All processes must differentiate one loss, or else each replica a loss of its own rows."""
         world = self._world
         if world.processes == 1:

@@ -20,10 +20,8 @@ from fpipe.core.stage import Stage
 from fpipe.core.trees import flatten, fresh
 from fpipe.vjp.carrying import carrying
 from fpipe.vjp.remat import not_repeatable, rematerialised
-from fpipe.vjp.segments import Backward, Bound, Compiler, MicrobatchContext, Segment, States, chained
-from fpipe.vjp.tape import InputPass
+from fpipe.vjp.segments import Backward, Bound, Compiler, Forward, MicrobatchContext, Segment, States, chained
 
-_Forward = tuple[Packet, InputPass | None]
 _WRONG_DEVICE = re.compile("cpu|cuda tensor|is_cuda", re.IGNORECASE)
 
 
@@ -114,19 +112,19 @@ class Engines:
         self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         return partial(self._forward, stages[0].number, whole)
 
-    def _forward(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
+    def _forward(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> Forward:
         if self._python_state is not None:
             context = context._replace(seeds_python=False)
         if may_be_pending(context.generators):
             return self._fetching(first, inner, x, context, states)
         return inner(x, context, states)
 
-    def _fetching(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> _Forward:
+    def _fetching(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> Forward:
         """Run a segment with plain tensors for the leaves of the batch that it has read before."""
         leaves, structure = flatten(context.batch)
         places = {(first, index): leaf for index, leaf in enumerate(leaves)}
 
-        def run(x: Packet, states: States) -> _Forward:
+        def run(x: Packet, states: States) -> Forward:
             given = [arrived(leaf) if place in self._read else leaf for place, leaf in places.items()]
             return inner(x, context._replace(batch=structure.unflatten(given)), states)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core.packets import Packet
-from fpipe.core.reducers import Cotangents, Mean, MetricAccumulator, empty_means, pull_back_to, terms_of
+from fpipe.core.reducers import Mean, MetricAccumulator, ResultCotangents, empty_means, pull_back_to, terms_of
 from fpipe.errors import Error
 from fpipe.runtime.effects import Collective, Effects, Group, Wait
 from fpipe.runtime.recovery import Recovery
@@ -21,7 +21,7 @@ class Start(NamedTuple):
     counts: tuple[float, ...] | None = None  # of each Mean in the loss, over the whole batch
     loss_scale: float = 1.0
     skips_empty: bool = False  # whether a mean over nothing, whose total is NaN, has no backward; it waits for a device
-    cotangents: Cotangents | None = None  # of the whole result, in place of a loss
+    cotangents: ResultCotangents | None = None  # of the whole result, in place of a loss
 
 
 class Seeds:

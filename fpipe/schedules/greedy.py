@@ -132,7 +132,7 @@ def play(problem: Problem, keys: Keys, policy: Policy) -> PlayedStep:
 
 
 @dataclass(slots=True)
-class _Rank:
+class _PlayingRank:
     number: int
     hops: list[tuple[int, int]]  # each of its hops, after its own one before that; -1 stands for the batch
     limit: float
@@ -163,14 +163,14 @@ class _Game:
         self.done = [0] * (last + 1) + [len(problem.scale)]  # how many microbatches each hop has taken
         self.starts = [[0.0] * len(problem.scale) for _ in problem.lengths]
         self.ranks = [
-            _Rank(
+            _PlayingRank(
                 number, list(pairwise([-1, *own, *(last - s for s in reversed(own))])), limit, load * self._before[-1]
             )
             for number, (own, limit, load) in enumerate(zip(problem.stages, problem.limits, problem.loads, strict=True))
         ]
         self.wake_ups = [(0.0, rank.number) for rank in self.ranks]
 
-    def act(self, rank: _Rank, now: float) -> None:
+    def act(self, rank: _PlayingRank, now: float) -> None:
         """Let a free rank run an F or I, else a W, or else sleep."""
         spare = rank.free_at + self._aim - rank.end  # Until when the rank can afford to idle.
         option, cramped, soonest = self._choose(rank, now, spare)
@@ -187,12 +187,12 @@ class _Game:
         rank.free_at = end
         self._wake(rank, end)
 
-    def _wake(self, rank: _Rank, time: float) -> None:
+    def _wake(self, rank: _PlayingRank, time: float) -> None:
         rank.wake_at = time
         if time < inf:
             heapq.heappush(self.wake_ups, (time, rank.number))
 
-    def _choose(self, rank: _Rank, now: float, spare: float) -> tuple[_Option | None, bool, float]:
+    def _choose(self, rank: _PlayingRank, now: float, spare: float) -> tuple[_Option | None, bool, float]:
         """The option to run now, whether one lacks memory, and when the first of those that have not arrived will."""
         policy, options = self._policy, self._options(rank)
         cramped, soonest = False, inf
@@ -212,7 +212,7 @@ class _Game:
             soonest = min(soonest, arrival)
         return None, cramped, soonest
 
-    def _options(self, rank: _Rank) -> list[_Option]:
+    def _options(self, rank: _PlayingRank) -> list[_Option]:
         """The next microbatch of each of the rank's hops, in the order in which they are due."""
         after_f, after_i, done = self._costs.held_after_forward, self._costs.held_after_input_grad, self.done
         options = []
@@ -228,7 +228,7 @@ class _Game:
         options.sort()
         return options
 
-    def _admits(self, rank: _Rank, m: int, need: float) -> bool:
+    def _admits(self, rank: _PlayingRank, m: int, need: float) -> bool:
         """Whether a forward fits once the Ws have run, and leaves older microbatches room for their later stages."""
         own, room, done = self._problem.stages[rank.number], rank.limit - need, self.done
         if rank.held - rank.freeable > room:
@@ -242,7 +242,7 @@ class _Game:
                     return False
         return True
 
-    def _run_hop(self, rank: _Rank, now: float, option: _Option) -> float:
+    def _run_hop(self, rank: _PlayingRank, now: float, option: _Option) -> float:
         """Run an F or I, or a B if there is no room to defer the W. Returns when it ends."""
         problem, costs, (_, negated, m, need) = self._problem, self._costs, option
         hop, size = -negated, self._scale[m]
@@ -264,7 +264,7 @@ class _Game:
                 self._wake(other, ready)
         return end
 
-    def _run_weight_gradient(self, rank: _Rank, now: float) -> float:
+    def _run_weight_gradient(self, rank: _PlayingRank, now: float) -> float:
         length, stage, m = rank.owed.popleft()
         freed = self._costs.held_after_input_grad[stage] * self._scale[m]
         rank.held -= freed

@@ -10,14 +10,12 @@ from fpipe.core import dtensors, strides
 from fpipe.core.carries import NO_PAST, Carry, CotangentSum, WithCarry
 from fpipe.core.packets import Packet, pack
 from fpipe.core.trees import Tree, flatten
-from fpipe.vjp.segments import Bound, MicrobatchContext, Segment, States
+from fpipe.vjp.segments import Bound, Forward, MicrobatchContext, Segment, States
 from fpipe.vjp.sums import GradAccumulator
-from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
+from fpipe.vjp.tape import Cotangents, WeightPass
 
 
-def carrying(
-    inner: Segment, bound: Bound, x: Packet, context: MicrobatchContext, states: States
-) -> tuple[Packet, InputPass | None]:
+def carrying(inner: Segment, bound: Bound, x: Packet, context: MicrobatchContext, states: States) -> Forward:
     """Run the segment of one stage, which has a carry."""
     if context.carries is None:
         return inner(x, context, states)

@@ -102,7 +102,7 @@ def survey(roots: Sequence[Node], entry: Node, own: Mapping[int, Tensor]) -> Gra
     return GraphSurvey(nodes, leaves, foreign, functions, _divide(tuple(structure)))
 
 
-_Graph = Mapping[int, tuple[str, list[int]]]  # by place: a node's kind and its children
+_Nodes = Mapping[int, tuple[str, list[int]]]  # by place: a node's kind and its children
 
 
 @lru_cache(maxsize=64)
@@ -121,7 +121,7 @@ def _divide(structure: tuple[str | int, ...]) -> Division:
     return Division(tuple(candidates), frozenset(), _INPUT in seen).with_leaves(reached)
 
 
-def _parse(structure: tuple[str | int, ...]) -> tuple[list[int], _Graph]:
+def _parse(structure: tuple[str | int, ...]) -> tuple[list[int], _Nodes]:
     """The distinct roots, and the graph."""
     roots: list[int] = []
     nodes: list[tuple[str, list[int]]] = []
@@ -133,7 +133,7 @@ def _parse(structure: tuple[str | int, ...]) -> tuple[list[int], _Graph]:
     return sorted(set(roots)), {_NOTHING: (_OTHER, []), _INPUT: (_FOREIGN, []), **dict(enumerate(nodes))}
 
 
-def _candidate(graph: _Graph, place: int) -> Candidate | None:
+def _candidate(graph: _Nodes, place: int) -> Candidate | None:
     kind, children = graph[place]
     for operand, saved in _OPERANDS.get(kind, ()):
         source, steps = children[operand], []
@@ -150,7 +150,7 @@ def _candidate(graph: _Graph, place: int) -> Candidate | None:
     return None
 
 
-def _sources(graph: _Graph, place: int) -> tuple[int, ...]:
+def _sources(graph: _Nodes, place: int) -> tuple[int, ...]:
     """The leaves that an operand is made from, or none if it is an activation."""
     order = [place]
     for place in order:

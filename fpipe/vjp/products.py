@@ -14,7 +14,7 @@ from fpipe.vjp.graphs import Candidate, GraphSurvey, Node
 from fpipe.vjp.sums import GradAccumulator
 
 # Takes the other operand and the cotangent. It adds to a sum, or returns the weight operand's cotangent.
-_Compute = Callable[[Tensor, Tensor, GradAccumulator], Tensor | None]
+_WeightGradient = Callable[[Tensor, Tensor, GradAccumulator], Tensor | None]
 _LARGE_ON_CPU, _LARGE_ON_DEVICE = 1 << 17, 1 << 22  # elements of a weight
 
 
@@ -23,7 +23,7 @@ class Product(NamedTuple):
 
     held: Tensor  # the other operand, or what a saved-tensor hook has packed it into
     unpack: Callable[[], Tensor] | None  # of such a hook
-    compute: _Compute
+    compute: _WeightGradient
     edge: GradientEdge | None  # to the weight operand; None if `compute` adds straight to the sum
     leaves: Sequence[Tensor]  # behind that edge
 
@@ -122,7 +122,7 @@ def _matrix(
     return None
 
 
-def _convolution(node: Node, leaf: Tensor | None) -> _Compute:
+def _convolution(node: Node, leaf: Tensor | None) -> _WeightGradient:
     weight = internals.saved(node, "weight").detach()
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     options = [internals.saved(node, name) for name in names]
@@ -138,7 +138,7 @@ def _convolution(node: Node, leaf: Tensor | None) -> _Compute:
     return compute
 
 
-def _embedding(leaf: Tensor, padding: int, direct: bool) -> _Compute:
+def _embedding(leaf: Tensor, padding: int, direct: bool) -> _WeightGradient:
     def compute(indices: Tensor, cotangent: Tensor, sums: GradAccumulator) -> Tensor | None:
         indices, rows = indices.reshape(-1), cotangent.reshape(-1, leaf.shape[1])
         if 0 <= padding < leaf.shape[0]:

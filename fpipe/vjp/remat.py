@@ -10,9 +10,9 @@ from fpipe.core.fingerprints import differs, fingerprint, tolerance
 from fpipe.core.packets import Packet
 from fpipe.errors import Error
 from fpipe.vjp import tape
-from fpipe.vjp.segments import Backward, MicrobatchContext, Segment, States
+from fpipe.vjp.segments import Backward, Forward, MicrobatchContext, Segment, States
 from fpipe.vjp.sums import GradAccumulator
-from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
+from fpipe.vjp.tape import Cotangents, WeightPass
 
 
 def rematerialised(
@@ -23,7 +23,7 @@ def rematerialised(
     states: States,
     *,
     always: bool,
-) -> tuple[Packet, InputPass | None]:
+) -> Forward:
     """If `always`, the second run comes with the backward. Otherwise it comes with the microbatch's R, if it has one.
 
     `judge` is told whether the second result differs from the first, as a tensor that may be on a device.

@@ -72,12 +72,14 @@ class MicrobatchContext(NamedTuple):
 
 # The state of stateful stages, by number. A segment replaces its own entries, and never changes their tensors.
 States = dict[int, Tree]
-# Takes and returns detached packets. The input pass is None if no backward follows.
-Segment = Callable[[Packet, MicrobatchContext, States], tuple[Packet, InputPass | None]]
+# A forward's output, and its input pass if a backward follows.
+Forward = tuple[Packet, InputPass | None]
+# Takes and returns detached packets.
+Segment = Callable[[Packet, MicrobatchContext, States], Forward]
 # Is told which stage begins, and with what activation.
-Enter = Callable[[Bound, Tree], None]
+OnStageStart = Callable[[Bound, Tree], None]
 # Like a segment, but it returns the tape.
-Recorder = Callable[[Packet, MicrobatchContext, States, Enter | None], tuple[Packet, Tape | None]]
+RecordingSegment = Callable[[Packet, MicrobatchContext, States, OnStageStart | None], tuple[Packet, Tape | None]]
 # Makes a segment of neighbours that share a `jit` setting.
 Compiler = Callable[[Sequence[Bound], bool | str], Segment]
 
@@ -144,7 +146,7 @@ def _with_state(fn: Callable[..., Tree], params: Tree, x: Tree, batch: Tree, sta
     return result[0], found.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in after])
 
 
-def recorder(stages: Sequence[Bound]) -> Recorder:
+def recorder(stages: Sequence[Bound]) -> RecordingSegment:
     """Runs the stages' Python under autograd."""
     leaves: Mapping[int, Tensor] = {id(leaf): leaf for bound in stages for leaf in bound.trained}
     plain: tape.PlainGraphs = {}
@@ -152,7 +154,7 @@ def recorder(stages: Sequence[Bound]) -> Recorder:
     joined = origin.join([bound.stage.fn for bound in stages]) if origin else None
 
     def record(
-        x: Packet, context: MicrobatchContext, states: States, enter: Enter | None
+        x: Packet, context: MicrobatchContext, states: States, enter: OnStageStart | None
     ) -> tuple[Packet, Tape | None]:
         def begin(activation: Tree, index: int) -> None:
             if enter:
@@ -180,16 +182,14 @@ def eager(stages: Sequence[Bound]) -> Segment:
     """The eager engine, without an audit."""
     record = recorder(stages)
 
-    def segment(x: Packet, context: MicrobatchContext, states: States) -> tuple[Packet, InputPass | None]:
+    def segment(x: Packet, context: MicrobatchContext, states: States) -> Forward:
         y, recorded = record(x, context, states, None)
         return y, recorded and recorded.pull
 
     return segment
 
 
-def chained(
-    segments: Sequence[Segment], x: Packet, context: MicrobatchContext, states: States
-) -> tuple[Packet, InputPass | None]:
+def chained(segments: Sequence[Segment], x: Packet, context: MicrobatchContext, states: States) -> Forward:
     pulls = []
     for segment in segments:
         x, pull = segment(x, context, states)

@@ -160,13 +160,13 @@ def test_a_transfer_that_is_cut_off_half_way_does_not_wait_for_the_timeout(repli
     job(2 * replicas).run(fail_during_large_transfers, replicas=replicas, timeout=3600)  # the job reports a hang
 
 
-def skip_short_batches(world):
+def skip_bad_batches(world):
     pipe, _, own = troubled(world, "zbv", boom)
     if world.rank == 1:  # it is still in the last exchange of a step when the others begin the next
         wait = world._links._waiter.wait
         world._links._waiter.wait = lambda *args: time.sleep(0.01) or wait(*args)
     log = ""
-    for rows in (8, 3, 8, 3 if world.rank == 2 else 8, 8):
+    for rows in (8, 0, 8, 0 if world.rank == 2 else 8, 8):
         try:
             pipe.value_and_grad(own, tokens(rows))
             log += "."
@@ -177,7 +177,7 @@ def skip_short_batches(world):
 
 @pytest.mark.multiprocess
 def test_ranks_that_skip_a_bad_batch_stay_in_step():
-    assert job(4).run(skip_short_batches) == [".x.x."] * 4
+    assert job(4).run(skip_bad_batches) == [".x.x."] * 4
 
 
 def fail_beside_a_collective(world, first_step):
