@@ -120,8 +120,8 @@ class _LogProbs(AddsToSum):
 
         def gradients(cotangent: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
             table, bias, h, labels, logsumexp, slopes = saved
-            if slopes is not None and not any(needed[:2]):
-                return None, None, slopes * cotangent[:, None]
+            if slopes is not None and not any(needed[:2]):  # An ignored row has no slope, and its cotangent may be NaN.
+                return None, None, slopes * cotangent.where(slopes.any(1), 0)[:, None]
             dtable, dbias, dh = _zeros(table, needed[0] and not offer), _zeros(bias, needed[1]), _zeros(h, needed[2])
             total = offer[0].total(offer[1]) if offer else dtable
             with without_autocast():

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fpipe.core import internals
+from fpipe.vjp.sums import AddsToSum
 
 Node = Any
 
@@ -51,6 +52,7 @@ class Division(NamedTuple):
     candidates: tuple[Candidate, ...]  # not these
     leaves: frozenset[int]
     inputs: bool
+    adders: tuple[int, ...]  # the nodes that must be offered the sum of their first tensor
 
     def with_leaves(self, leaves: Iterable[int]) -> "Division":
         """Give more leaves to the engine. It then computes every product that reads one, so those are given up."""
@@ -58,7 +60,7 @@ class Division(NamedTuple):
         while lost := [candidate for candidate in kept if not given.isdisjoint(candidate.leaves)]:
             kept = tuple([candidate for candidate in kept if given.isdisjoint(candidate.leaves)])
             given = given.union(*[candidate.leaves for candidate in lost])
-        return Division(kept, given, self.inputs)
+        return self._replace(candidates=kept, leaves=given)
 
 
 class GraphSurvey(NamedTuple):
@@ -76,8 +78,11 @@ class GraphSurvey(NamedTuple):
         return any(type(node).__name__ == "CheckpointFunctionBackward" for node in self.functions)
 
 
-def survey(roots: Sequence[Node], entry: Node, own: Mapping[int, Tensor]) -> GraphSurvey:
-    """Visit each node once. `entry` is the inputs' node, and `own` has the stage's leaves by id."""
+def survey(roots: Sequence[Node], entry: Node, own: Mapping[int, Tensor], hooked: bool) -> GraphSurvey:
+    """Visit each node once. `entry` is the inputs' node, and `own` has the stage's leaves by id.
+
+    With `hooked`, a hook may want to see a gradient, so no function adds to a sum by itself.
+    """
     places = {entry: _INPUT, None: _NOTHING}
     nodes = [root for root in dict.fromkeys(roots) if root is not entry]
     places |= {root: place for place, root in enumerate(nodes)}
@@ -99,26 +104,31 @@ def survey(roots: Sequence[Node], entry: Node, own: Mapping[int, Tensor]) -> Gra
             structure.append(_FOREIGN)
             foreign.append(leaf)
     functions = [node for node in nodes if isinstance(node, BackwardCFunction)]
-    return GraphSurvey(nodes, leaves, foreign, functions, _divide(tuple(structure)))
+    adding = [places[node] for node in functions if not hooked and issubclass(internals.function_of(node), AddsToSum)]
+    return GraphSurvey(nodes, leaves, foreign, functions, _divide(tuple(structure), tuple(adding)))
 
 
 _Nodes = Mapping[int, tuple[str, list[int]]]  # by place: a node's kind and its children
 
 
 @lru_cache(maxsize=64)
-def _divide(structure: tuple[str | int, ...]) -> Division:
+def _divide(structure: tuple[str | int, ...], adding: tuple[int, ...]) -> Division:
     stack, graph = _parse(structure)
-    seen, candidates = set(stack), []
+    seen, candidates, adders = set(stack), [], []
     while stack:
         place = stack.pop()
         children = graph[place][1]
         if candidate := _candidate(graph, place):
             candidates.append(candidate)
             children = children[: candidate.operand] + children[candidate.operand + 1 :]
+        elif place in adding and graph[children[0]][0] == _LEAF:
+            adders.append(place)
+            if set(children[1:]) - {_NOTHING}:  # The engine runs it for their sake, and so need not ask for the leaf.
+                children = children[1:]
         stack += set(children) - seen
         seen.update(children)
     reached = [place for place in seen if graph[place][0] == _LEAF]
-    return Division(tuple(candidates), frozenset(), _INPUT in seen).with_leaves(reached)
+    return Division(tuple(candidates), frozenset(), _INPUT in seen, tuple(adders)).with_leaves(reached)
 
 
 def _parse(structure: tuple[str | int, ...]) -> tuple[list[int], _Nodes]:

@@ -16,7 +16,7 @@ from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.vjp.graphs import GraphSurvey, Node, survey
 from fpipe.vjp.products import Product, divide, large_product, product
-from fpipe.vjp.sums import AddsToSum, GradAccumulator, take_back
+from fpipe.vjp.sums import GradAccumulator, take_back
 
 Cotangents = Sequence[Tensor | None]  # one for each of a packet's `wanted`; None is zero
 WeightPass = Callable[[GradAccumulator], None]
@@ -56,7 +56,7 @@ class Tape(NamedTuple):
     plain: PlainGraphs
 
     def survey(self, roots: Sequence[GradientEdge]) -> GraphSurvey:
-        found = survey([root.node for root in roots], self.entry, self.leaves)
+        found = survey([root.node for root in roots], self.entry, self.leaves, self.hooked)
         if len(found.nodes) > max(_LONG_GRAPH, len(self.nodes)):
             # A node that Python has seen frees the nodes behind it recursively, which would overflow the stack. This
             # list holds them, and lets go of the latest first.
@@ -94,7 +94,7 @@ class Tape(NamedTuple):
             _collect(self.leaves.values(), sums)
             return self._input_cotangents(), nothing_left
         leaves, jobs = divide(found, partial(product, found, self.hooked))
-        self._offer_sums(found, leaves, sums)
+        _offer_sums(found, sums)
         versions = [internals.version(job.held) for job in jobs.values()]
         targets = self._targets(found, jobs, leaves)
         seen: dict[Node, Tensor | None] = {}
@@ -120,7 +120,8 @@ class Tape(NamedTuple):
             return self._input_cotangents()
         found = self.survey(roots)
         leaves, jobs = ([], {}) if self.hooked or found.reentrant else divide(found, partial(large_product, found))
-        if not self._offer_sums(found, leaves, sums) and not jobs:
+        _offer_sums(found, sums)
+        if not found.division.adders and not jobs:
             self.plain[key] = [found.nodes[place] for place in found.leaves]
         targets = self._targets(found, jobs, leaves) if jobs else ()
         with _prehooks(jobs, lambda node, cotangent: jobs.pop(node).gradient(cotangent, sums)):
@@ -142,16 +143,6 @@ class Tape(NamedTuple):
         """A function that hides its parameters may hang on a foreign leaf alone, and must run."""
         inputs = [GradientEdge(self.entry, index) for index in range(self.inputs)] if found.division.inputs else []
         return [*[GradientEdge(node, 0) for node in products], *leaves, *inputs, *found.foreign]
-
-    def _offer_sums(self, found: GraphSurvey, leaves: list[Tensor], sums: GradAccumulator) -> bool:
-        """Give the sums to each `AddsToSum` that reads one of the engine's `leaves`, and say whether there is one."""
-        offered = False
-        for node in found.functions:
-            if issubclass(internals.function_of(node), AddsToSum) and not self.hooked:
-                first = getattr(node.next_functions[0][0], "variable", None)
-                if any(leaf is first for leaf in leaves):
-                    node.offer, offered = (sums, first), True
-        return offered
 
     def _input_cotangents(self) -> Cotangents:
         dx: Cotangents = self.entry.__dict__.pop("cotangents", (None,) * self.inputs) if self.inputs else ()
@@ -209,6 +200,12 @@ def without_autocast() -> AbstractContextManager[Any]:
     for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         stack.enter_context(torch.autocast(device, enabled=False))
     return stack
+
+
+def _offer_sums(found: GraphSurvey, sums: GradAccumulator) -> None:
+    """See `AddsToSum`."""
+    for node in map(found.nodes.__getitem__, found.division.adders):
+        node.offer = sums, node.next_functions[0][0].variable
 
 
 def _collect(leaves: Iterable[Tensor], sums: GradAccumulator) -> int:

@@ -51,6 +51,7 @@ def with_grads(head, h, table, bias, labels, trained=(0, 1, 2), **options):
     leaves = [x if x is None else x.detach().requires_grad_(n in trained) for n, x in enumerate((h, table, bias))]
     values = head(*leaves[:2], labels, bias=leaves[2], **options)
     weights = torch.arange(values.numel(), device=values.device).view(values.shape).cos()
+    weights = weights.where(labels != -100, torch.nan)  # as from a square root of the values
     return values, torch.autograd.grad(
         (values * weights).sum(), [x for x in leaves if x is not None and x.requires_grad]
     )
@@ -232,7 +233,7 @@ def test_a_step_skips_ignored_rows_and_makes_one_tensor_of_the_tables_size(sched
             return result
 
     stages, params, batch, _ = model(False)
-    stages[0] = fp.Stage(lambda _, __, batch: embed(TABLE, None, batch))
+    monkeypatch.setattr("fpipe.vjp.products._LARGE_ON_CPU", WORDS * WIDTH)
     tables, rows, products = [], [], blocks._products
     with fp.local(1) as world, Tables():
         step = partial(fp.Pipeline(stages, schedule(1, 4), world, jit=jit).value_and_grad, params, batch)
@@ -240,7 +241,7 @@ def test_a_step_skips_ignored_rows_and_makes_one_tensor_of_the_tables_size(sched
         monkeypatch.setattr(blocks, "_products", lambda *args: rows.append(len(args[2])) or products(*args))
         tables.clear()
         step()
-    assert len({x.data_ptr() for x in tables} - {params["wte"].data_ptr(), TABLE.data_ptr()}) == 1
+    assert len({x.data_ptr() for x in tables} - {params["wte"].data_ptr()}) == 1
     assert sum(rows) == 2 * (batch["labels"] != -100).sum()
 
 
