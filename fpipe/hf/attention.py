@@ -59,10 +59,10 @@ def replace_attention(model: nn.Module) -> None:
     for part in list(model.modules()):
         if "config" in vars(part):
             vars(part.config)["_attn_implementation_internal"] = _NAME
-            part.add_module(_NAME, _Attention())
+            part.add_module(_NAME, _AttentionModule())
 
 
-class _Attention(nn.Module):
+class _AttentionModule(nn.Module):
     """A module, so that a later stage's replay skips it, and each call belongs to one stage."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Mask) -> Tensor:

@@ -18,11 +18,11 @@ Fn = Callable[..., Any]
 def carrying(stage: Stage) -> Stage:
     assert stage.origin
     origin = replace(stage.origin, join=partial(_join, stage.origin.join))
-    return replace(stage, fn=Block(stage.fn, stage.name), carry=True, origin=origin)
+    return replace(stage, fn=CarryingPart(stage.fn, stage.name), carry=True, origin=origin)
 
 
 @dataclass(eq=False)
-class Block:
+class CarryingPart:
     """The function of such a stage. `part` is the one without a carry."""
 
     part: Fn
@@ -38,13 +38,13 @@ class Block:
 
 def _join(join_parts: Callable[[Sequence[Fn]], Joined | None], fns: Sequence[Fn]) -> Joined | None:
     """Joined parts keep their copy of the model from call to call. A block whose carry is in use comes alone."""
-    if not all(type(fn) is Block for fn in fns):
+    if not all(type(fn) is CarryingPart for fn in fns):
         return None
-    if not (parts := join_parts([fn.part for fn in fns if type(fn) is Block])):
+    if not (parts := join_parts([fn.part for fn in fns if type(fn) is CarryingPart])):
         return None
 
     def joined(begin: Callable[[int], None], params: Tree, x: Tree, batch: Tree, states: Tree) -> tuple[Tree, Tree]:
-        call = CarryCall(Block(lambda params, x, batch: parts(begin, params, x, batch, states)[0]), x)
+        call = CarryCall(CarryingPart(lambda params, x, batch: parts(begin, params, x, batch, states)[0]), x)
         return call.output(call(params, call.activation, batch)), states
 
     return joined

@@ -21,7 +21,7 @@ from fpipe.hf.generation import checked, first_number, generate
 from fpipe.hf.head import Loss, cross_entropy, head_and_loss
 from fpipe.hf.reading import base_of_adapter
 from fpipe.hf.sampling import Sampling
-from fpipe.hf.stages import Cut, cut, sharing_weights
+from fpipe.hf.stages import ModelStages, cut, sharing_weights
 from fpipe.hf.trial import Findings, examine
 from fpipe.modules import meta_parameters
 from fpipe.pipeline import Pipeline
@@ -46,7 +46,7 @@ class CausalLM:
     params: dict[str, Tensor]
     model: nn.Module
     source: str | None
-    evaluated: Callable[[], Cut]
+    evaluated: Callable[[], ModelStages]
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -157,7 +157,7 @@ def causal_lm(
 
 
 @torch.inference_mode(False)
-def _cut_again(model: nn.Module, slices: int | None) -> Cut:
+def _cut_again(model: nn.Module, slices: int | None) -> ModelStages:
     return cut(model, examine(model), slices)
 
 

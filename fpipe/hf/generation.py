@@ -20,7 +20,7 @@ from fpipe.hf.attention import attending
 from fpipe.hf.cache import Cache, WithCache
 from fpipe.hf.decoder import Batch
 from fpipe.hf.sampling import Sampling
-from fpipe.hf.stages import Cut
+from fpipe.hf.stages import ModelStages
 from fpipe.modules.parts import Part, join
 from fpipe.pipeline import Pipeline
 from fpipe.pipeline.agreement import agree, digest
@@ -28,7 +28,7 @@ from fpipe.runtime.ring import hops
 from fpipe.worlds.world import World
 
 
-class _Row(NamedTuple):
+class _Sequence(NamedTuple):
     """A sequence that has not ended."""
 
     number: int  # of its prompt, among those of all replicas
@@ -71,13 +71,13 @@ def first_number(world: World, request: Request) -> int:
     return int(sum(count for replica, count in counts.items() if replica < world.replica))
 
 
-def generate(cut: Cut, pipe: Pipeline, params: Tree, request: Request, first: int) -> list[list[int]]:
+def generate(cut: ModelStages, pipe: Pipeline, params: Tree, request: Request, first: int) -> list[list[int]]:
     prompts, world = dict(enumerate(request.prompts, first)), pipe.world
     # Prompts of similar lengths share a microbatch, and equal ones are neighbours.
     numbers = sorted(prompts, key=lambda number: (len(prompts[number]), prompts[number]))
     bounds = even_bounds(len(numbers), max(1, hops(pipe.schedule.placement)) * len(world.own_replicas))
     groups = [numbers[start:end] for start, end in pairwise(bounds) if start < end]
-    batch = Microbatches(_whole([_Row(n, prompts[n]) for n in group])[0] | {"numbers": group} for group in groups)
+    batch = Microbatches(_whole([_Sequence(n, prompts[n]) for n in group])[0] | {"numbers": group} for group in groups)
 
     choose = _Choose(cut.scoring[0].carry, request.sampling, request.stop, prompts)
     stages = [*_by_slot(cut.predicting, pipe), Stage(choose, carry=True)]
@@ -128,8 +128,10 @@ class _Choose:
     stop: Collection[int]
     prompts: dict[int, tuple[int, ...]]
 
-    def __call__(self, _: None, logits: Tensor, batch: Batch, past: list[_Row] | None) -> tuple[Tree, list[_Row]]:
-        rows = past or _whole([_Row(number, self.prompts[number]) for number in batch["numbers"]])[1]
+    def __call__(
+        self, _: None, logits: Tensor, batch: Batch, past: list[_Sequence] | None
+    ) -> tuple[Tree, list[_Sequence]]:
+        rows = past or _whole([_Sequence(number, self.prompts[number]) for number in batch["numbers"]])[1]
         tokens = self.sampling.choose(logits, [(row.number, len(row.tokens)) for row in rows])
         output = {row.number: token for row, token in zip(rows, tokens, strict=True)}
         rows = [x._replace(tokens=(*x.tokens, output[x.number])) for x in rows if output[x.number] not in self.stop]
@@ -141,7 +143,7 @@ class _Choose:
         return (output, following), rows
 
 
-def _whole(rows: Sequence[_Row]) -> tuple[dict[str, Any], list[_Row]]:
+def _whole(rows: Sequence[_Sequence]) -> tuple[dict[str, Any], list[_Sequence]]:
     """A microbatch with each distinct sequence once, padded on the right; and the rows with their places in it."""
     places = {tokens: place for place, tokens in enumerate(dict.fromkeys(row.tokens for row in rows))}
     longest = max(map(len, places))
@@ -153,7 +155,7 @@ def _whole(rows: Sequence[_Row]) -> tuple[dict[str, Any], list[_Row]]:
     return batch, [row._replace(parent=places[row.tokens]) for row in rows]
 
 
-def _last_tokens(cached: int, rows: Sequence[_Row]) -> tuple[dict[str, Any], list[_Row]]:
+def _last_tokens(cached: int, rows: Sequence[_Sequence]) -> tuple[dict[str, Any], list[_Sequence]]:
     """Likewise with only each row's last token, for a cache that has `cached` rows."""
     parents, lengths = [row.parent for row in rows], [len(row.tokens) for row in rows]
     batch = {

@@ -21,7 +21,7 @@ from fpipe.checkpoint.sources import Source
 from fpipe.errors import Error
 from fpipe.hf import adapters
 
-Inputs = Sequence[tuple[str, str, Source]]  # of one conversion: each one's stored name, pattern and values
+ConversionInputs = Sequence[tuple[str, str, Source]]  # of one conversion: each one's stored name, pattern and values
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _converted(model: Any, tensors: Mapping[str, Tensor], stored: Mapping[str, S
             yield name, Source.later(like, f"{name!r}, converted from {inputs[0][2].place},", run, name)
 
 
-def _convert(model: Any, converter: Any, target: str, inputs: Inputs, dry: bool = False) -> dict[str, Tensor]:
+def _convert(model: Any, converter: Any, target: str, inputs: ConversionInputs, dry: bool = False) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for name, pattern, source in inputs:
         converter.add_tensor(target, name, pattern, source.meta() if dry else source.whole)

@@ -11,6 +11,8 @@ from fpipe.core.keys import derive
 from fpipe.core.leaves import wide
 from fpipe.errors import Error
 
+_COLDEST = 1e-20  # A lower temperature chooses the same words, and would overflow.
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -36,7 +38,7 @@ class Sampling:
     def choose(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> list[int]:
         """A token for each row. Its noise goes by the key and its place: the prompt's number and the position."""
         if self.key is not None and self.temperature:
-            logits = self._likely(logits.to(wide(logits.dtype)) / self.temperature)
+            logits = self._likely(logits.to(wide(logits.dtype)) / max(self.temperature, _COLDEST))
             uniform, generator = torch.empty_like(logits), torch.Generator(logits.device)
             for row, place in zip(uniform, places, strict=True):
                 row.uniform_(torch.finfo(row.dtype).tiny, generator=generator.manual_seed(derive(self.key, *place)))

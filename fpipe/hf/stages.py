@@ -23,7 +23,7 @@ _FEW_STAGES = 8  # With fewer, the embedding is a stage of its own, to fill more
 _BLOCK_OVERHEAD = 1.25  # a block's time over that of its weights' products
 
 
-class Cut(NamedTuple):
+class ModelStages(NamedTuple):
     """Both lists have a stage for each part of the model."""
 
     scoring: list[Stage]  # The last one returns the terms' log-probabilities.
@@ -35,7 +35,7 @@ def sharing_weights(model: nn.Module) -> nn.Module:
     return decoder.private_copy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
 
 
-def cut(model: nn.Module, found: Findings, slices: int | None) -> Cut:
+def cut(model: nn.Module, found: Findings, slices: int | None) -> ModelStages:
     own = sharing_weights(model)
     linear: Any = decoder.head_of(own)
     slices = (slices or _even_slices(own, found.blocks, linear.weight)) if found.softmax else 1
@@ -65,7 +65,7 @@ def cut(model: nn.Module, found: Findings, slices: int | None) -> Cut:
             for functions in (head.head_functions, head.logits_functions)
         )
     scoring, predicting = refusing_long_rows(own, scoring), refusing_long_rows(own, predicting)
-    return Cut([*(map(carrying, stages) if carry else stages), *scoring], [*stages, *predicting], split.params)
+    return ModelStages([*(map(carrying, stages) if carry else stages), *scoring], [*stages, *predicting], split.params)
 
 
 def _run(positions: bool, ends_at_head: bool, model: nn.Module, batch: Batch) -> Tensor:

@@ -164,14 +164,14 @@ def _check_pieces(
     if any(vars(part).get("layerdrop") and training[part] for part in model.modules()):
         raise Error("it drops layers at random")
     replace_attention(model)
-    with attending(uncut := _Watched()):
+    with attending(uncut := _RecordingPast()):
         forward(model, {"input_ids": ids}, positions=False)
     if not uncut.carry:
         raise Error("it has no layer that goes through transformers' AttentionInterface")
     past = None
     for rows, start, stop in _PIECES:
         batch = {"input_ids": ids[:rows, start:stop], "position_ids": torch.arange(start, stop).repeat(rows, 1).to(ids)}
-        with attending(piece := _Watched(past)), _FarPositions(ids.shape[1] - _SHARED):
+        with attending(piece := _RecordingPast(past)), _FarPositions(ids.shape[1] - _SHARED):
             result = forward(model, batch, positions=True)
         pairs = zip([*piece.seen, result], [*uncut.seen, whole], strict=True)
         if not all(_difference(x, expected[:rows, start:stop]) <= tolerance for x, expected in pairs):
@@ -186,7 +186,7 @@ def _check_pieces(
 
 
 @dataclass(frozen=True)
-class _Watched(WithPast):
+class _RecordingPast(WithPast):
     """Keeps what each attention is given, as [rows, tokens, ...]: later layers may wash a difference out."""
 
     seen: list[Tensor] = field(default_factory=list)

@@ -10,10 +10,10 @@ from torch import Tensor
 from fpipe.core.trees import tree_map
 from fpipe.programs.forests import Parents
 
-Part = Mapping[str, Any]
+PackedMicrobatch = Mapping[str, Any]
 
 
-def whole_rows(parts: Sequence[Part], parents: Parents) -> Iterator[Part]:
+def whole_rows(parts: Sequence[PackedMicrobatch], parents: Parents) -> Iterator[PackedMicrobatch]:
     """Microbatches without parents. They are no larger than the largest piece, unless one row is.
 
     The terms keep their order, so `unpack` still holds: the pieces are depth first, so those of a piece with children,
@@ -21,7 +21,7 @@ def whole_rows(parts: Sequence[Part], parents: Parents) -> Iterator[Part]:
     """
     limit, inner = max(part["input_ids"].numel() for part in parts), set(parents)
     prefixes: dict[int | None, Tensor] = {None: parts[0]["input_ids"][:1, :0]}
-    waiting: list[Part] = []
+    waiting: list[PackedMicrobatch] = []
     for number, (part, parent) in enumerate(zip(parts, parents, strict=True)):
         (rows, tokens), start = part["input_ids"].shape, prefixes[parent].shape[1]
         ids = torch.cat([prefixes[parent].expand(rows, -1), part["input_ids"]], 1)

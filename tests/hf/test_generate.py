@@ -76,6 +76,11 @@ def test_samples_depend_only_on_the_key(both):
         assert sampled(replicated, lm, schedule="interleaved", sharded=True) == expected
 
 
+def test_a_tiny_temperature_is_greedy(both):
+    with fp.local(1) as world:
+        assert generate(world, both[1], key=0, temperature=1e-40) == generate(world, both[1])
+
+
 def test_samples_have_the_models_distribution(both):
     model, lm = both
     logits = model(torch.tensor([[5]])).logits[:, -1].detach()
