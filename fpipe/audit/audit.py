@@ -137,7 +137,8 @@ class Audit:
 
     def _watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
         self._leftovers.note_own(change for snapshot in self._leftovers.snapshots for change in snapshot.changes())
-        spare, first = call.copied(), observe(call, self._trained(), self._leftovers)
+        # A search for a new size watches amid a step, when the gradient sums leave no room for copies of parameters.
+        spare, first = call.copied(), observe(call, self._trained(), self._leftovers, copies_given=self.is_due)
         self._sizes.add(first.size)
         self._unwatched.discard(first.size)
         met = len(self._leftovers.known)  # Those that this call adds are tried in the next.

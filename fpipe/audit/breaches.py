@@ -78,12 +78,13 @@ class Watched(NamedTuple):
         return bool(self.may_draw or self.written or self.replaced or self.left or self.untracked or self.aliases)
 
 
-def observe(call: StageCall, trained: Container[int], known: Leftovers) -> Watched:
+def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copies_given: bool) -> Watched:
     """Make the call. `trained` has the addresses of the pipeline's trained leaves in this process."""
     captured = call.captures()
     found = known.within(captured)
     in_reach = _own([*captured.generators, *captures.find({0: call.context.batch}).generators], call.context)
-    before, observer, start = keys.states_of(in_reach), Observer(call.bounds, call.context), internals.nodes_made()
+    before, observer = keys.states_of(in_reach), Observer(call.bounds, call.context, copies_given=copies_given)
+    start = internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
 
@@ -128,7 +129,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers) -> Watch
 def repeat(call: StageCall, first: Watched, trained: Container[int], known: Leftovers) -> None:
     """Make a call like `first`, to settle its suspicions, and take back what that does to the things it captures."""
     with leftovers.restored(call.captures()):
-        second = observe(call, trained, known)
+        second = observe(call, trained, known, copies_given=True)
         left = _compare(first, second) if first.is_suspect else []
         for memory in second.observer.written().values():
             memory.restore()

@@ -25,9 +25,9 @@ _HUGE = 1 << 26  # elements that are not worth reading
 class _Snapshot:
     """What a tensor held at some time."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, *, copies: bool) -> None:
         self._original, self._tensor, self._address = tensor, tensor.detach(), tensor.data_ptr()
-        self._copy = tensor.detach().clone() if tensor.numel() <= _SMALL and tensor.is_contiguous() else None
+        self._copy = tensor.detach().clone() if copies and tensor.numel() <= _SMALL and tensor.is_contiguous() else None
         self._fingerprint = self._read()
 
     def _read(self) -> Tensor:
@@ -71,14 +71,15 @@ class ForeignStorage:
 class Observer:
     """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
 
-    def __init__(self, bounds: Sequence[Bound], context: MicrobatchContext) -> None:
+    def __init__(self, bounds: Sequence[Bound], context: MicrobatchContext, *, copies_given: bool = True) -> None:
+        """`copies_given` says whether a write to a small parameter or leaf of the batch can be undone."""
         self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
         self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
         self.dtypes: set[torch.dtype] = set()
         self.communicates = False
         self.in_forward = True
         self.hooks_saved_tensors = False  # as a checkpoint does
-        self._context = context
+        self._context, self._copies_given = context, copies_given
         self._python_drew = self._read_a_number = False
         self._seeded: Any = None  # the states of Python's generators when the stage began
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -190,7 +191,7 @@ class Observer:
         memory = self._memory.setdefault(storage, ForeignStorage(name, tuple(tensor.shape)))
         if id(tensor) not in memory.views and (dense := plain(tensor)) is not None:
             with internals.outside_transforms():
-                memory.values.append(_Snapshot(dense))
+                memory.values.append(_Snapshot(dense, copies=self._copies_given or name is None))
         memory.add(tensor)
         return memory
 
