@@ -64,6 +64,10 @@ class Adapter:
                 state.slots[name][position] = self._blank_slot(leaf, setting.example[name], setting.gathered)
         return {"step": 0, "skipped": 0} | state.trees(structure)
 
+    def is_fused(self, params: Tree) -> bool:
+        """Whether each leaf's update is one kernel that only reads the gradient."""
+        return all(map(_only_reads, self._plan(*flatten(params)).settings.values()))
+
     def _blank_slot(self, leaf: Any, example: Any, gathered: bool) -> Any:
         if not is_array(example):
             return 0
@@ -181,7 +185,7 @@ class _Update(NamedTuple):
                     self.state.masters[position] = _blank_master(self.leaves[position])
             params = self.take(self.state.masters, places, "master weight", shapes, torch.float32)
             _follow(params, weights)
-        only_read = self.scale == 1 and name in DIRECT and not setting.options.get("nesterov")
+        only_read = self.scale == 1 and _only_reads(setting)
         grads = self.take(self.gradients, places, "gradient", shapes, params[0].dtype, write=not only_read)
         slot_shapes = shapes if name in ELEMENTWISE else None
         slots = {
@@ -257,6 +261,11 @@ class _Update(NamedTuple):
         if not has_data(x):
             raise Error(f"The {what} of {self.plan.paths[position]!r} must be a tensor, not {x!r}.")
         return local_of(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
+
+
+def _only_reads(setting: Setting) -> bool:
+    """Whether the algorithm leaves its gradients as they are."""
+    return setting.algorithm.name in DIRECT and not setting.options.get("nesterov")
 
 
 def _blank_master(leaf: Any) -> Any:

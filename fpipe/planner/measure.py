@@ -3,7 +3,7 @@
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise, product
@@ -32,6 +32,17 @@ from fpipe.vjp.sums import GradAccumulator
 
 _REPEATS, _ROUND_TRIPS = 3, 7
 _UNSEEN = 32  # One part in this many is added to a peak, for the scratch memory inside kernels.
+
+
+class _NotingSums(GradAccumulator):
+    """Notes the bytes of the gradients that autograd has made whole, which it holds until its backward ends."""
+
+    whole = 0
+
+    def add(self, leaves: Iterable[Tensor], grads: Iterable[Tensor | None], *, owned: bool = False) -> None:
+        leaves = list(leaves)
+        self.whole += 0 if owned else sum(map(_size, leaves))
+        super().add(leaves, grads, owned=owned)
 
 
 class Trial(NamedTuple):
@@ -114,16 +125,17 @@ class MeasuredModel:
         """For each stage: the bytes of a `Layer`."""
 
         def measure(trial: Trial) -> tuple[list[float], list[int], list[int]]:
-            sums = GradAccumulator()
+            sums = _NotingSums()
             for leaf in trial.trained:
                 sums.total(leaf)
             with Allocations() as made:
                 _, (after_f, in_f), (after_i, in_i), (_, in_w) = trial.run(sums, made.reading)
+                sums.whole = 0
                 in_b = max(peak for _, peak in trial.run(sums, made.reading, Backward.WHOLE))
             inputs, outputs, carry = trial.held()
             peaks = [peak + peak // _UNSEEN for peak in (max(in_f, in_b), in_i, in_w)]
             output = sum(map(_size, trial.y.tensors))
-            return [after_f, after_i, *peaks, output, sum(outputs), *carry], inputs, outputs
+            return [after_f, after_i, *peaks, output, sum(outputs), *carry, sums.whole], inputs, outputs
 
         # Inductor and CUDA graphs allocate out of sight, but hold what the plain trace holds.
         plain = [replace(stage, jit=bool(stage.jit)) for stage in self.stages]

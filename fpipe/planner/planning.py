@@ -39,7 +39,7 @@ from fpipe.schedules.profiles import Layer, Links, Partition, Profile, Times
 from fpipe.schedules.steer import steer
 from fpipe.worlds.world import World
 
-_ADAMW = adamw(1e-3, donate=True)
+_ADAMW = adamw(1e-3)
 _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 12, 4 << 20  # bytes
 
 
@@ -72,7 +72,8 @@ def plan(
         device_memory: The bytes that one device may use in all. By default, nine tenths of what it has.
         memory_limit: The bytes of activations that a rank may hold between actions. Without `device_memory`, it is
             the only limit, and nothing is recomputed.
-        optimizer: One like that which will update the parameters, or None. By default, AdamW with `donate=True`.
+        optimizer: One like that which will update the parameters, or None. By default, AdamW without `donate`.
+            With one, there is also room for the last step's gradients, which a loop holds during the next.
         hardware: The machines to plan for. With it, the stages' FLOPs and bytes are counted, and nothing is timed.
         state: The whole state tree, if stages have state.
         frozen: As for `Pipeline`.
@@ -86,8 +87,13 @@ def plan(
     even = Pipeline(stages, one_f_one_b(ranks, ranks if microbatches is None else microbatches), world, **options)
     with world.guard(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         device_limit, limit = _bytes("device_memory", device_memory), _bytes("memory_limit", memory_limit)
+        parts = batch.parts if isinstance(batch, Microbatches) else batch
+        if any(getattr(leaf, "is_meta", False) for leaf in flatten(parts)[0]):
+            raise Error("plan() needs a batch with values, and this one is on the meta device. Make it on the CPU.")
         model = _model(even, params, state, frozen, jit, hardware)
         stack.enter_context(keys.borrowed(model.device))
+        # As in a step. A device's own thread frees its tensors when it likes, which would vary the measured bytes.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         own = max(
             deal(batch, stages, microbatches or 1, model.device, len(world.own_replicas)), key=lambda x: len(x.parts)
         )
@@ -101,6 +107,7 @@ def plan(
         layers = _layers(world, replace(model, has_parents=has_parents(own.parents)), own, own_forest, forest)
         links = hardware.links if hardware else _links(world, model.device, layers)
         other = max(world.exchange(other_bytes(model, own), "the measurements of plan"))
+        del own  # A refusal's traceback would keep it on the device, where the next call would count it.
         profile = Profile(layers, leaves, links, world.replicas, sharded and world.replicas > 1, other, BUCKET_BYTES)
         if device_memory is None and memory_limit is None:
             device_limit = min(world.exchange(available_bytes(world, model.device, hardware), "the memory of plan"))

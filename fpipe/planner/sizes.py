@@ -5,13 +5,13 @@ import socket
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.core import dtensors
-from fpipe.core.leaves import SIXTEEN_BITS, wide
+from fpipe.core.leaves import wide
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.pending import Pending
 from fpipe.core.stage import suffixes
@@ -29,42 +29,58 @@ _USABLE = 0.9  # of a device. The rest is for the allocator's gaps, and for the 
 _CGROUP_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: versions 2 and 1
 
 
+class _Update(NamedTuple):
+    """How an optimizer's update uses memory."""
+
+    copies: bool = False  # what it writes, since nothing is donated
+    writes_gradients: bool = False
+    has_temporaries: bool = False  # as large as the gradients, since it is not one fused kernel
+
+    def bytes(self, size: int, widened: int, slots: int) -> int:
+        """What it holds for a leaf of this size, with the gradient, and without the given leaf and slots."""
+        own_gradient = size < widened or (self.copies and self.writes_gradients)
+        return size + (size + slots) * self.copies + widened * (own_gradient + self.has_temporaries)
+
+
 def sizes_of_leaves(model: MeasuredModel, params: Tree, optimizer: Optimizer | None) -> list[Leaves]:
     """The parameters and the state, grouped by the stages that read them."""
-    kept = _optimizer_state(model, params, optimizer) if optimizer is not None else {}
-    adapter = getattr(optimizer and optimizer.update, "__self__", None)
-    is_pure = optimizer is not None and not (isinstance(adapter, Adapter) and adapter.donate)
+    kept, update = _optimizer_needs(model, params, optimizer) if optimizer is not None else ({}, _Update())
     groups: dict[tuple[int, ...], list[Leaves]] = defaultdict(list)
     for index, (leaf, readers) in enumerate(zip(model.leaves, model.layout.readers, strict=True)):
-        size = sums = update = casts = slots = 0
+        size = sums = added = casts = slots = last = 0
         if isinstance(leaf, Tensor):
             size = _size(leaf)
         if model.trains(index):
             sums, slots = size // leaf.itemsize * wide(leaf.dtype).itemsize, kept.get(model.layout.paths[index], 0)
-            # A 16-bit gradient is returned beside its sum, and is widened again for the update.
-            update = size * (leaf.dtype in SIXTEEN_BITS) + (size + slots) * is_pure
+            last = size * (optimizer is not None)
+            # A 16-bit gradient is returned beside its sum. The update then has the room of the sum and of `last`.
+            added = max(size * (size < sums), update.bytes(size, sums, slots) - sums - last)
             casts = size // 2 * (leaf.dtype is torch.float32 and torch.is_autocast_enabled(model.device.type))
-        groups[tuple(readers)].append(Leaves((), size, sums, slots, update, casts, sums * (sums < ALONE_BYTES)))
+        groups[tuple(readers)].append(Leaves((), size, sums, slots, added, casts, sums * (sums < ALONE_BYTES), last))
     for leaf, readers in zip(model.state, model.state_layout.readers, strict=True):
         if isinstance(leaf, Tensor):  # A step has the state as it was given, as it is, and as a stage changes it.
             groups[tuple(readers)].append(Leaves((), parameters=_size(leaf), copies=2 * _size(leaf)))
     return [total(leaves)._replace(readers=readers) for readers, leaves in groups.items() if readers]
 
 
-def _optimizer_state(model: MeasuredModel, params: Tree, optimizer: Optimizer) -> dict[str, int]:
-    """The bytes that the optimizer keeps for each leaf, by its path."""
+def _optimizer_needs(model: MeasuredModel, params: Tree, optimizer: Optimizer) -> tuple[dict[str, int], _Update]:
+    """The bytes that the optimizer keeps for each leaf, by its path, and how it updates."""
     if not isinstance(optimizer, Optimizer):
         raise Error(f"`optimizer` must be one of fp.optim, such as fp.optim.adamw(1e-3), or None, not {optimizer!r}.")
     shapes = [
         (torch.empty_like(dtensors.local(leaf), device="meta") if model.trains(index) else None)
         for index, leaf in enumerate(model.leaves)
     ]
-    leaves, structure = flatten(optimizer.init(flatten(params)[1].unflatten(shapes)))
+    trained = flatten(params)[1].unflatten(shapes)
+    leaves, structure = flatten(optimizer.init(trained))
     sizes = dict.fromkeys(model.layout.paths, 0)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         if isinstance(leaf, Tensor):
             sizes[next((end for end in suffixes(path)[1:] if end in sizes), model.layout.paths[0])] += leaf.nbytes
-    return sizes
+    if not isinstance(adapter := getattr(optimizer.update, "__self__", None), Adapter):
+        return sizes, _Update(copies=True, writes_gradients=True, has_temporaries=True)
+    is_fused = adapter.is_fused(trained)
+    return sizes, _Update(not adapter.donate, bool(adapter.clip) or not is_fused, not is_fused)
 
 
 def other_bytes(model: MeasuredModel, batch: Microbatches) -> int:

@@ -13,7 +13,7 @@ class Memory(NamedTuple):
 
     Args:
         parameters: Its leaves, or its shards of them, and the state.
-        gradients: Their sums, which have at least 32 bits.
+        gradients: Their sums, which have at least 32 bits. A plan with an optimizer adds those of the last step.
         optimizer: The optimizer's state.
         other: The batch, and what else was on the device.
         gathered: Whole copies of sharded leaves.

@@ -24,6 +24,10 @@ _POSTED_AHEAD = 2  # gloo's receives from each neighbour
 _MODEST = 1.5, 2.5  # depths
 _NEGLIGIBLE = 0.002  # of a step
 _SHARES = 1, 1, 0.8, 0.6, 0.3  # of their room, for the ranks of an order that had too much in flight
+_ADVICE = (
+    " Or use more ranks, smaller microbatches, sharded=True with replicas, or an optimizer that takes less, such as one"
+    " with donate=True, and pass it as `optimizer=`."
+)
 Slots = tuple[range, ...]  # of one rank
 
 
@@ -100,7 +104,7 @@ class Budget:
         if self.recomputes:
             sizes = [min(size, self.profile.input(n) * self._least_held) for n, size in enumerate(sizes)]
             for leaves in self.profile.leaves:
-                stored = (leaves.parameters + leaves.optimizer) / self.profile.shares
+                stored = (leaves.parameters + leaves.optimizer + leaves.last_gradients) / self.profile.shares
                 sizes[leaves.readers[0]] += stored + leaves.gradients
         return sizes
 
@@ -109,8 +113,7 @@ class Budget:
         given = {name: limit for name, limit in limits.items() if limit < inf}
         asked = " and ".join(f"{name}={limit:.15g}" for name, limit in given.items())
         least = " and ".join(f"{limit + shortage:.15g}" for limit in given.values())
-        advice = " Or use more ranks, smaller microbatches, or sharded=True with replicas." * self.recomputes
-        return f"No cut fits {asked}. The least found that fits is {least}.{advice}"
+        return f"No cut fits {asked}. The least found that fits is {least}.{_ADVICE * self.recomputes}"
 
     def _stored(self, own: Slots) -> Memory:
         """All that does not depend on the order. A tied leaf counts on each rank, and if sharded in each slot."""
@@ -121,9 +124,10 @@ class Budget:
             bucket = min(stored.bucketed, profile.largest_bucket) if profile.replicas > 1 or is_tied else 0
             if profile.sharded and profile.links.on_host:  # gloo gathers and scatters through a copy of its own.
                 bucket = max(bucket, *(each.gradients for each in wholes))
-            shared = stored.parameters, stored.optimizer, stored.update, sum(each.gradients for each in wholes)
-            parameters, optimizer, update, reduced = (-(-size // profile.shares) for size in shared)
-            gradients = shared[-1] + reduced if profile.sharded else stored.gradients
+            sums = sum(each.gradients for each in wholes)
+            shared = stored.parameters, stored.optimizer, stored.update, stored.last_gradients, sums
+            parameters, optimizer, update, last, reduced = (-(-size // profile.shares) for size in shared)
+            gradients = last + (sums + reduced if profile.sharded else stored.gradients)
             gathered = sum(sorted(each.parameters for each in wholes)[-MAX_WHOLE:]) * profile.sharded
             is_alone = sum(map(len, own)) == len(profile.layers)
             posted = _POSTED_AHEAD * sum(sorted(self._boundaries(own))[-2:]) * (profile.links.on_host and not is_alone)

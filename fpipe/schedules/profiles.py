@@ -47,6 +47,7 @@ class Layer(NamedTuple):
     held_output: float = 0  # the part of its output that it holds
     carry: float = 0
     carry_gradient: float = 0
+    held_gradients: float = 0  # those of its leaves, from its B until that of the layers before it has ended
     held_twice: float = 0  # the part of its input that both it and the layer before hold
     remat: bool = False  # whether the user has asked for it
     apart: bool = False  # whether the engines run it apart from the layer before
@@ -78,6 +79,7 @@ class Leaves(NamedTuple):
     update: float = 0  # what the optimizer's update adds while it runs
     copies: float = 0  # which a step keeps: autocast's, and those of the state
     bucketed: float = 0  # the gradients that a collective copies into a bucket
+    last_gradients: float = 0  # which the user's loop still holds
 
 
 class Links(NamedTuple):
@@ -134,7 +136,7 @@ class Profile:
                 after_f -= self.layers[number - 1].held_output if is_remat else layer.held_twice
             # While a layer runs, those before it hold what their forwards saved, and those after it what their Is left.
             after_f += layer.carry_gradient + self.input(number) * is_remat
-            in_whole = max(in_whole, after_f + layer.peak_in_whole)
+            in_whole = max(in_whole + layer.held_gradients * (not is_remat), after_f + layer.peak_in_whole)
             in_input = max(in_input + layer.held_after_input_grad, after_f + layer.peak_in_input_grad)
             beyond_w = max(beyond_w, layer.peak_in_weight_grad - layer.held_after_input_grad)
             after_f += layer.carry if is_remat else layer.held_after_forward

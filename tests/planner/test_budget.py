@@ -22,18 +22,18 @@ def planned(stages, params, batch, ranks=2, replicas=1, microbatches=4, hardware
         return fp.plan(stages, params, batch, world, microbatches=microbatches, hardware=hardware, **options).plan
 
 
-@pytest.mark.parametrize(("room", "dtype", "donate"), [(1, torch.bfloat16, True), (1.4, torch.float32, False)])
+@pytest.mark.parametrize(("room", "dtype", "donate"), [(1, torch.bfloat16, True), (1.1, torch.float32, False)])
 @pytest.mark.multiprocess
 def test_the_real_peak_is_within_the_budget_and_near_the_plans_figure(room, dtype, donate):
     for found in job(2).run(peaks, room, dtype, donate):
         found.check()
         assert found.recorded.parameters == found.planned.parameters
-        unseen = found.planned.optimizer + found.planned.other
+        unseen = found.planned.optimizer + found.planned.other + found.planned.parameters  # the last gradients
         assert found.recorded.peak + unseen == pytest.approx(found.planned._replace(update=0).peak, rel=0.15)
 
 
 def test_less_memory_means_more_recomputation_and_the_same_gradients():
-    (stages, params), batch = model(8), tokens(8, 40)
+    (stages, params), batch = model(4), tokens(8, 40)
     plan = partial(planned, stages, params, batch)
     free, least = plan(), least_budget(plan)
     most = max(memory.peak for memory in free.memory)
@@ -65,6 +65,15 @@ def test_carries_and_their_gradients_count():
     assert 0.85 * memory.peak <= memory.parameters + memory.other + added <= memory.peak
 
 
+def test_the_16_bit_gradients_that_autograd_holds_until_a_backward_ends_count():
+    def in_step(width):
+        batch = torch.ones(1, width, dtype=torch.bfloat16)
+        (memory,) = planned(*mlp(4, width, torch.bfloat16), batch, ranks=1, microbatches=1).memory
+        return (memory.activations + memory.temporaries) / memory.parameters
+
+    assert in_step(128) > 1 > in_step(1024)  # A large weight's gradient goes straight to its sum.
+
+
 def linear(w, h, x):
     return F.linear(x if h is None else h, w).relu()
 
@@ -81,11 +90,11 @@ def mlp(layers, width=64, dtype=torch.float32, calls=1):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, (2, 4, 12, 2)),
-        ({"optimizer": fp.optim.adamw(1)}, (2, 4, 12, 16)),
-        ({"optimizer": fp.optim.sgd(1, momentum=0.9, masters=False, donate=True)}, (2, 4, 2, 2)),
+        ({}, (2, 6, 12, 14)),
+        ({"optimizer": fp.optim.from_torch(torch.optim.RMSprop, 1)}, (2, 6, 8, 14)),
+        ({"optimizer": fp.optim.sgd(1, momentum=0.9, masters=False, donate=True)}, (2, 6, 2, 2)),
         ({"optimizer": None, "frozen": ["0", "1"]}, (2, 2, 0, 1)),
-        ({"replicas": 2, "sharded": True}, (1, 6, 6, 1)),
+        ({"replicas": 2, "sharded": True}, (1, 7, 6, 7)),
     ],
 )
 def test_the_bytes_of_each_parameter_in_16_bits(options, expected):
@@ -196,3 +205,12 @@ def test_what_cannot_be_counted_is_named():
         planned(stages, params, torch.ones(8, 64))
     with pytest.raises(fp.Error, match="The flops of Hardware must be a positive number, not 0"):
         replace(FLOPS_ONLY, flops=0)
+
+
+def test_no_step_under_autocast_takes_more_than_the_first():
+    """The casts are cached, so a second microbatch has a graph of a new size, which the audit watches in step two."""
+    stages, params, batch = language_model(2, tokens=16)
+    with fp.local(1) as world, torch.autocast("cpu"):
+        step = partial(fp.Pipeline(stages, fp.schedules.one_f_one_b(1, 2), world).value_and_grad, params, batch)
+        first, second = (rise(world.device, step)[1] for _ in range(2))
+    assert second <= first

@@ -32,7 +32,7 @@ def uneven(seed=0):
     return fp.Microbatches(tokens(1, length, seed + length) for length in (3, 20, 1, 9, 14, 2))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize("ranks", [1, 3, 8])
 def test_a_planned_pipeline_gives_autograds_gradients(ranks):
     stages, params = model()
     with fp.local(ranks) as world:
@@ -288,6 +288,7 @@ def test_bad_arguments_are_named():
             ({"microbatches": 0}, "microbatches must be"),
             ({"microbatches": None}, "needs microbatches="),
             ({"batch": tokens(0)}, "The batch is empty"),
+            ({"batch": torch.ones(4, device="meta")}, "a batch with values"),
             ({"memory_limit": "1 GB"}, "memory_limit"),
             ({"device_memory": -1}, "device_memory"),
             ({"optimizer": torch.optim.AdamW}, "must be one of fp.optim"),

@@ -65,18 +65,20 @@ class Peaks(NamedTuple):
 
 
 def peaks(world, room, dtype=torch.float32, donate=True, sharded=False):
-    """Plan for `room` times the least budget, and train for two steps."""
+    """Plan for `room` times the least budget, and train for two steps with the README's loop."""
     stages, params, batch = language_model(dtype=dtype)
     optimizer = fp.optim.adamw(1e-3, donate=donate)
+    options = {"sharded": sharded} | ({"optimizer": optimizer} if donate else {})  # The default must suit the other.
 
     def plan(**limit):
-        return fp.plan(stages, params, batch, world, microbatches=4, optimizer=optimizer, sharded=sharded, **limit)
+        return fp.plan(stages, params, batch, world, microbatches=4, **options, **limit)
 
     def train():
         own = pipe.shard(params)
         state = optimizer.init(own)
         for _ in range(2):
-            own, state = optimizer.update(pipe.value_and_grad(own, batch)[1], state, own)
+            _loss, grads = pipe.value_and_grad(own, batch)
+            own, state = optimizer.update(grads, state, own)
 
     budget = room * least_budget(plan)
     there = torch.cuda.memory_allocated() if world.device.type == "cuda" else batch.nbytes
