@@ -15,7 +15,7 @@ from fpipe.programs.forests import Forest
 from fpipe.schedules.budgets import Budget
 from fpipe.schedules.cuts import arrange
 from fpipe.schedules.greedy import Problem
-from fpipe.schedules.profiles import Layer, Links, Profile
+from fpipe.schedules.profiles import Layer, LinkSpeeds, Profile
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import paper_cases
@@ -77,7 +77,7 @@ def scaling():
     """The host's time for the cut, which `plan` searches once, and for steering, which every uneven step pays."""
     for ranks, microbatches in (2, 16), (8, 32), (16, 64):
         times = [0.1, *[1] * (5 * ranks), 4]
-        profile = Profile([Layer(*[each] * 5) for each in times], links=Links(latency=0.02))
+        profile = Profile([Layer(*[each] * 5) for each in times], links=LinkSpeeds(latency=0.02))
         schedule, sizes = fp.schedules.zbv(ranks, microbatches), Random(0).choices(range(5, 100), k=microbatches)
         budget = Budget(profile, Forest.flat(microbatches), activations=5 * ranks)
         cut = timeit(partial(arrange, budget, ranks), number=1, timer=time.process_time)

@@ -13,14 +13,14 @@ from fpipe.layers.labels import IGNORED, check_range, counted
 from fpipe.layers.logits import Softmax
 
 
-class _Block(NamedTuple):
+class _BlockSize(NamedTuple):
     rows: int
     words: int
     whole_rows: int  # if the logits of all words are held
 
 
-_CPU_BLOCK = _Block(512, 512, 128)  # small enough for the cache
-_DEVICE_BLOCK = _Block(4096, 8192, 1024)  # large enough to hide the launches
+_CPU_BLOCK = _BlockSize(512, 512, 128)  # small enough for the cache
+_DEVICE_BLOCK = _BlockSize(4096, 8192, 1024)  # large enough to hide the launches
 
 
 def forward(
@@ -93,7 +93,7 @@ def _pull(
     return dh
 
 
-def _block(h: Tensor) -> _Block:
+def _block(h: Tensor) -> _BlockSize:
     return _CPU_BLOCK if h.is_cpu else _DEVICE_BLOCK
 
 

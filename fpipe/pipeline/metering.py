@@ -19,7 +19,7 @@ from fpipe.worlds.world import World
 
 
 @dataclass(eq=False)
-class _Block:
+class _Allocation:
     """One allocation. Its rank's computes are numbered from 1."""
 
     process: int
@@ -29,13 +29,13 @@ class _Block:
 
 
 @dataclass
-class _Rank:
+class _MeteredRank:
     computes: int = 0
     last_of_slot: dict[int, int] = field(default_factory=dict)
     peak: int = 0
-    held: dict[_Block, int] = field(default_factory=dict)  # beside the compute with that peak
+    held: dict[_Allocation, int] = field(default_factory=dict)  # beside the compute with that peak
 
-    def kind(self, block: _Block, sharded: bool) -> str:
+    def kind(self, block: _Allocation, sharded: bool) -> str:
         if block.made_by is None:
             if block.last < self.computes:
                 return "in_flight"
@@ -49,11 +49,11 @@ class Meter:
 
     def __init__(self, world: World) -> None:
         self.allocations, self._world = Allocations(), world
-        self._blocks: weakref.WeakKeyDictionary[UntypedStorage, _Block] = weakref.WeakKeyDictionary()
+        self._blocks: weakref.WeakKeyDictionary[UntypedStorage, _Allocation] = weakref.WeakKeyDictionary()
         self.restart()
 
     def restart(self) -> None:
-        self._ranks: dict[Member, _Rank] = defaultdict(_Rank)
+        self._ranks: dict[Member, _MeteredRank] = defaultdict(_MeteredRank)
 
     @contextmanager
     def __call__(self, member: Member, action: Action) -> Iterator[None]:
@@ -68,12 +68,12 @@ class Meter:
         if (peak := sum(before.values()) + self.allocations.reading()[1] - start) > rank.peak:
             rank.peak, rank.held = peak, max(before, after, key=lambda held: sum(held.values()))
 
-    def _held(self, member: Member, action: Action | None) -> dict[_Block, int]:
+    def _held(self, member: Member, action: Action | None) -> dict[_Allocation, int]:
         """What is new is the action's. Between computes, ranks that share a process cannot be told apart."""
         process = member.process if action or len(self._world.members) == 1 else -1
         sizes = {}
         for storage in self.allocations.storages():
-            block = self._blocks.setdefault(storage, _Block(process, action, self._ranks[member].computes))
+            block = self._blocks.setdefault(storage, _Allocation(process, action, self._ranks[member].computes))
             if block.process == member.process:
                 sizes[block] = storage.nbytes()
         return sizes

@@ -16,7 +16,7 @@ from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 from fpipe.planner.measure import MeasuredModel, Trial
 from fpipe.runtime.effects import T
-from fpipe.schedules.profiles import Links
+from fpipe.schedules.profiles import LinkSpeeds
 from fpipe.vjp.carrying import carrying
 from fpipe.vjp.segments import Backward, Bound, MicrobatchContext, Segment, States, recorder
 
@@ -58,9 +58,9 @@ class Hardware:
                 raise Error(f"The {name} of Hardware must be a positive number, not {value!r}.")
 
     @property
-    def links(self) -> Links:
+    def links(self) -> LinkSpeeds:
         rates = self.bandwidth, self.replica_bandwidth or self.bandwidth
-        return Links(self.latency, *(None if rate == math.inf else rate for rate in rates))  # type: ignore[arg-type]
+        return LinkSpeeds(self.latency, *(None if rate == math.inf else rate for rate in rates))  # type: ignore[arg-type]
 
 
 class _Counter(internals.DispatchMode):

@@ -35,7 +35,7 @@ from fpipe.runtime.collectives import BUCKET_BYTES
 from fpipe.schedules import one_f_one_b
 from fpipe.schedules.budgets import Budget
 from fpipe.schedules.cuts import arrange
-from fpipe.schedules.profiles import Layer, Links, Partition, Profile, Times
+from fpipe.schedules.profiles import Layer, LinkSpeeds, Partition, Profile, Times
 from fpipe.schedules.steer import steer
 from fpipe.worlds.world import World
 
@@ -209,13 +209,13 @@ def _model(
     return MeasuredModel(with_jit(stages, jit), layout, leaves, state_layout, kept, device)
 
 
-def _links(world: World, device: torch.device, layers: Sequence[Layer]) -> Links:
+def _links(world: World, device: torch.device, layers: Sequence[Layer]) -> LinkSpeeds:
     """The probe is no larger than a message of the step, so that it fits the budget. Replicas count as neighbours."""
     probe = int(min(max(_SMALLEST_PROBE, *(layer.output for layer in layers)), _LARGEST_PROBE))
     measured = world.run([link(world.grid, member, device, probe) for member in world.members])
     ((latency, per_byte),) = _pooled(world, [list(map(max, zip(*measured, strict=True)))], median)
     bandwidth = 1 / per_byte if per_byte else None
-    return Links(latency, bandwidth, bandwidth, on_host=device.type == "cpu")
+    return LinkSpeeds(latency, bandwidth, bandwidth, on_host=device.type == "cpu")
 
 
 def _pooled(world: World, rows: list[list[float]], combine: Any) -> list[list[float]]:

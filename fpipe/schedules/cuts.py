@@ -20,7 +20,7 @@ _SIMULATED_FORWARDS = 20_000
 _TAKERS = 8  # A layer is offered to this many of the emptiest ranks.
 
 
-class _Cut(NamedTuple):
+class _UnitCut(NamedTuple):
     """Like a `Partition`, but of units: all calls of a layer are one unit."""
 
     bounds: Bounds
@@ -34,7 +34,7 @@ class _Estimate(NamedTuple):
     shortage: float  # of memory, on the fullest rank
     bound: float
     unevenness: float
-    cut: _Cut
+    cut: _UnitCut
     by_load: tuple[int, ...]  # the ranks, from the emptiest
     partition: Partition
 
@@ -94,20 +94,22 @@ class _Search:
             sums[unit] += amount
         return sums
 
-    def first_cuts(self, times: Sequence[float]) -> list[_Cut]:
+    def first_cuts(self, times: Sequence[float]) -> list[_UnitCut]:
         """Into equal numbers of units, and into equal times."""
         placements, times = self._placements(_MOST_SLOTS if self._budget.recomputes else 2), self._by_unit(times)
-        return [_Cut(bounds, p) for p in placements for bounds in (_even(self._count, len(p)), _level(times, len(p)))]
+        return [
+            _UnitCut(bounds, p) for p in placements for bounds in (_even(self._count, len(p)), _level(times, len(p)))
+        ]
 
-    def leanest(self) -> _Cut:
+    def leanest(self) -> _UnitCut:
         """The cut that needs least memory. It depends on no time and no limit, so a second call finds it again."""
         nothing = {"device": 0, "activations": inf} if self._budget.device < inf else {"activations": 0}
         search = _Search(replace(self._budget, **nothing), self._units, self._ranks)
         sizes, placements = self._by_unit(self._budget.least_by_layer()), self._placements(2)
-        cuts = [_Cut(bounds, p) for p in placements for bounds in (tightest(sizes, p), _even(self._count, len(p)))]
+        cuts = [_UnitCut(bounds, p) for p in placements for bounds in (tightest(sizes, p), _even(self._count, len(p)))]
         return min(search.descend(search.estimate(cut)) for cut in cuts).cut
 
-    def estimate(self, cut: _Cut) -> _Estimate:
+    def estimate(self, cut: _UnitCut) -> _Estimate:
         slot_of = [slot for slot in range(len(cut.placement)) for _ in range(*cut.bounds[slot : slot + 2])]
         runs = [(slot, len(list(run))) for slot, run in groupby(slot_of[unit] for unit in self._units)]
         partition = Partition((0, *accumulate(size for _, size in runs)), tuple(cut.placement[s] for s, _ in runs))
@@ -173,11 +175,11 @@ def _level(times: Sequence[float], slots: int) -> Bounds:
     return *bounds, count
 
 
-def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[_Cut]:
+def _moves(origin: _Estimate, *, nearby: bool) -> Iterator[_UnitCut]:
     """The cuts in which a slot of the fullest rank gives a unit to another or, if `nearby`, any to a neighbour."""
     bounds, placement, depth = origin.cut
     for giver, taker in permutations(range(len(placement)), 2):
         is_neighbour, is_fullest = abs(giver - taker) == 1, placement[giver] == origin.by_load[-1]
         wanted = (is_fullest or nearby) if is_neighbour else is_fullest and placement[taker] in origin.by_load[:_TAKERS]
         if wanted and bounds[giver + 1] - bounds[giver] > 1:
-            yield _Cut(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement, depth)
+            yield _UnitCut(tuple(index + (taker < n) - (giver < n) for n, index in enumerate(bounds)), placement, depth)

@@ -82,7 +82,7 @@ class Leaves(NamedTuple):
     last_gradients: float = 0  # which the user's loop still holds
 
 
-class Links(NamedTuple):
+class LinkSpeeds(NamedTuple):
     """In seconds, and bytes a second. A bandwidth of None is no limit."""
 
     latency: float = 0
@@ -97,7 +97,7 @@ class Profile:
 
     layers: Sequence[Layer]
     leaves: Sequence[Leaves] = ()
-    links: Links = Links()  # noqa: RUF009
+    links: LinkSpeeds = LinkSpeeds()  # noqa: RUF009
     replicas: int = 1
     sharded: bool = False
     other: float = 0

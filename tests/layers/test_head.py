@@ -22,7 +22,7 @@ close = partial(torch.testing.assert_close, check_device=False)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     for name in ("_CPU_BLOCK", "_DEVICE_BLOCK"):
-        monkeypatch.setattr(blocks, name, blocks._Block(8, 10, 4))
+        monkeypatch.setattr(blocks, name, blocks._BlockSize(8, 10, 4))
 
 
 def plain(h, table, labels, bias=None, scale=1, soft_cap=None):

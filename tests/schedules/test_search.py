@@ -17,7 +17,7 @@ from fpipe.programs.forests import Forest
 from fpipe.schedules import BY_NAME, search
 from fpipe.schedules.budgets import Budget
 from fpipe.schedules.cuts import arrange
-from fpipe.schedules.profiles import Layer, Leaves, Links, Partition, Profile
+from fpipe.schedules.profiles import Layer, Leaves, LinkSpeeds, Partition, Profile
 from fpipe.schedules.steer import steer
 
 
@@ -146,7 +146,7 @@ def language_model(blocks, head, transfers=None, ties=()):
     times, held = [0.1, *[1] * blocks, head], [0, *[10] * blocks, 20]
     columns = zip(times, held, transfers or [0] * len(times), strict=True)
     layers = [Layer(t, t, t, size, size, output=output) for t, size, output in columns]
-    return Profile(layers, [Leaves(readers, gradients=size) for readers, size in ties], Links(bandwidth=1))
+    return Profile(layers, [Leaves(readers, gradients=size) for readers, size in ties], LinkSpeeds(bandwidth=1))
 
 
 def cut(profile, ranks, microbatches, limit=math.inf):
@@ -233,7 +233,7 @@ def random_profile(random):
         times, (held, left) = random.choices([0, 1, 3], k=3), random.choices([0, 10, 90], k=2)
         layers.append(Layer(*times, held, left, held + 20, max(held, left) + 5, left, random.choice([1, 8, 30])))
     leaves = [Leaves((n,), *random.choices([0, 5, 40], k=4)) for n in range(len(layers))]
-    links = Links(random.choice([0, 2]), 10, 5, random.random() < 0.5)
+    links = LinkSpeeds(random.choice([0, 2]), 10, 5, random.random() < 0.5)
     return Profile(layers, [*leaves, Leaves((0, len(layers) - 1), 9, 9)], links, 2, random.random() < 0.3)
 
 
