@@ -21,7 +21,7 @@ from torch import Tensor
 from fpipe.core import internals, keys
 from fpipe.core.trees import flatten
 
-Route = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
+CapturePath = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
@@ -36,10 +36,10 @@ class Holder(NamedTuple):
     """A dict, list, deque, cell or class, to which a stage can assign; or what holds a tensor or a generator."""
 
     node: Any
-    path: Route
+    path: CapturePath
     names: set[str] | None = None  # if it holds globals or attributes: those that the code uses
 
-    def place(self, key: Hashable) -> Route:
+    def place(self, key: Hashable) -> CapturePath:
         """The same in all processes and steps."""
         return *self.path, *slot(self.node, key)[1:]
 
@@ -69,7 +69,7 @@ class Change(NamedTuple):
     new: Any
 
     @property
-    def place(self) -> Route:
+    def place(self) -> CapturePath:
         return self.holder.place(self.key)
 
     @property
@@ -102,9 +102,11 @@ class Snapshot:
 
 def find(roots: Mapping[Any, Any]) -> Captures:
     """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
-    queue: deque[tuple[Route, Any]] = deque(((key,), root) for key, root in roots.items())
+    queue: deque[tuple[CapturePath, Any]] = deque(((key,), root) for key, root in roots.items())
     names, holders = set(_CALLED_FOR_YOU), dict[int, Holder]()
-    unnamed: defaultdict[str, list[tuple[Route, Any]]] = defaultdict(list)  # attributes that no code has named yet
+    unnamed: defaultdict[str, list[tuple[CapturePath, Any]]] = defaultdict(
+        list
+    )  # attributes that no code has named yet
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         path, node = queue.popleft()
@@ -141,12 +143,12 @@ def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
     return (id(node),) if isinstance(node, list | deque) else (id(node), key)
 
 
-def general(path: Route) -> Route:
+def general(path: CapturePath) -> CapturePath:
     """A number in a path may be that of a step, as in `history[-1]`."""
     return tuple(key for key in path if type(key) is not int)
 
 
-def follow(node: Any, path: Route) -> Any:
+def follow(node: Any, path: CapturePath) -> Any:
     """Where the keys of a holder's path lead in this process, from the stages' functions; None if nowhere."""
     children: Callable[[Any], Mapping[Any, Any]] = _mapping
     for key in path:

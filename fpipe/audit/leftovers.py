@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fpipe.audit import captures
-from fpipe.audit.captures import Captures, Change, Holder, Route, Snapshot
+from fpipe.audit.captures import CapturePath, Captures, Change, Holder, Snapshot
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error
@@ -41,7 +41,7 @@ class Leftover(NamedTuple):
     """A place where a stage leaves a new value in each call, and the form of that value."""
 
     stage: int
-    path: Route  # of the holder
+    path: CapturePath  # of the holder
     key: Hashable
     structure: Structure
     leaves: list[Any]
@@ -63,10 +63,10 @@ class Leftovers:
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
         """`functions` has those of all the pipeline's stages."""
         self._functions = dict(enumerate(functions))
-        self.known: dict[Route, Leftover] = {}  # by the holder's path and the key, which is None for a whole list
+        self.known: dict[CapturePath, Leftover] = {}  # by the holder's path and the key, which is None for a whole list
         self.news: list[bytes] = []  # what the other processes have yet to `learn`
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of each segment, as it began this step
-        self._calls: Counter[tuple[int, Route]] = Counter()  # by stage and dict: those that have added places
+        self._calls: Counter[tuple[int, CapturePath]] = Counter()  # by stage and dict: those that have added places
         self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def note_own(self, changes: Iterable[Change]) -> None:

@@ -22,7 +22,7 @@ _SMALL = 1 << 16  # elements that are worth a copy, from which a write can be un
 _HUGE = 1 << 26  # elements that are not worth reading
 
 
-class _Snapshot:
+class _HeldValues:
     """What a tensor held at some time."""
 
     def __init__(self, tensor: Tensor, *, copies: bool) -> None:
@@ -50,7 +50,7 @@ class ForeignStorage:
 
     name: str | None  # None unless it is the batch's or a parameter's
     shape: tuple[int, ...]
-    values: list[_Snapshot] = field(default_factory=list)
+    values: list[_HeldValues] = field(default_factory=list)
     # By id, each tensor on it with its first version. `.data` counts its own versions.
     views: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
 
@@ -191,7 +191,7 @@ class Observer:
         memory = self._memory.setdefault(storage, ForeignStorage(name, tuple(tensor.shape)))
         if id(tensor) not in memory.views and (dense := plain(tensor)) is not None:
             with internals.outside_transforms():
-                memory.values.append(_Snapshot(dense, copies=self._copies_given or name is None))
+                memory.values.append(_HeldValues(dense, copies=self._copies_given or name is None))
         memory.add(tensor)
         return memory
 

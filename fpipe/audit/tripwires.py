@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.captures import Captures, Change, Route, Snapshot, general, may_change
+from fpipe.audit.captures import CapturePath, Captures, Change, Snapshot, general, may_change
 from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
 from fpipe.audit.leftovers import Leftovers
 
@@ -28,11 +28,11 @@ class Tripwires:
         self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
         self._by_value = False
-        self._excused: set[Route] = set()
+        self._excused: set[CapturePath] = set()
         self._trips_left = 32  # in case a log makes a new place in every step
         # These last for one step.
         self._snapshot: Snapshot | None = None
-        self._captures: Guard[Route] | None = None
+        self._captures: Guard[CapturePath] | None = None
         self._arguments: list[Guard[str]] = []  # of the parameters, and then of each microbatch
 
     @property
@@ -72,7 +72,7 @@ class Tripwires:
     def disarm(self) -> None:
         self._snapshot, self._captures, self._arguments = None, None, []
 
-    def entries(self) -> Iterator[tuple[Route, Any]]:
+    def entries(self) -> Iterator[tuple[CapturePath, Any]]:
         """What the holders held when the step began, by path, unless the stages change it."""
         for holder, entries in self._snapshot.entries if self._snapshot else ():
             for key, value in entries.items():
@@ -91,7 +91,7 @@ class Tripwires:
         news = [change for change in found if _kind(change) not in self._excused]
         if not self._trips_left:
             return False
-        changes, written = [change for change in news if any(map(may_change, change.leaves))], set[Route]()
+        changes, written = [change for change in news if any(map(may_change, change.leaves))], set[CapturePath]()
         if self._captures:
             self._captures.compare()
             written = set(map(general, self._captures.changed())) - self._excused
@@ -113,6 +113,6 @@ def _objects(snapshot: Snapshot) -> set[int]:
     return {key for key, value in snapshot.objects.items() if not issubclass(type(value), Tensor)}
 
 
-def _kind(change: Change) -> Route:
+def _kind(change: Change) -> CapturePath:
     """All keys that are added to one dict count as one place."""
     return general(change.holder.path if change.old is None and change.holder.names is None else change.place)
