@@ -29,7 +29,7 @@ _USABLE = 0.9  # of a device. The rest is for the allocator's gaps, and for the 
 _CGROUP_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: versions 2 and 1
 
 
-class _Update(NamedTuple):
+class _UpdateSizes(NamedTuple):
     """How an optimizer's update uses memory."""
 
     copies: bool = False  # what it writes, since nothing is donated
@@ -44,7 +44,7 @@ class _Update(NamedTuple):
 
 def sizes_of_leaves(model: MeasuredModel, params: Tree, optimizer: Optimizer | None) -> list[Leaves]:
     """The parameters and the state, grouped by the stages that read them."""
-    kept, update = _optimizer_needs(model, params, optimizer) if optimizer is not None else ({}, _Update())
+    kept, update = _optimizer_needs(model, params, optimizer) if optimizer is not None else ({}, _UpdateSizes())
     groups: dict[tuple[int, ...], list[Leaves]] = defaultdict(list)
     for index, (leaf, readers) in enumerate(zip(model.leaves, model.layout.readers, strict=True)):
         size = sums = added = casts = slots = last = 0
@@ -63,7 +63,7 @@ def sizes_of_leaves(model: MeasuredModel, params: Tree, optimizer: Optimizer | N
     return [total(leaves)._replace(readers=readers) for readers, leaves in groups.items() if readers]
 
 
-def _optimizer_needs(model: MeasuredModel, params: Tree, optimizer: Optimizer) -> tuple[dict[str, int], _Update]:
+def _optimizer_needs(model: MeasuredModel, params: Tree, optimizer: Optimizer) -> tuple[dict[str, int], _UpdateSizes]:
     """The bytes that the optimizer keeps for each leaf, by its path, and how it updates."""
     if not isinstance(optimizer, Optimizer):
         raise Error(f"`optimizer` must be one of fp.optim, such as fp.optim.adamw(1e-3), or None, not {optimizer!r}.")
@@ -78,9 +78,9 @@ def _optimizer_needs(model: MeasuredModel, params: Tree, optimizer: Optimizer) -
         if isinstance(leaf, Tensor):
             sizes[next((end for end in suffixes(path)[1:] if end in sizes), model.layout.paths[0])] += leaf.nbytes
     if not isinstance(adapter := getattr(optimizer.update, "__self__", None), Adapter):
-        return sizes, _Update(copies=True, writes_gradients=True, has_temporaries=True)
+        return sizes, _UpdateSizes(copies=True, writes_gradients=True, has_temporaries=True)
     is_fused = adapter.is_fused(trained)
-    return sizes, _Update(not adapter.donate, bool(adapter.clip) or not is_fused, not is_fused)
+    return sizes, _UpdateSizes(not adapter.donate, bool(adapter.clip) or not is_fused, not is_fused)
 
 
 def other_bytes(model: MeasuredModel, batch: Microbatches) -> int:
