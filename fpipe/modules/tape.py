@@ -260,8 +260,10 @@ class Run(TorchFunctionMode):
             value = value.cpu()
         if value.requires_grad and not torch.is_grad_enabled():
             # This may be the forward of an autograd.Function, which would put its backward on the value a second time.
-            self.blanks.append((torch.empty_like(value), value))
-            value = self.blanks[-1][0]
+            blank = torch.empty_like(value)
+            if value.numel():  # torch 2.11's checkpoint keeps its inputs in the history of an empty tensor.
+                self.blanks.append((blank, value))
+            value = blank
         self._keep(key, value)
         return value
 

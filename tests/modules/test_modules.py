@@ -201,9 +201,7 @@ BODIES = {
 
 @pytest.mark.parametrize("name", BODIES)
 @pytest.mark.slow
-def test_code_between_the_layers_gives_the_unsplit_gradients(name, request):
-    if name == "a Function, then a checkpoint" and torch.__version__ < "2.13":
-        request.applymarker(pytest.mark.xfail(raises=AttributeError, reason="this checkpoint needs its own dummy leaf"))
+def test_code_between_the_layers_gives_the_unsplit_gradients(name):
     check(Net(BODIES[name]), loss_fn, batches(), CUTS)
 
 
