@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,7 +90,9 @@ class CarryCall:
         leaves, structure = flatten(self._past)
         tensors = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         versions = list(map(internals.version, tensors.values()))
-        result = self._fn(params, x, batch, *state, structure.unflatten(leaves))
+        # An array has no version counter to show a change, so each call gets its own.
+        past = structure.unflatten([leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves])
+        result = self._fn(params, x, batch, *state, past)
         if type(result) is not tuple or len(result) != 2 + len(state):
             raise Error(f"A stage with carry=True must return (activation, {'state, ' * len(state)}carry).")
         if list(map(internals.version, tensors.values())) != versions:

@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -305,3 +306,16 @@ def test_a_lone_tree_goes_to_the_replica_that_is_recorded():
     (stages, params), batch = model(), forest(0, parents=[None, 0, 1])
     with fp.local(1, replicas=3) as world:
         assert fp.Pipeline(stages, schedule("gpipe", 1, 2), world).record(params, batch).parents == batch.parents
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_child_that_changes_an_array_in_its_past_does_not_change_its_siblings(remat):
+    def stage(w, _, batch, past):
+        depth = np.zeros(1) if past is None else past
+        depth += 1
+        return fp.Sum(w * depth.item()), depth
+
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([fp.Stage(stage, "", carry=True, remat=remat)], schedule("gpipe", 1, 4), world)
+        loss, grad = pipe.value_and_grad(torch.tensor(1.0), fp.Microbatches([0] * 4, [None, 0, 0, 0]))
+    assert loss == grad == 1 + 2 + 2 + 2
