@@ -78,7 +78,7 @@ def _files_at(place: Path) -> list[Path]:
     """A folder's weights, in the order of preference that transformers has."""
     if place.is_dir():
         for pattern in _PATTERNS:
-            if found := sorted(place.glob(pattern)):
+            if found := sorted(filter(Path.exists, place.glob(pattern))):  # A link may lead nowhere.
                 return [file for each in found for file in _files_at(each)]
         raise Error(f"{place} has no safetensors files. A checkpoint from `save` is read with `load`.")
     if place.suffix != ".json":

@@ -1,7 +1,6 @@
 """`save_pretrained`: from the ranks' parameters to a folder that `from_pretrained` loads."""
 
 import copy
-import fcntl
 import json
 import math
 import os
@@ -26,7 +25,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME as INDEX
 
 from fpipe.checkpoint import files
-from fpipe.checkpoint.folders import locked
+from fpipe.checkpoint.replacing import Replacement
 from fpipe.checkpoint.together import together
 from fpipe.errors import Error
 from fpipe.hf import adapters
@@ -37,7 +36,6 @@ from fpipe.pipeline import Pipeline
 T = TypeVar("T")
 _WEIGHTS = re.compile(r"model((-[0-9a-f]{8})?-\d{5}-of-\d{5})?\.safetensors")
 _TOKENIZER = "tokenizer_config.json", "tokenizer.json"
-_LAST = CONFIG_NAME, INDEX, adapters.CONFIG, adapters.WEIGHTS
 _PACKED = torch.int8, torch.uint8
 
 
@@ -60,7 +58,6 @@ def save_pretrained(
     if not isinstance(params, Mapping):
         raise Error(f"save_pretrained takes the dict that pipe.shard or pipe.init gave, not {type(params).__name__}.")
     folder, is_writer = Path(folder).resolve(), pipe.world.process == 0
-    draft = folder / ".fpipe-export" if folder.is_dir() else folder.with_name(f".{folder.name}.fpipe-export")
     paths = _paths(model, params)
 
     def on_writer(step: Callable[..., T], *args: Any) -> T:
@@ -77,18 +74,19 @@ def save_pretrained(
         return tensors
 
     with ExitStack() as stack:
-        on_writer(_claim, model, folder, draft, stack)
+        replacement = on_writer(_begin, model, folder, stack)
+        draft = replacement.draft
         if adapters.configs(model):
             on_writer(_write_adapter, model, draft, gathered(on_writer(_adapter_names, model, params)))
         else:
             layers, expected = on_writer(_layers, model)
-            token = secrets.token_hex(4)  # so that no file of the old model is overwritten
+            token = secrets.token_hex(4)  # so that a reader of the old index finds none of the new files
             for number, names in enumerate(progress(layers, "Writing weights") if is_writer else layers, 1):
                 file = draft / f"model-{token}-{number:05}-of-{len(layers):05}.safetensors"
                 on_writer(_write_layer, model, file, gathered(names))
             on_writer(_describe, model, draft, expected)
         on_writer(_copy_tokenizer, model, draft, folder)
-        on_writer(_commit, draft, folder)
+        on_writer(_commit, replacement)
 
 
 def _paths(model: nn.Module, params: Collection[str]) -> dict[str, str]:
@@ -98,24 +96,11 @@ def _paths(model: nn.Module, params: Collection[str]) -> dict[str, str]:
     return {name: keys[id(x)] for name, x in tensors.items() if id(x) in keys}
 
 
-def _claim(model: nn.Module, folder: Path, draft: Path, stack: ExitStack) -> None:
-    """Make an empty draft, which is locked, and removed when `stack` closes."""
-    if folder.exists() and not folder.is_dir():
-        raise Error("It is a file.")
+def _begin(model: nn.Module, folder: Path, stack: ExitStack) -> Replacement:
+    replacement = Replacement.begin(folder, (CONFIG_NAME, adapters.CONFIG), stack)
     if (folder / adapters.CONFIG).exists() and not adapters.configs(model):
         raise Error("It has an adapter, which from_pretrained would put on top of the model. Choose another folder.")
-    draft.mkdir(parents=True, exist_ok=True)
-    try:
-        stack.enter_context(locked(draft, fcntl.LOCK_EX | fcntl.LOCK_NB))
-    except BlockingIOError:
-        raise Error("Another job is writing a model there.") from None
-    stack.callback(shutil.rmtree, draft, ignore_errors=True)
-    for leftover in _files_in(draft):
-        leftover.unlink()
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return replacement
 
 
 def _adapter_names(model: nn.Module, params: Collection[str]) -> list[str]:
@@ -197,23 +182,9 @@ def _copy_tokenizer(model: Any, draft: Path, folder: Path) -> None:
         tokenizer.save_pretrained(draft)
 
 
-def _commit(draft: Path, folder: Path) -> None:
-    """Move the draft into place. In a folder that exists, the files by which a model is found go last."""
-    written = _files_in(draft)
-    for file in written:
-        file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
-        files.sync(file)
-    if draft.parent != folder:
-        files.sync(draft)
-        draft.rename(folder)
-        files.sync(folder.parent)
-        return
-    old = [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name) and (draft / INDEX).exists()]
-    for file in sorted(written, key=lambda file: _LAST.index(file.name) if file.name in _LAST else -1):
-        target = folder / file.relative_to(draft)
-        if file.name != "README.md" or not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-    files.sync(folder)
-    for file in sorted(old, reverse=True):  # First "model.safetensors", which from_pretrained prefers to the index.
-        file.unlink()
+def _commit(replacement: Replacement) -> None:
+    folder, draft = replacement.folder, replacement.draft
+    if (folder / "README.md").exists():
+        (draft / "README.md").unlink(missing_ok=True)
+    weights = [file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)]
+    replacement.commit(weights if (draft / INDEX).exists() else [])

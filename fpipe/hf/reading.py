@@ -33,7 +33,7 @@ class ModelReader:
     def folders(self, places: Sequence[str | Path], alone: bool) -> list[Path]:
         folders = [Path(x) if isinstance(x, Path) or Path(x).exists() else _download(x) for x in places]
         if alone and (adapter := folders[0] / adapters.WEIGHTS).exists():
-            has_base = any(adapter.parent.glob("model*.safetensors"))
+            has_base = any(map(Path.exists, adapter.parent.glob("model*.safetensors")))
             if base := adapter.parent if has_base else base_of_adapter(adapter.parent):
                 return [*self.folders([base], False), adapter]
         return folders

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from architectures import assert_same_weights, stored_tensors, tiny
+from kills import contents, states_left_by
 from launch import job
 from safetensors.torch import save_file
 from torch import nn
@@ -109,6 +110,24 @@ def test_an_export_replaces_only_the_model_and_only_once_it_is_whole(llama, worl
     assert {file.name for file in tmp_path.glob("*.safetensors")} == {*shards, "value_head.safetensors"}
     assert loaded.generation_config.max_new_tokens == 7
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("ba").input_ids == [1, 0]
+
+
+def test_a_killed_export_leaves_the_old_model_or_the_new(llama, world, tmp_path, monkeypatch):
+    """The old one has one file of weights, which `from_pretrained` prefers to an index, and another config."""
+    (new, source), old = llama, tiny("llama", layers=1)
+    old.save_pretrained(folder := tmp_path / "model")
+    monkeypatch.chdir(folder)
+    lm = hf.causal_lm(source)
+    pipe = fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world)
+    params, before = lm.load(pipe), contents(folder)
+    states = states_left_by(lambda: lm.save_pretrained(pipe, params, "."), folder, tmp_path / "states")
+    assert all(contents(state) in (before, contents(folder)) for state in states)
+    switch = [contents(state) == before for state in states].index(False)
+    for state, model in zip(states[switch - 1 :], [old, new], strict=False):
+        assert (state / "config.json").is_symlink()
+        assert_same_weights(model.state_dict(), loaded := transformers.AutoModelForCausalLM.from_pretrained(state))
+        assert loaded.generation_config.max_new_tokens == model.generation_config.max_new_tokens
+    assert_same_weights(pipe.init(lm.params, states[switch]), new)
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
