@@ -27,6 +27,23 @@ def configs(model: nn.Module) -> dict[str, Any]:
     return getattr(model, "peft_config", {})
 
 
+def refuse_unfit(model: nn.Module) -> None:
+    """Raise for the methods that packed rows would change, and that a small example need not show."""
+    for adapter, config in configs(model).items():
+        if getattr(config, "target_modules_to_tie", None):
+            raise Error(
+                f"With `ensure_weight_tying`, the adapter {adapter!r} has two parameters on one block of memory, "
+                "which a pipeline would train apart. Turn that off, or tie the embedding through `modules_to_save`."
+            )
+        if getattr(config, "alora_invocation_tokens", None):
+            cause = "aLoRA begins at a row's last invocation, so a token's result depends on later tokens"
+        elif config.peft_type == "LILY":
+            cause = "Lily mixes its experts by a mean over all tokens of a batch"
+        else:
+            continue
+        raise Error(f"The adapter {adapter!r} cannot run on packed rows: {cause}. Use fp.from_module.")
+
+
 def plain_name(name: str) -> str:
     """The name that a tensor had before peft wrapped its module."""
     return _WRAPPERS.sub("", name)

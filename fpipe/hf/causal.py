@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
+from fpipe.hf.adapters import refuse_unfit
 from fpipe.hf.export import save_pretrained
 from fpipe.hf.generation import checked, first_number, generate
 from fpipe.hf.head import Loss, cross_entropy, head_and_loss
@@ -146,6 +147,7 @@ def causal_lm(
         raise Error(f"causal_lm takes a hub name, a folder or a model, not {type(source).__name__}.")
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise Error(f"{type(model).__name__} is no causal language model. Use AutoModelForCausalLM or fp.from_module.")
+    refuse_unfit(model)
     loss = _own_loss(model) if loss is None else _checked(loss)
     found = examine(model)
     parts = cut(model, found, slices)
@@ -165,7 +167,7 @@ def _own_loss(model: Any) -> Loss:
     config = model.config.get_text_config()
     if getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", True):
         raise Error(
-            f"With `output_router_logits`, {type(model).__name__} adds its routers' auxiliary loss, which pieces of "
+            f"With `output_router_logits`, {type(model).__name__} adds its routers' auxiliary loss, which packed "
             "rows cannot give. Pass `loss=hf.cross_entropy` to train without it, or use fp.from_module to keep it."
         )
     return cross_entropy

@@ -98,7 +98,9 @@ class DataFlow(internals.DispatchMode):
                     f"{place()} reads {name!r} of the original module, through a closure or a "
                     "global. Use only the module that loss_fn is given."
                 )
-            outside = isinstance(tensor, nn.Parameter) or (tensor.grad_fn is not None and tensor not in self.labels)
+            # peft's DoRA wraps a view of the module's own weight in a new parameter.
+            captured = isinstance(tensor, nn.Parameter) and _storage(tensor) not in self.readonly
+            outside = captured or (tensor.grad_fn is not None and tensor not in self.labels)
             if outside and tensor.requires_grad and torch.is_grad_enabled():
                 raise Error(
                     f"{place()} reads a trainable tensor that is not in the module. Add it there, or detach it."
