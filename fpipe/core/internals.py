@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as _modules
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
@@ -146,6 +147,27 @@ def has_loading_code(module: torch.nn.Module) -> bool:
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a module keeps its own parameters and buffers."""
     return [module._parameters, module._buffers]
+
+
+CALL = "_call_impl"  # the method of a module that runs its hooks and its forward
+
+
+def forward_hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Those with the hooks that run before and after a module's forward: the global ones, and its own."""
+    shared = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
+    return [*shared, module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of the module sets up a backward hook, global or its own."""
+    shared = _modules._global_backward_pre_hooks or _modules._global_backward_hooks
+    return bool(shared or module._backward_pre_hooks or module._backward_hooks)
+
+
+def calls_forward_alone(module: torch.nn.Module) -> bool:
+    """Whether to call the module is to call its forward."""
+    is_plain = type(module)._call_impl is torch.nn.Module._call_impl
+    return is_plain and not any(forward_hook_tables(module)) and not has_backward_hooks(module)
 
 
 def all_gather(group: Any, rows: Tensor, own: Tensor) -> Any:

@@ -2,10 +2,9 @@
 
 import copy
 import gc
-import weakref
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from types import MethodType
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, jit, nn
 
+from fpipe.core import internals
 from fpipe.errors import Error
+from fpipe.modules.calls import Handler, SharedHook, stand_ins
 from fpipe.modules.parameters import Traits, helpers_of, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
-
-Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _NoHooks(OrderedDict[Any, Any]):
@@ -51,14 +50,14 @@ class Blueprint:
         why = "through a helper object. Reach it through a submodule."
         self.leaves = {name: Absent(f"{name!r} {why}", x.shape, x.dtype, "meta") for name, x in leaves.items()}
         self.trainable = {name for name, param in module.named_parameters() if param.requires_grad}
-        self.hooks = list(_free_hooks(module))
+        self.hooks = list({id(hook): hook for hook in _free_hooks(module)}.values())
         memo = dict(_kept_tensors(module)) | {id(leaf): self.leaves[name] for name, leaf in leaves.items()}
         handles = {
             id(x): (name, Absent(f"{name!r} {why}", x.shape, x.dtype, "meta")) for x, name in second_handles(module)
         }
         self.handles = {id(handle): name for name, handle in handles.values()}  # A copy has the plain leaf for each.
         memo |= {key: handle for key, (_, handle) in handles.items()}
-        memo |= {id(hook): lambda *args, _hook=hook: _hook(*args) for hook in self.hooks}
+        memo |= {id(hook): SharedHook(hook, hook) for hook in self.hooks}
         try:
             self.root, self.traits = copy.deepcopy((module, {name: Traits.of(x) for name, x in leaves.items()}), memo)
         except Exception as error:
@@ -108,7 +107,7 @@ def _free_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
     """Those that are not bound to the module. They often fill an object that loss_fn reads, so they are not copied."""
     parts = set(map(id, module.modules()))
     for part in module.modules():
-        for hook in chain(part._forward_hooks.values(), part._forward_pre_hooks.values()):
+        for hook in (hook for table in internals.forward_hook_tables(part) for hook in table.values()):
             if parts.isdisjoint(map(id, (getattr(hook, "__self__", hook), *getattr(hook, "args", ())))):
                 yield hook
 
@@ -136,8 +135,8 @@ def _containers_in(name: str, value: Any) -> Iterator[Namespace]:
 class Copy:
     """One copy of a blueprint, built as far as it is used.
 
-    `given` has the leaves that are here, and `absent(name)` stands in for any other. The forward of a module that is
-    `handled` is `handler(name, forward, args, kwargs)`.
+    `given` has the leaves that are here, and `absent(name)` stands in for any other. The calls of the modules that
+    are `handled` go to the `handler`.
     """
 
     handler: Handler
@@ -209,9 +208,7 @@ class Copy:
         if source._modules and not self.leaves.keys() >= self.blueprint.submodules[name].all_leaves:
             own["_modules"] = _Children(self, self._note(source._modules, dict(source._modules)))
         if name in self.handled:
-            # A backward hook ties a call's inputs to its outputs, so it has to be skipped, or not, with the forward.
-            key = "_call_impl" if source._backward_hooks or source._backward_pre_hooks else "forward"
-            own[key] = _ForwardStandIn(self, name, weakref.ref(module), key, self.of(vars(source).get(key)))
+            own |= stand_ins(self, name, module, self.of(vars(source).get("forward")))
         for key in self.blueprint.helpers[name]:
             own[key] = object.__new__(type(helper := vars(source)[key]))
             self._fill(vars(helper), vars(own[key]))
@@ -250,24 +247,6 @@ class Copy:
         watched = self._within[name] + [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))]
         before = gc.get_referents(*watched)
         return lambda: not identical(gc.get_referents(*watched), before)
-
-
-@dataclass(eq=False, slots=True)
-class _ForwardStandIn:
-    """Stands in for a forward. Hooks run around it, as they would."""
-
-    owner: Copy
-    name: str
-    module: Callable[[], Any]
-    key: str
-    own: Callable[..., Any] | None
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or getattr(type(self.module()), self.key).__get__(self.module())
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.owner.handler(self.name, self.__wrapped__, args, kwargs)
 
 
 class _Children(UserDict[str, Any]):

@@ -1,10 +1,11 @@
 """Runs of the example batch, which show what the module does."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy as shallow_copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -16,24 +17,27 @@ from fpipe.core import internals, keys
 from fpipe.core.leaves import address_of, differentiable
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, tree_map
-from fpipe.errors import Error
+from fpipe.errors import Error, nearest
+from fpipe.modules.calls import FORWARD
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
 from fpipe.modules.reach import Reach, is_installed
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
-from fpipe.modules.variables import MISSING, Baseline, Namespace, Values, Variable, assign, assigned
+from fpipe.modules.variables import MISSING, Baseline, Values, Variable, assign, assigned, is_empty
 
 
 @dataclass
 class LayerCall:
-    """One call of a module, from one tick of the data flow's clock to another."""
+    """One call of a module, or a piece of one, from one tick of the data flow's clock to another."""
 
     name: str
+    piece: str
     start: int
     in_function: bool
     end: int = 0
-    skippable: bool = False  # its result is all that it leaves behind, and that can travel
+    skippable: bool = True  # its result is all that it leaves behind, and that can travel
+    hooks: set[str] = field(default_factory=set)  # those that ran within it, or itself
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Whole:
     reads: dict[str, set[int]]
     changed: set[str]  # buffers
     left: Values  # everything else that it changed
+    at_cuts: set[Variable]  # those outside the submodules that had changed when it came to a cut
     draws: bool  # from `random` or NumPy
     hooks: bool  # whether it registered any
     outcome: str
@@ -56,8 +61,9 @@ class Whole:
 class Example:
     """Runs the example batch, with zeros for parameters that are on the meta device."""
 
-    def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Tree) -> None:
+    def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Tree, cuts: str | Iterable[str] | None) -> None:
         self.blueprint, self.loss_fn, params = Blueprint(module), loss_fn, dict(module.named_parameters())
+        self.cuts = _resolve(self.blueprint, cuts)
         self.parameter_name = WeakIdKeyDictionary({param: name for name, param in params.items()}).get
         self._find_variables()
         real = (tensor for tensor in tensors_in((params, flatten(batch)[0])) if not tensor.is_meta)
@@ -78,8 +84,10 @@ class Example:
     def _find_variables(self) -> None:
         """The example watches all that the code reaches. Of installed packages, stages watch only the model's files."""
         blueprint, own = self.blueprint, [self.loss_fn, *self.blueprint.hooks]
-        roots = [("", blueprint.root), *(("a hook", hook) for hook in blueprint.hooks), ("loss_fn", self.loss_fn)]
+        roots = [("", blueprint.root), ("loss_fn", self.loss_fn)]
         roots += [(f"{name}.{key}", x) for name, each in blueprint.traits.items() for key, x in each.attributes.items()]
+        self.without_hooks = Reach(roots) if blueprint.hooks else None
+        roots += [("a hook", hook) for hook in blueprint.hooks]
         files = {getattr(x, "__module__", "") for x in [*own, *map(type, blueprint.root.modules())]}
         near = Reach(roots, lambda module: module not in files and is_installed(module))
         self.namespaces = [
@@ -133,29 +141,45 @@ class Example:
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # a checkpoint misses its graph
             yield flow
 
-    def run(self, left: Values | None = None, cached: Whole | None = None, watched: Sequence[Namespace] = ()) -> Whole:
+    def run(self, left: Values | None = None, cached: Whole | None = None, side: Sequence[Variable] = ()) -> Whole:
         """One run. It begins with `left` in place, and with the labels of the run that has `cached` its tensors.
 
-        A call that changes a variable of `watched` cannot be skipped.
+        A call that changes the place of a variable of `side` cannot be skipped, nor can those around it.
         """
         buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
         calls: list[LayerCall] = []
-        left = left or {}
+        running: list[LayerCall] = []
+        places, at_cuts = {variable.place for variable in side}, set[Variable]()
+        left = {
+            x: type(value)() if is_empty(value) and not self.owns(x) else value for x, value in (left or {}).items()
+        }
 
-        def call(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call(name: str, piece: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             flow.now += 1
-            calls.append(this := LayerCall(name, flow.now, bool(function_inputs())))
-            changed, variables, generators = copy.watch(name, args, kwargs), Baseline(watched), keys.python_state()
+            calls.append(this := LayerCall(name, piece, flow.now, bool(function_inputs())))
+            running.append(this)
+            at_cuts.update(near.changes() if name in self.cuts else ())
+            changed, generators = copy.watch(name, args, kwargs), keys.python_state()
+            outside = Baseline({variable.namespace for variable in side})
             try:
-                result = forward(*args, **kwargs)
+                result = fn(*args, **kwargs)
+            except BaseException:
+                this.skippable = False
+                raise
             finally:
                 this.end = flow.now = flow.now + 1
-            is_pure = not changed() and not variables.changes() and generators == keys.python_state()
-            this.skippable = is_pure and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
+                leaves_value = any(variable.place in places for variable in outside.changes())
+                for outer in running:
+                    outer.hooks |= {piece} - {"", FORWARD}
+                    outer.skippable &= not leaves_value
+                running.pop()
+            this.skippable &= not changed() and generators == keys.python_state()
+            this.skippable &= all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
             return result
 
         with assigned(left), self.restored() as variables, self.observed(buffers, cached) as flow:
             copy = Copy(self.blueprint, self.params | buffers, self.blueprint.submodules, self.blueprint.leaves.get)
+            near = Baseline(self.near)
             flow.reads.clear()
             flow.now, copy.handler = 1, call
             flow.sources.update(
@@ -172,7 +196,7 @@ class Example:
             raise Error(f"The forward sets the data of {name!r} or unfreezes it, which a stage may not do.")
         changed = self._changed_buffers(copy)
         copy.close()
-        return Whole(calls, reads, changed, left, draws, hooked, outcome, flow)
+        return Whole(calls, reads, changed, left, at_cuts, draws, hooked, outcome, flow)
 
     def _weights(self, copy: Copy) -> set[tuple[str, int, bool]]:
         with internals.without_function_modes():
@@ -187,6 +211,23 @@ class Example:
         # BatchNorm's kernel changes statistics unannounced, and stand-in weights may happen to leave some as they were.
         owners = [self.blueprint.submodules[name.rpartition(".")[0]] for name in changed]
         return changed | {leaf for owner in owners for leaf in owner.leaves if leaf in self.blueprint.persistent}
+
+
+def _resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:
+    """The modules that the cuts name. A wildcard does not match a dot."""
+    if cuts is None and not isinstance(blueprint.root, nn.Sequential):
+        raise Error('from_module needs cuts: the names of the submodules that each begin a stage, as in ["layers.*"].')
+    modules = {name: part for name, part in blueprint.root.named_modules(remove_duplicate=False) if name}
+    found = set()
+    for cut in ["*"] if cuts is None else [cuts] if isinstance(cuts, str) else cuts:
+        if not isinstance(cut, str):
+            raise Error(f"A cut is the name of a submodule, as in named_modules(), not {type(cut).__name__}.")
+        matches = [cut] if cut in modules else []
+        matches = matches or [name for name in modules if name.count(".") == cut.count(".") and fnmatchcase(name, cut)]
+        if not matches:
+            raise Error(f"The cut {cut!r} names no submodule.{nearest(cut, modules)}")
+        found |= {blueprint.names[id(modules[name])] for name in matches}
+    return found
 
 
 def _is_data(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Runs the example in stages, to find the fastest route that computes what the whole does, and what must travel."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -21,15 +22,29 @@ _REPLAYS = 16  # evenly spread, in a deep model
 
 
 def fit(example: Example, model: Model, layout: ModuleLayout, whole: Whole) -> Model:
-    """A replay skips a unit's Python. If something depended on that, say a hook within it, smaller units are tried."""
+    """A replay skips a unit's Python. If something depended on that, hooks are replayed, then smaller units tried."""
     inner = example.blueprint.submodules
     choices: list[Callable[[str], bool]] = [lambda _: True, lambda name: len(inner[name].within) == 1, lambda _: False]
     groups = _groups(example, layout, whole)
+    hooks = sorted({hook for call in whole.calls for hook in call.hooks})
+
+    def attempt(may_skip: Callable[[str], bool], replayed: set[str]) -> Model:
+        return _in_stages(example, replace(model, route=layout.route(may_skip, replayed)), groups, whole)
+
     for may_skip in choices:
+        if hooks:
+            with suppress(Exception):
+                return attempt(may_skip, set())
         try:
-            return _in_stages(example, replace(model, route=layout.route(may_skip)), groups, whole)
+            best = attempt(may_skip, replayed := set(hooks))
         except Exception as error:
             failure = error
+            continue
+        for hook in hooks if len(hooks) > 1 else ():  # keep those that the result needs
+            with suppress(Exception):
+                best = attempt(may_skip, replayed - {hook})
+                replayed.remove(hook)
+        return best
     cuts = layout.names[1:] if len(layout.names) < 10 else f"these {len(layout.bounds)} places"
     raise Error(f"The module cannot be cut at {cuts}: {failure}") from failure
 

@@ -19,7 +19,7 @@ from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import Provenance
 from fpipe.modules.reach import GENERATORS, Reach, is_installed
 from fpipe.modules.values import ANOTHER_EXAMPLE, Unusable, tensors_in
-from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign
+from fpipe.modules.variables import CONTENTS, Baseline, Namespace, Values, Variable, assign, container, is_empty
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
 _FAR = 10**6  # calls ahead, for a counter
@@ -33,6 +33,17 @@ class Allowance:
     settled: Mapping[Variable, list[str]] = field(default_factory=dict)  # later calls read these, with one value
     unset: Sequence[Variable] = ()  # the example sets these before it reads them
     watched: Sequence[Namespace] = ()
+    passing: Sequence[Variable] = ()  # a whole call fills these and empties them again
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Around a call that ends at a cut, before the code that empties `passing`. Later stages fill them anew."""
+        held = [container(x.name, value) for x in self.passing if type(value := x.get()) in (list, dict)]
+        baseline, places = Baseline([*held, *(x.namespace for x in self.passing)]), {x.place for x in self.passing}
+        try:
+            yield
+        finally:
+            assign(baseline.earlier(x for x in baseline.changes() if x.place in places or x.namespace in held))
 
     @contextmanager
     def checked(self) -> Iterator[None]:
@@ -70,7 +81,7 @@ class Allowance:
 def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     """Refuse hidden state. Returns the run to lay the stages out by, and what they may leave."""
     if not first.left:
-        return first, Allowance()
+        return _with_side_values(example, first, [], Allowance())
     _find_made_from_data(example, first)
     unstable, is_repeated = _second_call(example, first)
     stable = [variable for variable in first.left if variable not in unstable]
@@ -115,9 +126,23 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         {variable: _numbers(first.left[variable]) for variable in read},
         [variable for variable in unset if not example.is_copied(variable)],
     )
-    # A submodule that leaves a Python value outside itself must run in later stages too, so find which ones do.
-    side = {x.namespace for x in stable if not example.is_copied(x) and next(tensors_in(first.left[x]), None) is None}
-    return example.run(cached=first, watched=list(side)) if side else first, allowance
+    return _with_side_values(example, first, stable, allowance)
+
+
+def _with_side_values(
+    example: Example, first: Whole, stable: Sequence[Variable], allowance: Allowance
+) -> tuple[Whole, Allowance]:
+    """Find the calls that must run in later stages too, since any batch may read what they leave outside the module.
+
+    They leave a Python value, or fill what later code empties. What only hooks name is left to the run in stages.
+    """
+    outside = {x: first.left[x] for x in stable if not example.is_copied(x)}
+    renewed = {id(x.get()): x for x, value in outside.items() if is_empty(value)}
+    passing = [x for x in first.at_cuts if x.place not in allowance.known or id(x.namespace.target) in renewed]
+    passing += renewed.values()
+    side = [x for x, value in outside.items() if next(tensors_in(value), None) is None] + passing
+    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x)]
+    return example.run(cached=first, side=side) if side else first, replace(allowance, passing=passing)
 
 
 def _find_made_from_data(example: Example, first: Whole) -> None:
@@ -166,11 +191,10 @@ def _chosen(variables: Iterable[Variable], test: Callable[[list[Variable]], bool
 
 
 def _can_be_unset(variable: Variable) -> bool:
-    """A new entry of a table cannot, since each batch may make its own. Nor can what torch lists."""
+    """What torch lists cannot."""
     if variable.key is CONTENTS:
         return type(variable.namespace.target) is list
-    is_entry = variable.place[1] is CONTENTS and variable.get() is MISSING
-    return not is_entry and not variable.namespace.name.endswith(("_modules", "_parameters", "_buffers"))
+    return not variable.namespace.name.endswith(("_modules", "_parameters", "_buffers"))
 
 
 def _unset(values: Values, thread: int | None = None) -> Values:

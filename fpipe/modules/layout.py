@@ -3,32 +3,15 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from torch import nn
 
-from fpipe.errors import Error, nearest
+from fpipe.errors import Error
+from fpipe.modules.calls import FORWARD
 from fpipe.modules.copies import Blueprint
 from fpipe.modules.example import LayerCall
 from fpipe.modules.tape import Route
-
-
-def resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:
-    """The modules that the cuts name. A wildcard does not match a dot."""
-    if cuts is None and not isinstance(blueprint.root, nn.Sequential):
-        raise Error('from_module needs cuts: the names of the submodules that each begin a stage, as in ["layers.*"].')
-    modules = {name: part for name, part in blueprint.root.named_modules(remove_duplicate=False) if name}
-    found = set()
-    for cut in ["*"] if cuts is None else [cuts] if isinstance(cuts, str) else cuts:
-        if not isinstance(cut, str):
-            raise Error(f"A cut is the name of a submodule, as in named_modules(), not {type(cut).__name__}.")
-        matches = [cut] if cut in modules else []
-        matches = matches or [name for name in modules if name.count(".") == cut.count(".") and fnmatchcase(name, cut)]
-        if not matches:
-            raise Error(f"The cut {cut!r} names no submodule.{nearest(cut, modules)}")
-        found |= {blueprint.names[id(modules[name])] for name in matches}
-    return found
 
 
 def _parent(name: str) -> str:
@@ -42,10 +25,11 @@ class ModuleLayout:
     """
 
     def __init__(self, blueprint: Blueprint, calls: Sequence[LayerCall], reads: Mapping[str, set[int]], cuts: set[str]):
-        self.submodules, self.calls, self.reads = blueprint.submodules, calls, reads
+        self.submodules, self.reads, self.calls_and_pieces = blueprint.submodules, reads, calls
+        self.calls = [call for call in calls if not call.piece]
         self.rank = {name: rank for rank, name in enumerate(self.submodules)}
         self.spans = self._spans()
-        for call in calls:
+        for call in self.calls:
             if call.name in cuts and call.in_function:
                 raise Error(
                     f"The cut {call.name!r} lies within an autograd.Function. "
@@ -105,20 +89,30 @@ class ModuleLayout:
     def stage_at(self, tick: int) -> int:
         return bisect_right(self.bounds, (tick, len(self.rank)))
 
-    def route(self, may_skip: Callable[[str], bool]) -> Route:
-        """The route whose units are the largest modules that lie within one stage and that `may_skip` accepts."""
-        unfit = {call.name for call in self.calls if not call.skippable}
+    def route(self, may_skip: Callable[[str], bool], replayed: Container[str]) -> Route:
+        """The route whose units are the largest modules that lie within one stage and that `may_skip` accepts.
+
+        The hooks in `replayed` are no units, and lie in none.
+        """
+        calls = self.calls_and_pieces
+        unfit = {(x.name, x.piece) for x in calls if not x.skippable or any(hook in replayed for hook in x.hooks)}
         stages = {name: self._stages(name) for name in self.submodules}
-        units = {name for name in self.submodules if all(a == b for a, b in stages[name]) and may_skip(name)} - unfit
+        whole = {name for name in self.submodules if all(a == b for a, b in stages[name]) and may_skip(name)}
+        unfit |= {(name, piece) for name in self.submodules.keys() - whole for piece in ("", FORWARD)}
+        unfit |= {(x.name, x.piece) for x in calls if x.piece and self.stage_at(x.start) != self.stage_at(x.end - 1)}
+        pieces = {(x.name, x.piece): (x.name, x.piece) not in unfit for x in calls if x.piece}
+        units = {name for name in self.submodules if (name, "") not in unfit}
         units -= {name for name in self.submodules if type(self.submodules[name].module).forward is nn.Module.forward}
         seen, hidden_until = defaultdict(list), 0
-        for call in self.calls:
+        for call in calls:
             if call.start > hidden_until:
-                seen[call.name].append(bisect_right(self.bounds, (call.start, self.rank[call.name])))
-                hidden_until = call.end if call.name in units else hidden_until
+                if not call.piece:
+                    seen[call.name].append(bisect_right(self.bounds, (call.start, self.rank[call.name])))
+                hidden_until = call.end if pieces.get((call.name, call.piece), call.name in units) else hidden_until
         ticks = {tick for tick, _ in self.bounds}
         openers = {name for name in seen if any(start in ticks for start, _ in self.spans[name])}
         hidden = {inner for name in units for inner in self.submodules[name].within[1:]}
         others = {name: [first for first, _ in stages[name]] for name in self.submodules if name not in hidden}
         patterns = {name: (re.sub(r"\d+", "*", name), self.rank[name]) for name in units}
-        return Route(len(self.names), {name: tuple(s) for name, s in (others | seen).items()}, openers, patterns)
+        in_order = {name: tuple(each) for name, each in (others | seen).items()}
+        return Route(len(self.names), in_order, openers, patterns, pieces)

@@ -1,6 +1,7 @@
 """The stage functions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -85,7 +86,7 @@ class JoinedParts:
     def __call__(
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
     ) -> tuple[Tree, dict[int, Tree]]:
-        model, given = self._model, {}
+        model, allowance, given = self._model, self._model.allowance, {}
         for leaves in (*params, *states.values()):
             given.update(leaves)
         near = next(tensors_in((given, x and x["values"])), None)
@@ -97,13 +98,16 @@ class JoinedParts:
         versions = {name: internals.version(copy.leaves[name]) for name in self._constants if name in copy.leaves}
         self.run = Run(model.route, self._stages, x, device)
         try:
-            with model.allowance.checked():
+            with (
+                allowance.checked(),
+                allowance.emptied() if allowance.passing and self.run.recording else nullcontext(),
+            ):
                 y = self.run(model.loss_fn, copy, batch, begin)
             for name, version in versions.items():
                 if internals.version(copy.leaves[name]) != version or copy.buffer(name) is not copy.leaves[name]:
                     raise Error(f"The forward changed the buffer {name!r}, which is not state. {ANOTHER_EXAMPLE}")
             if (changed := copy.changed()) and not self.run.recording:
-                model.allowance.check(copy.changes())  # the last stage has run all but the units, which are checked
+                allowance.check(copy.changes())  # the last stage has run all but the units, which are checked
             return y, {number: {name: copy.buffer(name).detach() for name in own} for number, own in states.items()}
         finally:
             if changed:

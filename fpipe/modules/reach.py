@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fpipe.core import internals, keys
 from fpipe.core.packets import PLAIN
+from fpipe.modules.calls import SharedHook
 from fpipe.modules.values import Absent
 from fpipe.modules.variables import (
     Array,
@@ -59,6 +60,7 @@ class Reach:
         self.asks_for_class = False  # whether a function may test `type(x) is Parameter`
         self._skips, self._pending, self._mentioned = skips, deque(roots), {"forward"}
         self._unmentioned: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        self._scopes: set[int] = set()  # the ids of the functions' globals and cells
         seen = {}
         while self._pending:
             name, value = self._pending.popleft()
@@ -66,8 +68,16 @@ class Reach:
                 seen[id(value)] = value
                 self._visit(name, value)
 
+    def names(self, variable: Variable) -> bool:
+        """Whether the code may read or set a variable, which another `Reach` has found."""
+        key = id(variable.namespace.target)
+        is_attribute = variable.namespace.form == "{}.{}"
+        return (key in self.namespaces or key in self._scopes) and (not is_attribute or variable.key in self._mentioned)
+
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # not isinstance, which a proxy may answer by running code
+        if kind is SharedHook:  # Hooks are roots.
+            return
         if mark := _mark_of(value):
             self._hold(Marked(name, value, mark=mark))
         elif kind is np.ndarray:
@@ -116,6 +126,7 @@ class Reach:
         self._pending.extend((name, value) for name, value in contents if callable(value) or not is_closed)
         if is_closed:
             return
+        self._scopes |= {id(fn.__globals__), *(id(cell.target) for cell in cells)}
         self._pending.append((f"a default argument of {fn.__name__}", (fn.__defaults__, fn.__kwdefaults__)))
         self._namespace(attributes(fn.__name__, fn))
         for code in _codes(fn.__code__):

@@ -22,7 +22,7 @@ from fpipe.modules.buffers import combining_rules
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.fitting import fit
 from fpipe.modules.hidden_state import examine
-from fpipe.modules.layout import ModuleLayout, resolve
+from fpipe.modules.layout import ModuleLayout
 from fpipe.modules.parameters import hooks_of, sharing_memory
 from fpipe.modules.parts import Model, Part, join
 from fpipe.modules.pretrained import outside_transformers, reader
@@ -70,8 +70,8 @@ def from_module(
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
     first = example_batch.parts[0] if isinstance(example_batch, Microbatches) else example_batch
-    example, buffers = Example(module, loss_fn, unshared(first)), dict(module.named_buffers())
-    cuts, state = resolve(example.blueprint, cuts), set(state)
+    example, buffers = Example(module, loss_fn, unshared(first), cuts), dict(module.named_buffers())
+    state = set(state)
     for name in state - buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, buffers)}")
     rules, hooks = combining_rules(module, combine), hooks_of(module)
@@ -85,7 +85,7 @@ def from_module(
         example.blueprint.forbid_new_hooks()
     state |= whole.changed
     saved = state | {name for name in example.blueprint.persistent if _is_dense(buffers[name])}
-    layout = ModuleLayout(example.blueprint, whole.calls, whole.reads, cuts)
+    layout = ModuleLayout(example.blueprint, whole.calls, whole.reads, example.cuts)
     held = layout.leaves(state)
     _check_buffers(module, saved, state, held, whole)
 

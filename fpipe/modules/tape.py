@@ -1,9 +1,9 @@
 """One stage's run of the user's code: replay what earlier stages did, compute, and leave at the next cut.
 
-The tape has an entry for each call of a *unit*, a module that lies within one stage, and for each torch function that
-the code between units calls. A replay computes nothing. It answers each call from the tape, with the real tensor if
-this stage was sent it, and otherwise with one that has only a shape. So Python takes the same path in every stage,
-whatever the shapes, the data and the random numbers.
+The tape has an entry for each call of a *unit*, a module or a hook that lies within one stage, and for each torch
+function that the code between units calls. A replay computes nothing. It answers each call from the tape, with the real
+tensor if this stage was sent it, and otherwise with one that has only a shape. So Python takes the same path in every
+stage, whatever the shapes, the data and the random numbers.
 
 Equal entries are stored once, so each further layer of a kind adds one character to the tape.
 """
@@ -24,6 +24,7 @@ from fpipe.core import internals, jitted
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
+from fpipe.modules.calls import FORWARD
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, ReadAhead, Unusable, describe, place, tensors_in, users_frame
 
@@ -49,6 +50,7 @@ class Route:
     stages: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a module's first call, second call...
     openers: Container[str] = ()  # modules whose calls begin stages
     units: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's name as in "layers.*", and rank
+    pieces: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # whether each is a unit. A new hook is one.
     needed_until: Mapping[Site, int] = field(default_factory=dict)
 
 
@@ -134,26 +136,32 @@ class Run(TorchFunctionMode):
             self._record(name, 0, (line, self.counts[line]), args, kwargs, result)
         return result
 
-    def call(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stands in for the forward of each module in the route."""
+    def call(self, name: str, piece: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handles the calls of the modules in the route, and their pieces."""
         if self.idle or internals.transform_level() != self.level:
-            return forward(*args, **kwargs)
-        self.latest = site = name, self.counts[name]
-        self.counts[name] += 1
+            return fn(*args, **kwargs)
+        if piece:
+            unit = (piece, self.rank) if self.route.pieces.get((name, piece), piece != FORWARD) else None
+            site: Site = (name, piece), self.counts[name, piece]
+        else:
+            unit = self.route.units.get(name)
+            self.latest = site = name, self.counts[name]
+        self.counts[site[0]] += 1
         self.idle, left = True, False
         try:
             if not (replaying := self._replaying()):
                 left = internals.leave_function_mode(self)  # the code within a unit runs at full speed
-                self._advance(site, args, kwargs)
-            if name in self.route.units:
-                pattern, rank = self.route.units[name]
+                if not piece:
+                    self._advance(site, args, kwargs)
+            if unit:
+                pattern, rank = unit
                 step, self.rank = rank - self.rank, rank
                 if replaying:
                     return self._replay(pattern, step, args, kwargs)
                 if not self.recording:
-                    return forward(*args, **kwargs)
+                    return fn(*args, **kwargs)
                 changed = self.copy.watch(name, args, kwargs)
-                result = forward(*args, **kwargs)
+                result = fn(*args, **kwargs)
                 if changed():
                     raise Error(
                         f"{name!r} changed an attribute or an argument, which later stages miss. {ANOTHER_EXAMPLE}"
@@ -164,7 +172,7 @@ class Run(TorchFunctionMode):
             self.idle = False
             if left:
                 self.__enter__()  # type: ignore[no-untyped-call]
-        return forward(*args, **kwargs)
+        return fn(*args, **kwargs)
 
     def _advance(self, site: Site, args: Any, kwargs: Any) -> None:
         """Go on to the stage that this call belongs to."""

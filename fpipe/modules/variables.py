@@ -105,6 +105,11 @@ def container(name: str, target: Any) -> Namespace:
     return Namespace(name, target) if isinstance(target, dict) else Items(name, target)
 
 
+def is_empty(value: Any) -> bool:
+    """Whether this is an empty list or dict, such as a call may leave for the next one to fill."""
+    return type(value) in (list, dict) and not value
+
+
 def attributes(name: str, target: Any) -> Namespace:
     return Namespace(name, vars(target), "{}.{}")
 

@@ -187,3 +187,21 @@ def test_what_a_backward_and_the_transforms_tell():
     mapped = torch.func.vmap(lambda x: x * internals.is_differentiated(x))
     assert mapped(x).all() and not mapped(x.detach()).any()
     assert torch.func.grad(lambda x: mapped(x).sum())(x.detach()).all()
+
+
+def test_a_module_runs_the_hooks_in_its_tables_from_one_method():
+    module, hooks, calls = torch.nn.Identity(), torch.nn.modules.module, []
+    assert internals.calls_forward_alone(module)
+    forward = [hooks.register_module_forward_pre_hook, hooks.register_module_forward_hook]
+    forward += [module.register_forward_pre_hook, module.register_forward_hook]
+    for register, table in zip(forward, internals.forward_hook_tables(module), strict=True):
+        with register(print) as handle:
+            table[handle.id] = lambda *_: calls.append(0)
+            getattr(type(module), internals.CALL)(module, 1)
+            assert not internals.calls_forward_alone(module) and not internals.has_backward_hooks(module)
+    assert len(calls) == 4
+    for register in module.register_full_backward_hook, hooks.register_module_full_backward_pre_hook:
+        with register(print):
+            assert internals.has_backward_hooks(module) and not internals.calls_forward_alone(module)
+    setattr(module, internals.CALL, abs)
+    assert module(-1) == 1

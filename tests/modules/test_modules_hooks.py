@@ -1,0 +1,154 @@
+"""A module's forward hooks run once for each microbatch, in the stage that computes the module."""
+
+from collections import Counter, defaultdict
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from launch import job
+from module_checks import assert_same_grads, check, piped
+from test_modules import CUTS, Net, batches, chain, loss_fn
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+import fpipe as fp
+
+
+def nested():
+    """The cuts lie within containers that end before the last stage."""
+    torch.manual_seed(0)
+    halves = (nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())) for _ in range(2))
+    module = nn.Sequential(*halves)
+    for name, part in module.named_modules():
+        part.name = name
+    return module
+
+
+class Log:
+    def __init__(self):
+        self.calls, self.latest, self.numbers, self.tensors = Counter(), {}, defaultdict(list), defaultdict(list)
+
+    def before(self, part, args):
+        self.after(part, None, args[0], "before ")
+
+    def after(self, part, _, y, prefix=""):
+        name = prefix + part.name
+        self.calls[name] += 1
+        self.latest[name] = y.std().item()
+        self.numbers[name].append(y.mean().item())
+        self.tensors[name].append(y.detach())
+
+    def take(self):
+        found = {key: dict(table) for key, table in vars(self).items()}
+        for table in vars(self).values():
+            table.clear()
+        return found
+
+
+def on_each(module, log):
+    for part in module.modules():
+        part.register_forward_pre_hook(log.before)
+        part.register_forward_hook(log.after)
+
+
+def same_as_plain(module, loss_fn, split, taken=lambda: None):
+    """Compares the gradients and the logs. A deep copy of the module would fill copies of the logs."""
+    losses = [loss_fn(module, batch) for batch in batches()]
+    (sum(loss.total for loss in losses) / sum(loss.count for loss in losses)).backward()
+    expected = taken()
+    for schedule in ("1f1b", "zbv"):
+        assert_same_grads(piped(split, batches(), schedule)[1], {name: x.grad for name, x in module.named_parameters()})
+        torch.testing.assert_close(taken(), expected)
+
+
+def test_the_hooks_of_layers_and_containers_log_what_they_log_in_the_plain_module():
+    module, log = nested(), Log()
+    on_each(module, log)
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), log.take)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_global_hooks_do_so_too_also_if_the_example_had_none(late):
+    module, log = nested(), Log()
+    cut = partial(fp.from_module, module, loss_fn, batches()[0], cuts="*.*")
+    split = cut() if late else None
+    with register_module_forward_pre_hook(log.before), register_module_forward_hook(log.after):
+        same_as_plain(module, loss_fn, split or cut(), log.take)
+
+
+def test_hooks_that_change_arguments_and_results_run_once():
+    module, calls = nested(), Counter()
+
+    def scale(part, args, kwargs):
+        calls["before", part.name] += 1
+        return (args[0] * 2,), kwargs
+
+    def shift(part, args, y):
+        calls["after", part.name] += 1
+        return y + args[0] * next(part.parameters(), y).mean()
+
+    for part in module.modules():
+        part.register_forward_pre_hook(scale, with_kwargs=True)
+        part.register_forward_hook(shift)
+    split = fp.from_module(module, loss_fn, batches()[0], cuts="*.*")
+    same_as_plain(module, loss_fn, split, lambda: (dict(calls), calls.clear()))
+
+
+def test_only_the_hooks_whose_values_are_read_later_run_again():
+    module, log, kept, stack = nested(), Log(), {}, []
+    on_each(module, log)
+    module[0][1][0].register_forward_hook(lambda _, args, y: kept.update(early=y))
+    module[1][1].register_forward_hook(lambda _, args, y: y * kept["early"])
+    module[1].register_forward_pre_hook(lambda _, args: stack.append(args[0]))
+    module[1].register_forward_hook(lambda _, args, y: y + stack.pop())
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), log.take)
+
+
+@pytest.mark.parametrize("empty", [lambda notes: notes.scales.clear(), lambda notes: setattr(notes, "scales", [])])
+@pytest.mark.parametrize("rows", [(5,), (2, 3, 4, 5)])
+def test_hooks_can_fill_a_list_that_loss_fn_empties_whether_or_not_the_example_reads_it(empty, rows):
+    module, notes = nested(), SimpleNamespace(scales=[])
+    for layer in module[0][1][0], module[1][0]:
+        layer.register_forward_hook(lambda _, args, y: notes.scales.append(y.std().item()))
+
+    def scaled(module, batch):
+        loss = loss_fn(module, batch)
+        total = loss.total * sum(notes.scales) if len(batch["x"]) in rows else loss.total
+        empty(notes)
+        return fp.Mean(total, loss.count)
+
+    same_as_plain(module, scaled, fp.from_module(module, scaled, batches()[0], cuts="*.*"))
+
+
+def test_what_one_hook_leaves_for_another_only_in_other_batches_is_an_error():
+    module, kept = nested(), {}
+    module[0][0].register_forward_hook(lambda part, args, y: kept.update({part.name: y.std().item()}))
+    module[1][1].register_forward_hook(lambda _, args, y: y * kept["0.0"] if len(y) == 5 else y)
+    with pytest.raises(fp.Error, match=r"kept\['0\.0'\].* before this call has set it"):
+        piped(fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), batches())
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[1], cuts="*.*"))
+
+
+def test_a_hook_that_makes_the_weight_runs_in_its_layers_stage():
+    module = Net(chain, c=nn.utils.spectral_norm(nn.Linear(4, 4)))
+    module.c.weight = module.c.weight.detach()
+    split = check(module, loss_fn, batches(), CUTS)
+    assert [list(stage.params) for stage in split.stages[1:3]] == [["b.weight", "b.bias"], ["c.bias", "c.weight_orig"]]
+
+
+def logged_calls(world):
+    module, log = nested(), Log()
+    on_each(module, log)
+    split = fp.from_module(module, loss_fn, batches()[0], cuts="1.0")
+    pipe = fp.Pipeline(split.stages, fp.schedules.gpipe(2, 4), world)
+    pipe.value_and_grad(pipe.shard(split.params), fp.Microbatches(batches()))
+    first = {name for name, _ in module.named_modules() if name.startswith("0")}
+    first |= {f"before {name}" for name in [*first, "", "1"]}
+    every = {prefix + name for name, _ in module.named_modules() for prefix in ("", "before ")}
+    assert log.calls == dict.fromkeys(every - first if world.rank else first, 4)
+
+
+@pytest.mark.multiprocess
+def test_each_process_runs_the_hooks_of_its_own_layers():
+    job(2).run(logged_calls)
