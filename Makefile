@@ -40,7 +40,7 @@ bench-standin: .venv-cuda/libcuda.so.1
 
 .venv-cuda/.installed: pyproject.toml
 	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet '$(CUDA_TORCH)' --editable '.[examples,test]'
+	.venv-cuda/bin/pip install --quiet '$(CUDA_TORCH)' --editable '.[examples,test,transformers]'
 	touch $@
 
 # The headers of CUDA and NCCL come with torch's CUDA build.

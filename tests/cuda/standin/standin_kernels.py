@@ -23,6 +23,7 @@ def install():
             has_cpu_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU")
             library.impl(op, cpu_kernel(op) if has_cpu_kernel else decomposition_table.get(op, missing(op)), "CUDA")
         library.impl("copy_", copy_kernel(torch.library.get_kernel("aten::copy_", "CUDA")), "CUDA", with_keyset=True)
+        library.impl("histc", histc, "CUDA", allow_override=True)
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
@@ -144,6 +145,12 @@ def copy_kernel(real_copy):
         return target
 
     return copy_
+
+
+def histc(values, bins=100, min=0, max=0):
+    """Only CUDA's takes integers."""
+    counts = cpu_kernel(torch.ops.aten.histc.default)(values.double(), bins, min, max)
+    return counts.to(values.dtype)
 
 
 def missing(op):
