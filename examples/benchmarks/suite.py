@@ -14,7 +14,7 @@ BENCHMARKS = dict.fromkeys(
 )
 BENCHMARKS |= {"failures": 0, "search": 0, "lowering": 0, "optimizer": 0, "modules": 2, "checkpoints": 2, "startup": 4}
 BENCHMARKS |= {"language_model": 0, "generation": 0, "head": 0, "budget": 0, "cluster": 0, "functions": 0}
-BENCHMARKS |= {"second_peer": 0}
+BENCHMARKS |= {"folders": 0, "second_peer": 0}
 SIDES = {
     "peer": ("torch.distributed.pipelining", "#999999"),
     "eager": ("fpipe", "#4477aa"),

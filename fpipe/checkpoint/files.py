@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -144,14 +144,20 @@ class Inline(Executor):
         return done
 
 
-def write(file: Path, tensors: dict[str, Tensor], helpers: Executor) -> dict[str, str]:
-    """Write tensors of any device and layout, which may overlap, and return their checksums. `sync` comes next."""
+def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors of any device and layout, which may overlap, as safetensors takes them."""
     plain = {name: x.detach().cpu().resolve_conj().resolve_neg().contiguous() for name, x in tensors.items()}
     end = 0
     for name, x in sorted(plain.items(), key=lambda item: item[1].data_ptr()):
         if x.data_ptr() < end:
             plain[name] = x.clone()
         end = max(end, x.data_ptr() + x.nbytes)
+    return plain
+
+
+def write(file: Path, tensors: dict[str, Tensor], helpers: Executor) -> dict[str, str]:
+    """Write any tensors, and return their checksums. `sync` comes next."""
+    plain = storable(tensors)
     memory = {name: _bytes_of(x) for name, x in plain.items()}
     sums = helpers.submit(lambda: {name: checksums.of_chunks(data) for name, data in memory.items()})
     save_file(plain, file)

@@ -73,12 +73,12 @@ class Replacement:
         except OSError:  # The file system has no links. Empty files in `old` say what must go.
             for name in names:
                 _with_parents(self._old / name).touch()
-            _sync_all(self.work)
+            _sync_all(self._old)
             self.draft.rename(self._current)
         else:
             for name in (name for name in names if (self.folder / name).exists()):
                 _duplicate((self.folder / name).resolve(), _with_parents(self._old / name))
-            _sync_all(self.work)
+            _sync_all(self._old)
             for name in names:
                 self._link(_with_parents(self.folder / name), self._current / name)
             self._sync_parents(names)
@@ -147,5 +147,5 @@ def _duplicate(file: Path, path: Path) -> None:
 
 
 def _sync_all(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
+    for path in [*folder.rglob("*"), folder, folder.parent]:
         files.sync(path)

@@ -19,7 +19,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME as INDEX
@@ -34,6 +35,7 @@ from fpipe.modules.parameters import wraps
 from fpipe.pipeline import Pipeline
 
 T = TypeVar("T")
+Conversion = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 _WEIGHTS = re.compile(r"model((-[0-9a-f]{8})?-\d{5}-of-\d{5})?\.safetensors")
 _TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 _PACKED = torch.int8, torch.uint8
@@ -79,11 +81,12 @@ def save_pretrained(
         if adapters.configs(model):
             on_writer(_write_adapter, model, draft, gathered(on_writer(_adapter_names, model, params)))
         else:
-            layers, expected = on_writer(_layers, model)
+            convert = _conversion(model)
+            layers, expected = on_writer(_layers, model, convert)
             token = secrets.token_hex(4)  # so that a reader of the old index finds none of the new files
             for number, names in enumerate(progress(layers, "Writing weights") if is_writer else layers, 1):
                 file = draft / f"model-{token}-{number:05}-of-{len(layers):05}.safetensors"
-                on_writer(_write_layer, model, file, gathered(names))
+                on_writer(_write_layer, convert, file, gathered(names))
             on_writer(_describe, model, draft, expected)
         on_writer(_copy_tokenizer, model, draft, folder)
         on_writer(_commit, replacement)
@@ -119,7 +122,7 @@ def _write_adapter(model: Any, draft: Path, tensors: Mapping[str, Tensor]) -> No
     model.save_pretrained(draft, state_dict=adapters.meta_state(model) | dict(tensors))
 
 
-def _layers(model: Any) -> tuple[list[list[str]], set[str]]:
+def _layers(model: Any, convert: Conversion) -> tuple[list[list[str]], set[str]]:
     """The names to save, layer by layer, and the names that the files will have."""
     if hasattr(model, "hf_quantizer") or any(wraps(type(x)) or x.dtype in _PACKED for x in model.parameters()):
         raise Error("The model is quantised, so only an adapter of it can be exported.")
@@ -129,14 +132,20 @@ def _layers(model: Any) -> tuple[list[list[str]], set[str]]:
     for name in tensors:
         numbered = re.match(r"(.*?\.)?\d+\.", name)
         layers[numbered[0] if numbered else ".".join(name.split(".")[:-2])].append(name)
-    return list(layers.values()), set(revert_weight_conversion(model, tensors))
+    return list(layers.values()), set(convert(tensors))
 
 
-def _write_layer(model: Any, file: Path, tensors: dict[str, Tensor]) -> None:
-    """The results of a conversion may be views of one tensor, which safetensors refuses."""
-    stored = revert_weight_conversion(model, tensors)
-    own = {name: x.contiguous() if name in tensors else x.clone().contiguous() for name, x in stored.items()}
-    save_file(own, file, {"format": "pt"})
+def _conversion(model: Any) -> Conversion:
+    """From the model's tensors to the stored ones. Left to itself, transformers would walk all modules in each call."""
+    model = copy.copy(model)
+    if getattr(model, "_weight_conversions", None) is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
+    return partial(revert_weight_conversion, model) if model._weight_conversions else dict
+
+
+def _write_layer(convert: Conversion, file: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(files.storable(convert(tensors)), file, {"format": "pt"})
 
 
 def _describe(model: Any, draft: Path, expected: set[str]) -> None:
