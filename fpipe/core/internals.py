@@ -120,11 +120,11 @@ def without_transforms() -> AbstractContextManager[Any]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
-def is_differentiated(tensor: Tensor) -> bool:
-    """Whether autograd or any `torch.func` transform tracks this tensor. Under vmap, `requires_grad` does not tell."""
+def differentiated(tensor: Tensor) -> Tensor | None:
+    """This tensor as autograd or a `torch.func` transform tracks it, if any does. vmap's wrapper hides that."""
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
+    return tensor if tensor.requires_grad else None
 
 
 def is_batched_by_autograd(tensor: Tensor) -> bool:

@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors, internals
+from fpipe.core import dtensors
 from fpipe.core.origin import is_buffer, mark_buffer
 
 SIXTEEN_BITS = torch.float16, torch.bfloat16
 
-_NO_GRADIENT = "_fpipe_no_gradient"
+LAST_BITS = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
+
+OWN = "_fpipe_own"  # marks a parameter that `shard` has placed
+FROZEN = "_fpipe_frozen"  # marks one whose gradient `torch.func` gives as zeros, in place of None
 
 
 class Elsewhere(NamedTuple):
@@ -124,17 +127,14 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-def no_gradient(leaf: Tensor) -> Tensor:
-    """The zeros that `torch.func` gives in place of None, with a mark on their memory, which its wrappers keep."""
-    zeros = torch.zeros_like(leaf)
-    vars(zeros.untyped_storage())[_NO_GRADIENT] = True
-    return zeros
+def mark(leaf: Any, name: str, value: bool = True) -> None:
+    """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep."""
+    if has_data(leaf) and address_of(local := local_of(leaf)):
+        vars(local.untyped_storage())[name] = value
 
 
-def is_no_gradient(leaf: Any) -> bool:
-    data = data_of(leaf)
-    is_unchanged = type(data) is Tensor and data.layout is torch.strided and not internals.version(data)
-    return is_unchanged and hasattr(data.untyped_storage(), _NO_GRADIENT)
+def has_mark(leaf: Any, name: str) -> bool:
+    return bool(has_data(leaf) and address_of(x := local_of(leaf)) and getattr(x.untyped_storage(), name, False))
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from fpipe.core import dtensors, internals
 from fpipe.core.leaves import (
+    FROZEN,
     Elsewhere,
     Shard,
     address_of,
     blank,
     data_of,
     has_data,
-    is_no_gradient,
+    has_mark,
     local_of,
     replacing,
     shape_of,
@@ -92,12 +93,9 @@ class Adapter:
         )
         gradients, groups, idle = aligned(grads, "gradients"), defaultdict(list), []
         release(gradients)
+        frozen = _frozen(leaves, gradients)
         for position, leaf in enumerate(leaves):
-            if (
-                position in plan.settings
-                and gradients[position] is not None
-                and not is_no_gradient(gradients[position])
-            ):
+            if position in plan.settings and gradients[position] is not None and position not in frozen:
                 groups[plan.settings[position], flat.counts[position]].append(position)
             elif self.donate and has_data(leaf):
                 idle.append(address_of(local_of(leaf)))  # A frozen reference may be on a trained leaf's memory.
@@ -122,6 +120,11 @@ class Adapter:
         return next((x for x in self.world.exchange(own) if not math.isfinite(x)), own) if self.world else own
 
     def _plan(self, leaves: list[Any], structure: Structure) -> UpdatePlan:
+        if internals.under_transform():
+            raise Error(
+                "fp.optim cannot run under a torch.func transform: its update has no derivative, and a pipeline has no "
+                "second derivative. Call it outside the transformed function."
+            )
         forms = [
             (type(leaf), x.shape, x.dtype, x.device, is_buffer(x)) if isinstance(x, Tensor) else type(x)
             for leaf, x in zip(leaves, map(data_of, leaves), strict=True)
@@ -261,6 +264,13 @@ class _Update(NamedTuple):
         if not has_data(x):
             raise Error(f"The {what} of {self.plan.paths[position]!r} must be a tensor, not {x!r}.")
         return local_of(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
+
+
+def _frozen(leaves: list[Any], gradients: list[Any]) -> set[int]:
+    """The leaves that a pipeline has frozen under `torch.func`, unless another term has given them a gradient."""
+    marked = [at for at, leaf in enumerate(leaves) if has_mark(leaf, FROZEN) and has_data(gradients[at])]
+    flags = [local_of(gradients[at]).any() for at in marked]  # all launched before the first is read
+    return {at for at, flag in zip(marked, flags, strict=True) if not flag}
 
 
 def _only_reads(setting: Setting) -> bool:

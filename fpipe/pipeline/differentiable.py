@@ -1,19 +1,21 @@
 """Makes a function with a pullback of its own a node for autograd and `torch.func`. Under vmap, it runs in a loop."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.core.leaves import data_of, has_data, no_gradient, with_data
+from fpipe.core.leaves import data_of, has_data, with_data
 from fpipe.core.packets import Form, Ref
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 
+T = TypeVar("T")
 # Takes a cotangent or None for each tensor of the value, and the position under vmap. Returns tensors of the
 # arguments, each with its gradient.
 Pullback = Callable[[Sequence[Tensor | None], str], Iterable[tuple[Tensor, Tensor]]]
@@ -31,9 +33,7 @@ def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple
     Even under `torch.func`, the rule gets plain tensors. They require grad if anything differentiates by them.
     """
     form, tensors = _split(args)
-    function = _CustomVjp(
-        name, rule, form, list(map(internals.is_differentiated, tensors)), internals.under_transform()
-    )
+    function = _CustomVjp(name, rule, form, [internals.differentiated(x) is not None for x in tensors])
     anchor = torch.empty(0, requires_grad=True)  # so that `backward` works on a rank that has nothing to train
     _, *outputs = _ForwardNode.apply(function, "", anchor, *tensors)  # type: ignore[no-untyped-call]
     assert function.results is not None
@@ -74,15 +74,46 @@ def release(grads: Iterable[Any]) -> None:
             grad.detach_()
 
 
+class Underived:
+    """Results that have no derivative, and refuse one.
+
+    To do so they keep their sources alive, which a logged norm must not do for long. So they become constants when the
+    pipeline trains other parameters.
+    """
+
+    def __init__(self) -> None:
+        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._trained: list[int] = []
+
+    def refusing(self, tree: T, sources: Sequence[Tensor]) -> T:
+        """`tree`, which depends on `sources`, such that a derivative through it is refused rather than zero."""
+        if not sources or not torch.is_grad_enabled():
+            return tree
+        form, tensors = _split(tree)
+        results = _NoDerivative.apply(lambda: tensors, *sources) if tensors else ()  # type: ignore[no-untyped-call]
+        self._results.update({id(result): result for result in results})
+        return cast(T, _joined(form, results))
+
+    def note_training(self, leaves: Sequence[Any]) -> None:
+        if self._trained != (trained := [id(data_of(leaf)) for leaf in leaves if has_data(leaf)]):
+            while self._results:
+                self._results.popitem()[1].detach_()
+        self._trained = trained
+
+
+def is_custom_vjp(node: Any) -> bool:
+    return isinstance(getattr(node, "function", None), _CustomVjp)
+
+
 def next_pullbacks(tree: Tree) -> Iterator[Pullback | None]:
     """Those of each `custom_vjp` that the gradient of the tree's tensors reaches before it meets any other."""
-    nodes = [tensor.grad_fn for tensor in _split(tree)[1]]
+    nodes: list[Any] = [tensor.grad_fn for tensor in _split(tree)[1]]
     seen = {None, *nodes}
     while nodes:
         if (node := nodes.pop()) is None:
             continue
-        if isinstance(function := getattr(node, "function", None), _CustomVjp):
-            yield from (pullback for pullback, _ in function.runs)
+        if is_custom_vjp(node):
+            yield from (pullback for pullback, _ in node.function.runs)
         else:
             nodes += (behind := {edge[0] for edge in node.next_functions} - seen)
             seen |= behind
@@ -111,7 +142,6 @@ class _CustomVjp:
     rule: Callable[..., Evaluation]
     arguments: Form
     differentiated: list[bool]  # for each tensor of the arguments
-    under_transform: bool
     results: Form | None = None
     values: int = 0  # how many tensors of the results get cotangents
     runs: list[tuple[Pullback | None, list[Tensor]]] = field(default_factory=list)  # by ticket, with their arguments
@@ -138,9 +168,6 @@ class _CustomVjp:
         for tensor, grad in pullback(cotangents, position):
             grad = grad.to(tensor.device, tensor.dtype)
             grads[id(tensor)] = grads[id(tensor)] + grad if id(tensor) in grads else grad
-        for tensor in tensors if self.under_transform else ():  # so that fp.optim can tell a frozen leaf
-            if id(tensor) not in grads and type(tensor) is Tensor and tensor.requires_grad:
-                grads[id(tensor)] = no_gradient(tensor)
         return tuple(grads.get(id(tensor)) for tensor in tensors)
 
 
@@ -161,6 +188,16 @@ class _FirstOrder(torch.autograd.Function):
         )
 
     jvp = backward
+
+
+class _NoDerivative(_FirstOrder):
+    @staticmethod
+    def backward(ctx: Any, *grad_inputs: Any) -> Any:
+        raise Error(
+            "This backward passes through pipe.global_norm or pipe.gather, which have no derivative, and a pipeline "
+            "has no second derivative. Detach the result. To penalise the parameters, add a term for each of "
+            "fp.tree.leaves(params) to the loss."
+        )
 
 
 class _BackwardNode(_FirstOrder):

@@ -1,14 +1,14 @@
 """The calls that autograd can differentiate, each as a function and its pullback."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from fpipe.core import internals
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
-from fpipe.core.leaves import data_of, differentiable, has_data
+from fpipe.core.leaves import FROZEN, data_of, differentiable, has_data, mark
 from fpipe.core.reducers import ResultCotangents, replica_of
 from fpipe.core.settings import settings
 from fpipe.core.trees import Tree, flatten
@@ -18,6 +18,7 @@ from fpipe.pipeline.calls import BACKWARD, CALL, MethodCall, Result
 from fpipe.pipeline.differentiable import Evaluation, custom_vjp, next_pullbacks
 from fpipe.pipeline.gradients import summed
 from fpipe.pipeline.runner import Runner
+from fpipe.pipeline.sources import sources_of
 from fpipe.worlds.world import World
 
 Pairs = list[tuple[Tensor, Tensor]]  # tensors with their gradients
@@ -25,10 +26,10 @@ Pairs = list[tuple[Tensor, Tensor]]  # tensors with their gradients
 
 def call(run: Runner, world: World, key: int | None, *args: Tree) -> tuple[Tree, Tree]:
     """The forwards alone. The backward is a whole step, whose last stage starts from the cotangents."""
-    name = CALL if torch.is_grad_enabled() else "apply"
+    method = _prepared(run, MethodCall(CALL, key), *args)
 
     def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
-        first = run(MethodCall(name, key, position=position), params, batch, state)
+        first = run(method._replace(position=position), params, batch, state)
         if not first.tracked.anywhere:
             return Evaluation(first.value, first.state, None)
         _note_composition(first, args[1])
@@ -119,7 +120,7 @@ class _SecondPass:
 
 def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tree, Tree]]:
     """The loss, and the metrics and state. The call is the whole step, so its backward only multiplies."""
-    method = method if torch.is_grad_enabled() else method._replace(name="apply")
+    method = _prepared(run, method, *args)
 
     def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
         result = run(method._replace(position=position), params, batch, state)
@@ -175,6 +176,20 @@ def replicated(world: World, tree: Tree) -> Tree:
         return Evaluation(tree, None, pullback if any(x.requires_grad for x in tensors) else None)
 
     return custom_vjp("pipe.replicated", rule, tree)[0]
+
+
+def _prepared(run: Runner, method: MethodCall, params: Tree, batch: Tree, _: Tree) -> MethodCall:
+    """Read the arguments' graph, which a rule cannot see under `torch.func`."""
+    if not torch.is_grad_enabled():
+        return method._replace(name="apply")
+    if internals.under_transform():
+        leaves, structure = flatten(params)
+        with suppress(Error):  # The call raises it, on all ranks.
+            frozen = run.layout("params", structure).frozen
+            for tensor, places in sources_of(dict(enumerate(leaves))):
+                with internals.outside_transforms():
+                    mark(tensor, FROZEN, frozen.issuperset(places))
+    return method._replace(sources=run.sources.samples(params, batch))
 
 
 def _note_composition(result: Result, batch: Tree) -> None:

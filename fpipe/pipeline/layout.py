@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from fpipe.core import dtensors
 from fpipe.core.combining import Rules
-from fpipe.core.leaves import Elsewhere, Shard, address_of, alike, data_of, differentiable, sample
+from fpipe.core.leaves import LAST_BITS, Elsewhere, Shard, address_of, alike, data_of, differentiable, sample
 from fpipe.core.paths import frozen_places, select_for
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, flatten
@@ -16,7 +16,6 @@ from fpipe.errors import Error, nearest
 from fpipe.pipeline.agreement import digest
 from fpipe.runtime.layout import TreeLayout
 
-_DRIFT = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 _PLACED = Elsewhere, Shard, Tensor
 
 
@@ -108,7 +107,7 @@ def check_copies(layout: TreeLayout, samples: Iterable[Mapping[tuple[int, int], 
     first: dict[tuple[int, int], list[Any]] = {}
     for theirs in samples:
         for place, values in theirs.items():
-            if not alike(first.setdefault(place, values), values, _DRIFT):
+            if not alike(first.setdefault(place, values), values, LAST_BITS):
                 raise Error(
                     f"The copies of the parameter {layout.paths[place[0]]!r} differ between processes. Start from "
                     "pipe.shard(params), and update all copies alike: clip by pipe.global_norm, not by a rank's own."

@@ -13,6 +13,7 @@ from fpipe.pipeline.layout import (
     sample_copies,
 )
 from fpipe.pipeline.programs import Forests, Programs
+from fpipe.pipeline.sources import SourceCheck, SourceSamples
 from fpipe.programs.forests import Forest
 from fpipe.worlds.world import World
 
@@ -46,10 +47,17 @@ class _Said(NamedTuple):
     batch: str | None  # its checksum, if there are other processes
     sampled: bool
     wishes: Wishes
+    sources: SourceSamples
 
 
 def open_step(
-    world: World, programs: Programs, facts: Mapping[str, str], call: MethodCall, given: Arguments, wishes: Wishes
+    world: World,
+    programs: Programs,
+    sources: SourceCheck,
+    facts: Mapping[str, str],
+    call: MethodCall,
+    given: Arguments,
+    wishes: Wishes,
 ) -> Opened:
     """Raise unless all processes mean the same step. Otherwise they must run a program next."""
     key, (leaves, _, layout), start = integer_key(call.key), given.params, given.start
@@ -64,9 +72,11 @@ def open_step(
         sampled, copies = is_costly(given.batch, given.device), sample_copies(layout, leaves, world.replicas)
         facts["batch"] = describe_batch(given.batch, sampled=sampled)
     forests = dict(zip(world.own_replicas, map(programs.forest_of, given.batches), strict=True))
-    own = _Said(keys.fresh_key() if key is None else key, forests, copies, tracked, facts.get("batch"), sampled, wishes)
+    key = keys.fresh_key() if key is None else key
+    own = _Said(key, forests, copies, tracked, facts.get("batch"), sampled, wishes, call.sources)
     said: list[_Said] = agree(world, call.name, facts, own, layout.paths)
     check_copies(layout, [theirs.copies for theirs in said])
+    sources.check([theirs.sources for theirs in said], layout.paths)
     agreed = programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
     world.commit()
     return Opened(

@@ -1,4 +1,4 @@
-"""Stops a `torch.optim` optimizer that holds the tensors given to `shard`, and so would train nothing."""
+"""Stops a `torch.optim` optimizer that holds what `shard` was given, or its sources, and so would train nothing."""
 
 import weakref
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fpipe.core.leaves import data_of
 from fpipe.errors import Error
+from fpipe.pipeline.calls import requiring_grad
+from fpipe.pipeline.sources import sources_of
 
 
 def guard_optimizers(originals: Sequence[Any], copies: Sequence[Any], paths: Sequence[str]) -> None:
@@ -24,8 +26,9 @@ def guard_optimizers(originals: Sequence[Any], copies: Sequence[Any], paths: Seq
                 continue
             if original.grad is None and copy.grad is not None:
                 raise Error(
-                    f"The optimizer has the parameter {path!r} as it was given to pipe.shard, and the gradient is on "
-                    "the copy that pipe.shard returned. Build the optimizer from fp.tree.leaves of that result."
+                    f"The optimizer has the parameter {path!r} as it was given to pipe.shard, or what that was "
+                    "computed from, and the gradient is on the copy that pipe.shard returned. Build the optimizer from "
+                    "fp.tree.leaves of that result. Weights that follow from others are computed within the stages."
                 )
 
     def forget(key: int) -> None:
@@ -33,9 +36,10 @@ def guard_optimizers(originals: Sequence[Any], copies: Sequence[Any], paths: Seq
         if not watched:
             hook.remove()
 
-    for original, copy, path in zip(originals, map(data_of, copies), paths, strict=True):
-        if isinstance(copy, Tensor) and copy.requires_grad and original.is_leaf:
-            watched[id(original)] = weakref.ref(original), weakref.ref(copy), path
-            weakref.finalize(copy, forget, id(original))
+    trained = {place: originals[place] for place in requiring_grad(copies)}
+    for original, (place, *_) in sources_of(trained):
+        copy = data_of(copies[place])
+        watched[id(original)] = weakref.ref(original), weakref.ref(copy), paths[place]
+        weakref.finalize(copy, forget, id(original))
     if watched:
         hook = register_optimizer_step_pre_hook(check)

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from fpipe import checkpoint
 from fpipe.core.hooks import copy_hooks
-from fpipe.core.leaves import Elsewhere, Shard
+from fpipe.core.leaves import OWN, Elsewhere, Shard, mark
 from fpipe.core.paths import Finder
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import functions, spread
 from fpipe.pipeline.agreement import agree, digest
-from fpipe.pipeline.calls import MethodCall
+from fpipe.pipeline.calls import MethodCall, requiring_grad
 from fpipe.pipeline.constants import check_constants
 from fpipe.pipeline.iteration import iterate
 from fpipe.pipeline.layout import check_distinct
@@ -227,6 +227,8 @@ class Pipeline:
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, paths)
             check_constants(self.world, self.stages, self._step.stage_ranks, paths)
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
+            for leaf, ranks in zip(own, holders, strict=True):
+                mark(leaf, OWN, bool(ranks))
             guard_optimizers(leaves, own, paths)
             copy_hooks(leaves, own, paths, self.stages)
             checkpoint.mark_buffers(own, paths, self.stages)
@@ -247,7 +249,8 @@ class Pipeline:
             self._agree("gather", {"destination": str(to)}, paths := structure.paths())
             wholes = spread.gather(self.world, leaves, paths, to)
             self.world.exchange(None, "the end of gather")  # All have found the memory to join the parts.
-            return None if wholes is None else structure.unflatten(wholes)
+            computed = [leaf for leaf in requiring_grad(leaves).values() if leaf.grad_fn]
+            return None if wholes is None else self._step.underived.refusing(structure.unflatten(wholes), computed)
 
     def global_norm(self, grads: Tree) -> Tensor:
         """The 2-norm of the whole model's `grads`, the same on every rank. A tied leaf counts once."""
@@ -257,7 +260,8 @@ class Pipeline:
             own = own_norm(self.world, leaves, layout)
             norms = agree(self.world, "global_norm", {"tree": layout.description}, own)
             norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
-            return norm.to(self.world.target or norm.device)
+            sources = list(requiring_grad(leaves).values())
+            return self._step.underived.refusing(norm.to(self.world.target or norm.device), sources)
 
     def init(
         self,

@@ -20,7 +20,7 @@ from fpipe.pipeline.agreement import describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read
 from fpipe.pipeline.calls import BACKWARD, Arguments, FlatTree, MethodCall, Result, Tracked, requiring_grad
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
-from fpipe.pipeline.differentiable import first_order
+from fpipe.pipeline.differentiable import Underived, first_order
 from fpipe.pipeline.fields import check_fields
 from fpipe.pipeline.gradients import summed, views_of, zeros_for
 from fpipe.pipeline.layout import (
@@ -33,6 +33,7 @@ from fpipe.pipeline.layout import (
 from fpipe.pipeline.opening import Opened, Wishes, open_step
 from fpipe.pipeline.programs import Forests, Programs
 from fpipe.pipeline.recording import ActionTimer
+from fpipe.pipeline.sources import SourceCheck
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.runtime.engines import Engines
@@ -77,6 +78,7 @@ class Runner:
         fixed = self.stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
         self.assignment = lru_cache(8)(partial(Assignment, *fixed))
         self._programs = Programs(schedule, costs, world.members)
+        self.sources, self.underived = SourceCheck(world), Underived()
         counts = f"{schedule.stages} slots, {schedule.microbatches} microbatches"
         self.facts = {
             "schedule": f"{counts}, {digest((schedule.to_csv(), costs, [kind.needs for kind in schedule.kinds]))}",
@@ -94,8 +96,10 @@ class Runner:
     def __call__(self, call: MethodCall, params: Tree, batch: Tree, state: Tree) -> Result:
         with self._world.guard(), torch.inference_mode(False), torch.no_grad(), _on_this_thread():
             given = self._arguments(call, params, batch, state)
+            if call.name != "apply":
+                self.underived.note_training(given.params.leaves)
             wishes = Wishes(self._count_first, self._guesses(given))
-            opened = open_step(self._world, self._programs, self.facts, call, given, wishes)
+            opened = open_step(self._world, self._programs, self.sources, self.facts, call, given, wishes)
             result = self._run(call, given, opened)
         if opened.wishes.guesses:
             self._check_guesses(given, opened.wishes.guesses, params, state)

@@ -184,7 +184,7 @@ def test_what_a_backward_and_the_transforms_tell():
     torch.autograd.grad(y, x, torch.eye(2), retain_graph=True, is_grads_batched=True)
     y.sum().backward()
     assert seen == [(True, True), (False, False)]
-    mapped = torch.func.vmap(lambda x: x * internals.is_differentiated(x))
+    mapped = torch.func.vmap(lambda x: x * (internals.differentiated(x) is not None))
     assert mapped(x).all() and not mapped(x.detach()).any()
     assert torch.func.grad(lambda x: mapped(x).sum())(x.detach()).all()
 

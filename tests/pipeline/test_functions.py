@@ -336,12 +336,23 @@ def test_second_derivatives_are_refused_on_every_route(world):
     def adapted():
         return pipe.loss(w - pipe.value_and_grad(w, X)[1], X)
 
+    def penalised(measure):
+        penalty = measure(pipe.value_and_grad(w, X)[1])
+        return pipe.loss(w, X) + penalty
+
+    optimizer = fp.optim.sgd(0.1)
+    state = optimizer.init(W)
     for route in (
         lambda: grad(grad(pipe))(W, X),
         lambda: jacrev(grad(pipe.loss), 1)(W, X),
         lambda: torch.autograd.grad(pipe(w, X), w, create_graph=True)[0].backward(),
         lambda: adapted().backward(),
         lambda: torch.autograd.grad(adapted(), w),
+        lambda: penalised(pipe.global_norm).backward(),
+        lambda: torch.autograd.grad(penalised(pipe.global_norm), w),
+        lambda: torch.autograd.grad(penalised(pipe.gather), w),
+        lambda: (pipe.loss(w, X) + pipe.global_norm(w)).backward(),
+        lambda: grad(lambda w: pipe.loss(optimizer.update(grad(pipe.loss)(w, X), state, w)[0], X))(W),
     ):
         with pytest.raises(fp.Error, match="no second derivative"):
             route()
@@ -362,6 +373,16 @@ def test_refusing_second_derivatives_costs_an_ordinary_loop_nothing(world):
     assert before() is None
     with pytest.raises(fp.Error, match="no second derivative"):
         w.backward()
+
+
+def test_a_logged_norm_does_not_keep_earlier_parameters(world):
+    pipe, w, norms = scaling(world, lambda h, x: fp.Sum(h.sum())), W.clone().requires_grad_(), []
+    first = weakref.ref(w.untyped_storage())
+    for _ in range(3):
+        grads = pipe.value_and_grad(w, X)[1]
+        norms.append(pipe.global_norm(grads))
+        w = (w - grads).detach().requires_grad_()
+    assert first() is None and norms == [6, 6, 6]
 
 
 def test_a_batchs_gradient_that_overflows_from_the_estimated_count_is_computed_again(world):
@@ -425,13 +446,3 @@ def check_stacked_dataclasses(world):
 @pytest.mark.multiprocess
 def test_stacked_layers_in_dataclasses_with_a_frozen_leaf():
     job(4).run(check_stacked_dataclasses, replicas=2)
-
-
-@pytest.mark.parametrize("method", ["__call__", "loss"])
-def test_the_zeros_that_torch_func_gives_a_frozen_leaf_do_not_decay_it(method):
-    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p["base"] * p["gain"] * p["w"]).sum()), "", frozen=["base", "gain"])
-    params, optimizer = {"base": randn(3), "gain": randn(), "w": randn(3)}, fp.optim.adamw(0.1, weight_decay=0.5)
-    with fp.local(1) as world:
-        grads = grad(getattr(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), method))(params, randn(4, 3))
-    new, _ = optimizer.update(grads, optimizer.init(params), params)
-    assert [name for name in params if not torch.equal(new[name], params[name])] == ["w"]

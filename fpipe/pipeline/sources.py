@@ -1,0 +1,167 @@
+"""The tensors from which a call's arguments were computed, and the check that each gets its whole gradient.
+
+Every process has an autograd graph of its own. If several compute their arguments from copies of one tensor, each copy
+gets only a part of the gradient.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.func import debug_unwrap
+
+from fpipe.core import dtensors, internals
+from fpipe.core.cutting import Shared
+from fpipe.core.leaves import LAST_BITS, OWN, Shard, alike, data_of, has_mark, sample
+from fpipe.core.microbatches import Microbatches
+from fpipe.core.trees import Tree, flatten
+from fpipe.errors import Error
+from fpipe.pipeline.differentiable import is_custom_vjp
+from fpipe.worlds.world import World
+
+
+class Source(NamedTuple):
+    """A leaf of autograd's graph."""
+
+    tensor: Tensor
+    places: list[int]  # of the leaves that are computed from it
+
+
+def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
+    """Those of some leaves, given by place. A pipeline's result has none, since its own call has checked them."""
+    own: dict[int, Tensor] = {}
+    reached: defaultdict[Any, int] = defaultdict(int)  # by node, or by the id of a source: a bit for each place
+    for place, leaf in leaves.items():
+        if isinstance(data := data_of(leaf), Tensor) and (tensor := internals.differentiated(data)) is not None:
+            reached[tensor.grad_fn or id(tensor)] |= 1 << place
+            if tensor.grad_fn is None:
+                own[id(tensor)] = tensor
+    for node in sorted(_nodes_behind([x for x in reached if x not in own]), key=internals.sequence_number)[::-1]:
+        for behind, _ in node.next_functions:
+            if hasattr(behind, "variable"):
+                own[id(behind.variable)] = behind.variable
+                reached[id(behind.variable)] |= reached[node]
+            else:
+                reached[behind] |= reached[node]
+    return [Source(debug_unwrap(tensor), _places(reached[key])) for key, tensor in own.items()]
+
+
+def _nodes_behind(nodes: list[Any]) -> set[Any]:
+    found = set()
+    while nodes:
+        if (node := nodes.pop()) and node not in found and not is_custom_vjp(node) and not hasattr(node, "variable"):
+            found.add(node)
+            nodes += [behind for behind, _ in node.next_functions]
+    return found
+
+
+def _places(bits: int) -> list[int]:
+    places = []
+    while bits:
+        places.append(bits.bit_length() - 1)
+        bits ^= 1 << places[-1]
+    return places[::-1]
+
+
+class _Weight(NamedTuple):
+    shape: tuple[int, ...]
+    values: list[Any]
+    is_telling: bool  # whether replicas that have the same values must mean one tensor
+
+
+class SourceSamples(NamedTuple):
+    """What a process tells the others of its sources."""
+
+    of_params: Mapping[Hashable, list[tuple[int, int]]] = {}  # by shape and values: the places, and a shard's start
+    of_batch: _Weight | None = None
+
+
+class SourceCheck:
+    """Processes cannot name a tensor to each other. So two sources count as copies if their values are the same."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._checked: set[tuple[int, ...]] = set()  # the places of the computed parameters in earlier calls
+        self._were_alike: set[tuple[int, ...]] = set()  # the shapes of weights before the batch
+
+    def samples(self, params: Tree, batch: Tree) -> SourceSamples:
+        """It must be called outside any autograd function, where `torch.func`'s graph can still be seen."""
+        if self._world.processes == 1:
+            return SourceSamples()
+        return SourceSamples(self._of_params(params), _largest_weight(batch) if self._world.replicas > 1 else None)
+
+    def check(self, said: Sequence[SourceSamples], paths: Sequence[str]) -> None:
+        """Raise, on all processes alike, if a source's copies would get different gradients."""
+        first: dict[Hashable, list[tuple[int, int]]] = {}
+        for key, parts in (item for theirs in said for item in theirs.of_params.items()):
+            if first.setdefault(key, parts) != parts:
+                self._checked.clear()
+                raise Error(
+                    f"Processes compute the parameters {paths[first[key][0][0]]!r} and {paths[parts[0][0]]!r} from "
+                    "tensors with the same values, and each would get only its own process's part of the gradient. If "
+                    "they are one tensor, make it a parameter that all these stages name, and compute the weights "
+                    "within them. If each process has a tensor of its own, take it from pipe.shard."
+                )
+        weights = [theirs.of_batch for theirs in said if theirs.of_batch]
+        if len(weights) < len(said) or len({weight.shape for weight in weights}) > 1:
+            return
+        shape, values, is_telling = weights[0]
+        if all(alike(values, weight.values, LAST_BITS) for weight in weights):
+            self._were_alike |= {shape} if is_telling else set()
+        elif shape in self._were_alike:
+            raise Error(
+                f"The batch is computed from a weight of shape {shape} that all replicas had alike, and that now "
+                "differs between them. Each replica gives it only the gradient of its own rows. Pass the weights "
+                "before the pipeline through pipe.replicated, which adds those up."
+            )
+
+    def _of_params(self, params: Tree) -> dict[Hashable, list[tuple[int, int]]]:
+        """Only a first call tells, since copies that get different gradients then part."""
+        leaves = flatten(params)[0]
+        computed = {place: leaf for place, leaf in enumerate(leaves) if _is_computed(data_of(leaf))}
+        if tuple(computed) in self._checked:
+            return {}
+        self._checked.add(tuple(computed))
+        found: dict[Hashable, list[tuple[int, int]]] = {}
+        for tensor, places in sources_of(computed):
+            # One that is behind a single leaf among others, or is zero there, belongs to that leaf, as LoRA's B does.
+            if _has_values(tensor) and not has_mark(tensor, OWN) and (len(places) > 1 or len(computed) == 1):
+                with internals.outside_transforms():
+                    values, parts = sample(tensor), [(place, _start(leaves[place])) for place in places]
+                if len(places) > 1 or any(values):
+                    found[tuple(tensor.shape), *values] = parts
+        return found
+
+
+def _largest_weight(batch: Tree) -> _Weight | None:
+    """Of the batch's sources, apart from those with an entry for each example, such as an adversarial change."""
+    parts = batch.parts if isinstance(batch, Microbatches) else batch
+    outer = flatten(parts, lambda node: isinstance(node, Shared))[0]
+    leaves = [(leaf, isinstance(node, Shared)) for node in outer for leaf in flatten(node)[0]]
+    weights = []
+    for tensor, places in sources_of({place: leaf for place, (leaf, _) in enumerate(leaves)}):
+        leaf, is_shared = leaves[places[0]]
+        if _has_values(tensor) and (
+            is_shared or isinstance(tensor, nn.Parameter) or tensor.shape[:1] != leaf.shape[:1]
+        ):
+            weights.append((tensor, is_shared))
+    if not weights:
+        return None
+    tensor, is_shared = max(weights, key=lambda weight: weight[0].numel())
+    with internals.outside_transforms():
+        values = sample(tensor)
+    return _Weight(tuple(tensor.shape), values, is_shared or len(set(values)) > 1)
+
+
+def _is_computed(data: Any) -> bool:
+    tensor = internals.differentiated(data) if isinstance(data, Tensor) else None
+    return tensor is not None and tensor.grad_fn is not None
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and not tensor.is_sparse and not dtensors.is_dtensor(tensor)
+
+
+def _start(leaf: Any) -> int:
+    return leaf.extent.start if type(leaf) is Shard else 0

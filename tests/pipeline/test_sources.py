@@ -1,0 +1,146 @@
+"""Arguments that are computed from other tensors: each of those gets its whole gradient, or the call is refused."""
+
+import pytest
+import torch
+from launch import job
+from models import close, randn
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+import fpipe as fp
+
+
+def layer(w, h, x):
+    return ((x if h is None else h) @ w).tanh()
+
+
+def problem(world, layers, **options):
+    torch.manual_seed(0)
+    stages = [fp.Stage(layer, str(index)) for index in range(layers - 1)]
+    stages.append(fp.Stage(lambda w, h, x: fp.Mean(layer(w, h, x).sum(), len(x)), str(layers - 1)))
+    pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(world.size, 2), world, **options)
+    return pipe, [randn(4, 4) for _ in range(layers)], randn(12, 4)
+
+
+def plain(weights, x):
+    for w in weights:
+        x = (x @ w).tanh()
+    return x.sum() / len(x)
+
+
+def scaled(params, scale):
+    return fp.tree.map(lambda w: w * scale, params)
+
+
+def share_a_scale(world, layers, sharded):
+    pipe, whole, x = problem(world, layers, sharded=sharded)
+    params, scale = pipe.shard(whole), torch.ones((), dtype=x.dtype)
+    for route in (
+        lambda: pipe.loss(scaled(params, scale.clone().requires_grad_()), x),
+        lambda: grad(lambda scale: pipe(scaled(params, scale), x))(scale),
+        lambda: grad(lambda scales: vmap(lambda scale: pipe.loss(scaled(params, scale), x))(scales).sum())(x[0]),
+    ):
+        with pytest.raises(fp.Error, match="only its own process's part"):
+            route()
+    close(pipe.loss(scaled(params, scale), x), plain(whole, x))
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize(("layers", "replicas"), [(2, 1), (4, 1), (2, 2)])
+def test_a_tensor_behind_the_parameters_of_several_processes_is_refused(layers, replicas):
+    job(2).run(share_a_scale, layers, replicas > 1, replicas=replicas)
+
+
+def compute_from_own_tensors(world, layers):
+    """The tensors that begin alike are each process's own."""
+    pipe, whole, x = problem(world, layers)
+    down, gains = [randn(4, 2) for _ in whole], [torch.ones(4, dtype=x.dtype) for _ in whole]
+
+    def weights(whole, down, up, gains):
+        return fp.tree.map(lambda w, a, b, gain: (w + a @ b) * gain, whole, down, up, gains)
+
+    def with_up(whole, down, gains):
+        return whole, down, fp.tree.map(lambda a: torch.zeros_like(a.T), down), gains
+
+    expected = grad(lambda trees: plain(weights(*trees), x))(with_up(whole, down, gains))
+    found = grad(lambda trees: pipe.loss(weights(*trees), x))(with_up(*map(pipe.shard, (whole, down, gains))))
+    close(pipe.gather(found), expected)
+
+
+def share_a_source_between_replicas(world):
+    pipe, whole, x = problem(world, 2)
+    params, scale = pipe.shard(whole), torch.ones((), dtype=x.dtype)
+    found = grad(lambda scale: pipe.loss(scaled(params, scale), x.chunk(2)[world.replica]))(scale)
+    close(found, grad(lambda scale: plain(scaled(whole, scale), x))(scale))
+
+
+@pytest.mark.multiprocess
+def test_sources_that_get_their_whole_gradient_pass():
+    for layers in (2, 4):
+        job(2).run(compute_from_own_tensors, layers)
+    job(2).run(share_a_source_between_replicas, replicas=2)
+
+
+def train_a_module_before(world, summed):
+    pipe, whole, x = problem(world, 2)
+    params, before, x = pipe.shard(whole), nn.Linear(4, 4).double(), x.chunk(2)[world.replica]
+    optimizer, weights = torch.optim.SGD(before.parameters(), 0.1), dict(before.named_parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        pipe.loss(
+            params, functional_call(before, pipe.replicated(weights) if summed == "replicated" else weights, x)
+        ).backward()
+        for weight in weights.values() if summed == "by hand" else ():
+            weight.grad = sum(world.exchange(weight.grad))
+        optimizer.step()
+    return before.weight.detach()
+
+
+def train_a_shared_tensor(world):
+    stage = fp.Stage(lambda _, __, batch: fp.Sum((batch["x"] * batch["gain"]).sum()))
+    pipe, gain = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), torch.ones(())
+    for _ in range(2):
+        x = torch.full((4,), float(world.replica))
+        gain = gain - grad(lambda gain, x: pipe.loss({}, {"x": x, "gain": fp.Shared(gain)}))(gain, x)
+
+
+def attack_own_rows(world):
+    pipe, whole, x = problem(world, 2)
+    params, own = pipe.shard(whole), x.chunk(2)[world.replica]
+    for change in (randn(6, 4).requires_grad_(), nn.Parameter(torch.zeros_like(own))):
+        for _ in range(2):
+            change.data += torch.autograd.grad(pipe.loss(params, own + change), change)[0]
+    return change.detach()
+
+
+@pytest.mark.multiprocess
+def test_replicas_that_do_not_sum_the_gradients_before_the_pipeline_are_stopped():
+    for outcomes in (
+        job(2).attempt(train_a_module_before, None, replicas=2),
+        job(2).attempt(train_a_shared_tensor, replicas=2),
+    ):
+        assert all("through pipe.replicated" in outcome.text for outcome in outcomes)
+    close(*(job(2).run(train_a_module_before, summed, replicas=2) for summed in ("replicated", "by hand")))
+    assert not torch.equal(*job(2).run(attack_own_rows, replicas=2))
+
+
+def test_an_optimizer_of_what_was_computed_before_shard_is_stopped():
+    with fp.local(2) as world:
+        pipe, whole, x = problem(world, 2)
+        scale = nn.Parameter(torch.ones((), dtype=x.dtype))
+        params = pipe.shard(scaled(whole, scale))
+        pipe.loss(params, x).backward()
+        with pytest.raises(fp.Error, match="computed from"):
+            torch.optim.SGD([scale], 0.1).step()
+
+
+@pytest.mark.parametrize("method", ["__call__", "loss"])
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_the_zeros_that_torch_func_gives_a_frozen_leaf_do_not_decay_it(method, penalty):
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p["base"] * p["gain"] * p["w"]).sum()), "", frozen=["base", "gain"])
+    params, optimizer = {"base": randn(3), "gain": randn(), "w": randn(3)}, fp.optim.adamw(0.1, weight_decay=0.5)
+    with fp.local(1) as world:
+        call = getattr(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), method)
+        grads = grad(lambda p: call(fp.tree.map(torch.Tensor.float, p), torch.ones(4, 3)) + penalty * p["gain"])(params)
+    new, _ = optimizer.update(fp.tree.map(lambda g: g / 2, grads), optimizer.init(params), params)
+    assert [name for name in params if not torch.equal(new[name], params[name])] == ["gain"] * penalty + ["w"]
