@@ -28,6 +28,8 @@ from fpipe.modules import meta_parameters
 from fpipe.pipeline import Pipeline
 from fpipe.pipeline.calls import integer_key
 
+_MAPPED = "bitsandbytes", "torchao"  # the quantisations that `from_pretrained` leaves in their files
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CausalLM:
@@ -37,7 +39,7 @@ class CausalLM:
         scoring: The stages without the loss. The last one returns the log-probability of each term.
         loss: As for `causal_lm`.
         params: A flat dict with a whole tensor for each of the model's own names, as `from_module` makes it.
-        model: The model, unchanged. One that was built from a name has its parameters on the meta device.
+        model: The model, unchanged. One from a name has its parameters on the meta device, unless it is quantised.
         source: The hub name or folder that has the weights, or None if a model was given.
         evaluated: Gives the model's stages in eval mode, for `generate`.
     """
@@ -130,7 +132,7 @@ def causal_lm(
     """Cut a causal language model into stages that take the microbatches of `fp.pack`.
 
     Args:
-        source: A hub name or a folder, of which only the config is read, or a model of `transformers` or `peft`.
+        source: A hub name or a folder, whose weights are not loaded yet, or a model of `transformers` or `peft`.
         loss: `loss(log_probs, microbatch)` returns what a last stage returns. It gets a log-probability for each term.
             The default is the model's own, `cross_entropy`.
         dtype: That of a model which is built from a name.
@@ -142,7 +144,7 @@ def causal_lm(
         model, name = source, None
     elif isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        model = _empty_model(name, dtype)
+        model = _model_at(name, dtype)
     else:
         raise Error(f"causal_lm takes a hub name, a folder or a model, not {type(source).__name__}.")
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
@@ -186,15 +188,20 @@ def _notes(found: Findings) -> Iterator[str]:
         yield "The head runs whole, since it is more than a linear layer with a scale and a cap."
 
 
-def _empty_model(name: str, dtype: torch.dtype) -> Any:
-    if base := base_of_adapter(name):
-        from peft import PeftConfig, get_peft_model
+def _model_at(name: str, dtype: torch.dtype) -> Any:
+    """It takes no memory: its parameters are on the meta device, or if they are quantised, mapped from the files."""
+    if base_name := base_of_adapter(name):
+        from peft import PeftConfig, PeftModel, get_peft_model
 
+        if hasattr(base := _model_at(base_name, dtype), "hf_quantizer"):
+            return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu").eval()
         adapter: Any = PeftConfig.from_pretrained(name)
         adapter.inference_mode = False
         with meta_parameters():
-            return get_peft_model(_empty_model(base, dtype), adapter).eval()
+            return get_peft_model(base, adapter).eval()
     config = AutoConfig.from_pretrained(name)
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") in _MAPPED:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="cpu")
     with meta_parameters():
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     for pattern, wider in model._get_dtype_plan(dtype).items():  # what from_pretrained keeps in float32

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,17 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
     for attributes in (vars(each) for part in model.modules() for each in (part, vars(part).get("config", part))):
         attributes.update(dict.fromkeys(attributes.keys() & _TURNED_OFF, False))
     forget_frequencies(model)
+    for part in (part for part in model.modules() if hasattr(part, "init_8bit_state")):
+        vars(part)["forward"] = partial(_with_own_state, part)
     return model
+
+
+def _with_own_state(layer: Any, x: Tensor) -> Any:
+    """An 8-bit layer of bitsandbytes moves its scales to its `state`. If that lasted, no stage could skip the layer."""
+    own, weight = copy.copy(layer), layer.weight.detach().as_subclass(type(layer.weight))
+    vars(weight).update(vars(layer.weight))
+    vars(own).update(state=copy.copy(layer.state), _parameters={"weight": weight, "bias": layer.bias})
+    return type(own).forward(own, x)
 
 
 def head_of(model: Any) -> nn.Module | None:

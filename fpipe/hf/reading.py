@@ -36,7 +36,7 @@ class ModelReader:
             has_base = any(map(Path.exists, adapter.parent.glob("model*.safetensors")))
             if base := adapter.parent if has_base else base_of_adapter(adapter.parent):
                 return [*self.folders([base], False), adapter]
-        return folders
+        return list(map(_weights_at, folders))
 
     def convert(self, stored: Mapping[str, Source], root: str, key: int, fresh: bool) -> dict[str, Source]:
         result = dict(stored)
@@ -69,6 +69,13 @@ def base_of_adapter(source: str | Path) -> str | None:
     """If `source` has an adapter: the name of the model that it was made for."""
     config = file_of(source, adapters.CONFIG)
     return json.loads(Path(config).read_bytes()).get("base_model_name_or_path") if config else None
+
+
+def _weights_at(place: Path) -> Path:
+    """A folder's config may name the file or index that `from_pretrained` takes."""
+    config = place / utils.CONFIG_NAME
+    name = json.loads(config.read_bytes()).get("transformers_weights") if config.is_file() else None
+    return place / name if name else place
 
 
 def _download(name: str) -> Path:

@@ -10,12 +10,13 @@ from itertools import chain
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, jit, nn
 
 from fpipe.core import internals
 from fpipe.errors import Error
 from fpipe.modules.calls import Handler, SharedHook, stand_ins
-from fpipe.modules.parameters import Traits, helpers_of, second_handles, sharing_memory, wraps
+from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
 
@@ -78,10 +79,23 @@ class Blueprint:
             for key, buffer in part._buffers.items()
             if buffer is not None and key not in part._non_persistent_buffers_set
         }
+        self._scales: dict[tuple[str, torch.device], dict[str, Any]] = {}
         self._made = [value for key, value in memo.items() if key != id(memo)]  # kept, so that their ids stay theirs
         # What nothing outside the module can read. Hooks that a call registers are dropped with its copy.
         self.owned = {id(each) for value in self._made for each in (value, getattr(value, "__dict__", value))}
         self.owned -= {id(vars(part).get(key)) for part in modules.values() for key in _HOOK_TABLES}
+
+    def scales(self, name: str, device: torch.device) -> Mapping[str, Any]:
+        """The attributes that must follow a frozen leaf of a class of its own to another device, as they are there."""
+        cls, own, source = self.traits[name]
+        if cls in (Tensor, nn.Parameter) or name in self.trainable or source == device or source.type == "meta":
+            return {}
+        if (name, device) not in self._scales:
+            data = {key: x for key, x in own.items() if id(x) not in self.names and id(x) not in self.handles}
+            with internals.without_function_modes():  # It is no part of the forward that happens to ask.
+                there = {key: moved(x, source, device) for key, x in data.items()}
+            self._scales[name, device] = {key: x for key, x in there.items() if x is not own[key]}
+        return self._scales[name, device]
 
     def forbid_new_hooks(self) -> None:
         """Then copies share one empty table of hooks, which halves the work of making and checking them."""
@@ -199,6 +213,8 @@ class Copy:
             self.trainable.add(id(leaf))
         own = self.blueprint.traits[name].attributes
         vars(leaf).update({key: self.of(value) for key, value in own.items()})
+        if name in self.leaves:
+            vars(leaf).update(self.blueprint.scales(name, self._given[name].device))
         if not wraps(type(leaf)):  # such a class, or a tracer, keeps things of its own there
             self._note(own, vars(leaf))
 

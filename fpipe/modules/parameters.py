@@ -1,5 +1,6 @@
 """What a parameter has besides its values: a class, attributes and hooks."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -24,6 +25,7 @@ class Traits(NamedTuple):
 
     cls: type[Tensor]
     attributes: dict[str, Any]
+    device: torch.device
 
     @staticmethod
     def of(leaf: Tensor) -> "Traits":
@@ -32,7 +34,7 @@ class Traits(NamedTuple):
         attributes = {key: value for key, value in vars(leaf).items() if key not in data}
         if isinstance(leaf, nn.Parameter):
             attributes["_is_param"] = True  # by which any tensor passes isinstance(..., nn.Parameter)
-        return Traits(Tensor if type(leaf) is nn.Parameter else type(leaf), attributes)
+        return Traits(Tensor if type(leaf) is nn.Parameter else type(leaf), attributes, leaf.device)
 
     def exact(self) -> "Traits":
         """With `nn.Parameter` as the class itself. Any class but `Tensor` costs a view of the leaf in every call."""
@@ -90,6 +92,17 @@ def sharing_memory(module: nn.Module) -> Callable[[Tensor], str | None]:
         return next((name for a, b, name in spans.get(tensor.untyped_storage(), ()) if a < stop and start < b), None)
 
     return find
+
+
+def moved(value: Any, source: torch.device, target: torch.device) -> Any:
+    """An attribute of a quantised weight, such as its scales, with the tensors that it has on `source` on `target`."""
+    if isinstance(value, Tensor):
+        return value.to(target) if value.device == source else value
+    if not list(tensors_in(list(getattr(value, "__dict__", {}).values()))):
+        return value
+    own = copy.copy(value)
+    vars(own).update({key: moved(item, source, target) for key, item in vars(value).items()})
+    return own
 
 
 def helpers_of(module: nn.Module) -> dict[str, Any]:

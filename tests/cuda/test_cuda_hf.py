@@ -1,5 +1,7 @@
 """A language model of `transformers` on the device: loading, a step, export and generation."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -43,3 +45,29 @@ def test_a_model_with_weights(device, tmp_path):
     with fp.local(2, device="cuda") as world:
         results = run(world, tiny("llama", layers=2).to(device), tmp_path)
     check(results, tiny("llama", layers=2), tmp_path)
+
+
+class Packed(torch.nn.Parameter):
+    """Like a weight of bitsandbytes, which keeps its scales in attributes."""
+
+
+class Quantised(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        scales = linear.weight.detach().abs().amax(1, keepdim=True) / 127
+        self.weight = Packed((linear.weight.detach() / scales).round().to(torch.int8), requires_grad=False)
+        self.weight.state = SimpleNamespace(scales=scales)
+
+    def forward(self, x):
+        return x @ (self.weight.data * self.weight.state.scales).T
+
+
+def test_scales_follow_a_quantised_weight_from_the_host():
+    model = tiny("llama", layers=2)
+    for layer in model.model.layers:
+        layer.mlp.up_proj = Quantised(layer.mlp.up_proj)
+    lm = hf.causal_lm(model)
+    with fp.local(2, device="cuda") as world:
+        pipe = fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 4), world)
+        loss = pipe.apply(lm.load(pipe), fp.pack(ROWS, max_tokens=24))
+    torch.testing.assert_close(loss.cpu(), plain_step(model, ROWS)[0])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import optree
 import peft
@@ -81,6 +82,17 @@ def test_a_model_within_a_module_takes_a_base_models_folder(llama, world, tmp_pa
     model.model.save_pretrained(tmp_path)
     shapes, pipe = pipeline(nn.ModuleDict({"lm": empty(model)}), world, "lm.model.layers.1", lambda x, ids: x.lm(ids))
     assert_same_weights(pipe.init(shapes, tmp_path, rename="lm.{}".format), nn.ModuleDict({"lm": model}))
+
+
+def test_a_config_may_name_the_weights(llama, world, tmp_path):
+    model, source = llama
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    weights = {name: x + 1 for name, x in stored_tensors(source).items()}
+    save_file(weights, tmp_path / "tuned.safetensors")
+    config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes, pipe = pipeline(empty(model), world)
+    assert_same_weights(pipe.init(shapes, tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
 def test_an_export_replaces_only_the_model_and_only_once_it_is_whole(llama, world, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """LoRA over quantised weights, and float8 training, give the plain model's loss and gradients."""
 
 import peft
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,8 +55,7 @@ QUANTISED = {
 }
 
 
-def with_lora(name, folder):
-    model = QUANTISED[name](folder)
+def with_lora(model):
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=TARGETS, init_lora_weights=False)).train()
 
@@ -73,7 +73,7 @@ def step(world, stages, params, batch):
 
 @pytest.mark.parametrize("name", QUANTISED)
 def test_lora_through_from_module(name, tmp_path):
-    model = with_lora(name, tmp_path)
+    model = with_lora(QUANTISED[name](tmp_path))
     split = fp.from_module(model, loss_fn, ROWS[0], cuts="*.*.*.layers.*")
     with fp.local(2) as world:
         assert_same_step(step(world, split.stages, split.params, fp.Microbatches(ROWS))[0], plain_step(model, ROWS))
@@ -82,7 +82,7 @@ def test_lora_through_from_module(name, tmp_path):
 @pytest.mark.filterwarnings("error:.*Rows run whole")
 @pytest.mark.parametrize("name", QUANTISED)
 def test_lora_through_causal_lm(name, tmp_path):
-    model = with_lora(name, tmp_path)
+    model = with_lora(QUANTISED[name](tmp_path))
     lm = hf.causal_lm(model.eval())
     with fp.local(2) as world:
         actual, pipe, params = step(world, lm.stages, lm.params, fp.pack(ROWS, max_tokens=24))
@@ -96,8 +96,32 @@ def test_lora_through_causal_lm(name, tmp_path):
     torch.testing.assert_close(peft.load_peft_weights(tmp_path / "adapter"), peft.get_peft_model_state_dict(model))
 
 
+def torchao_int8(folder):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    llama().save_pretrained(folder)
+    config = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.mark.parametrize("quantise", [QUANTISED["bnb4"], QUANTISED["bnb8"], torchao_int8])
+def test_a_quantised_folder_stays_in_its_files(quantise, tmp_path):
+    quantise(tmp_path / "plain").save_pretrained(base := tmp_path / "base")
+    model = with_lora(transformers.AutoModelForCausalLM.from_pretrained(base, device_map="cpu"))
+    model.save_pretrained(tmp_path / "adapter")
+    lm = hf.causal_lm(tmp_path / "adapter")
+    maps = [x for x in psutil.Process().memory_maps(grouped=False) if x.path == str(base / "model.safetensors")]
+    spans = [range(*(int(end, 16) for end in x.addr.split("-"))) for x in maps]
+    for weight in (x for name, x in lm.params.items() if "lora" not in name):
+        assert any(getattr(weight, "qdata", weight).data_ptr() in span for span in spans)
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(lm.stages, fp.schedules.zb_h1(2, 4), world)
+        actual = pipe.value_and_grad(lm.load(pipe), fp.pack(ROWS, max_tokens=24))
+    assert_same_step(actual, plain_step(model.train(quantise is QUANTISED["bnb4"]), ROWS))
+
+
 def replicated_step(world):
-    split = fp.from_module(with_lora("nf4", None), loss_fn, ROWS[0], cuts="*.*.*.layers.*")
+    split = fp.from_module(with_lora(nf4(None)), loss_fn, ROWS[0], cuts="*.*.*.layers.*")
     rows = ROWS[:3] if world.replica == 0 else ROWS[3:]
     loss, grads = step(world, split.stages, split.params, fp.Microbatches(rows))[0]
     return loss, {name: grad for name, grad in grads.items() if "lora" in name}
@@ -105,7 +129,7 @@ def replicated_step(world):
 
 @pytest.mark.multiprocess
 def test_replicas_get_a_quantised_weight_bit_for_bit():
-    assert_same_step(job(2).run(replicated_step, replicas=2)[1], plain_step(with_lora("nf4", None), ROWS))
+    assert_same_step(job(2).run(replicated_step, replicas=2)[1], plain_step(with_lora(nf4(None)), ROWS))
 
 
 def test_float8_training():
