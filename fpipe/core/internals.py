@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial, reduce
 from types import FrameType
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.modules import module as _modules
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
@@ -249,6 +249,16 @@ def outside_transforms() -> Iterator[None]:
     """What is done within is seen by no `torch.func` transform, function mode or dispatch mode."""
     with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """What is done within reaches none of the modes that are active now. It may enter its own."""
+    with ExitStack() as stack:
+        while _get_current_function_mode():
+            stack.enter_context(_pop_mode_temporarily())
+        with _disable_current_modes():
+            yield
 
 
 def sequence_number(node: Any) -> int:

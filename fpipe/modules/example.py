@@ -68,21 +68,14 @@ class Example:
         self._find_variables()
         real = (tensor for tensor in tensors_in((params, flatten(batch)[0])) if not tensor.is_meta)
         self.device = device = next(real, torch.empty(0, device="cpu")).device
-        self.batch = tree_map(lambda leaf: leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf, batch)
-        # All stand-ins share one block, whose pages the system never has to provide, since nothing writes to them.
-        size = max((param.nbytes for param in params.values() if param.is_meta), default=0)
-        zeros = torch.from_numpy(np.zeros(size + 16, np.uint8)).to(device)
-        self.params = {
-            name: zeros[: param.nbytes].view(param.dtype).view(param.shape) if param.is_meta else param.detach()
-            for name, param in params.items()
-        }
+        self.batch, self.params = _moved(batch, device), _with_zeros(params, device)
         self.buffers = {
             name: torch.ones_like(buffer, device=device) if buffer.is_meta else buffer.detach().to(device)
             for name, buffer in module.named_buffers()
         }
 
     def _find_variables(self) -> None:
-        """The example watches all that the code reaches. Of installed packages, stages watch only the model's files."""
+        """The example watches all that the code reaches. What lies in an installed package's other files is far."""
         blueprint, own = self.blueprint, [self.loss_fn, *self.blueprint.hooks]
         roots = [("", blueprint.root), ("loss_fn", self.loss_fn)]
         roots += [(f"{name}.{key}", x) for name, each in blueprint.traits.items() for key, x in each.attributes.items()]
@@ -95,6 +88,7 @@ class Example:
         ]
         self._near = near.namespaces.keys() | blueprint.owned
         self.near = [namespace for namespace in self.namespaces if id(namespace.target) in self._near]
+        self.far = [namespace for namespace in self.namespaces if id(namespace.target) not in self._near]
         if near.asks_for_class:
             blueprint.traits = {name: traits.exact() for name, traits in blueprint.traits.items()}
 
@@ -115,6 +109,18 @@ class Example:
         other.batch = tree_map(lambda leaf: leaf * 0.75 if differentiable(leaf) else leaf, self.batch)
         trained = {name: self.params[name] for name in self.blueprint.trainable}
         other.params = self.params | {name: x.new_full((), 0.01).expand(x.shape) for name, x in trained.items()}
+        return other
+
+    def without_weights(self) -> "Example":
+        """One that holds no parameter's memory. It can run after `with_batch`."""
+        other = shallow_copy(self)
+        other.params = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in self.params.items()}
+        return other
+
+    def with_batch(self, batch: Tree) -> "Example":
+        """Another batch, with zeros for parameters that are on the meta device."""
+        other = shallow_copy(self)
+        other.batch, other.params = _moved(batch, self.device), _with_zeros(self.params, self.device)
         return other
 
     @contextmanager
@@ -141,15 +147,22 @@ class Example:
             warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # a checkpoint misses its graph
             yield flow
 
-    def run(self, left: Values | None = None, cached: Whole | None = None, side: Sequence[Variable] = ()) -> Whole:
+    def run(
+        self,
+        left: Values | None = None,
+        cached: Whole | None = None,
+        side: Sequence[Variable] = (),
+        at_cuts: Values | None = None,
+    ) -> Whole:
         """One run. It begins with `left` in place, and with the labels of the run that has `cached` its tensors.
 
         A call that changes the place of a variable of `side` cannot be skipped, nor can those around it.
+        The values of `at_cuts` are assigned at each cut.
         """
         buffers = {name: buffer.clone() for name, buffer in self.buffers.items()}
         calls: list[LayerCall] = []
         running: list[LayerCall] = []
-        places, at_cuts = {variable.place for variable in side}, set[Variable]()
+        places, passing = {variable.place for variable in side}, set[Variable]()
         left = {
             x: type(value)() if is_empty(value) and not self.owns(x) else value for x, value in (left or {}).items()
         }
@@ -158,7 +171,9 @@ class Example:
             flow.now += 1
             calls.append(this := LayerCall(name, piece, flow.now, bool(function_inputs())))
             running.append(this)
-            at_cuts.update(near.changes() if name in self.cuts else ())
+            if name in self.cuts and not piece:
+                passing.update(near.changes())
+                assign(at_cuts or {})
             changed, generators = copy.watch(name, args, kwargs), keys.python_state()
             outside = Baseline({variable.namespace for variable in side})
             try:
@@ -196,7 +211,7 @@ class Example:
             raise Error(f"The forward sets the data of {name!r} or unfreezes it, which a stage may not do.")
         changed = self._changed_buffers(copy)
         copy.close()
-        return Whole(calls, reads, changed, left, at_cuts, draws, hooked, outcome, flow)
+        return Whole(calls, reads, changed, left, passing, draws, hooked, outcome, flow)
 
     def _weights(self, copy: Copy) -> set[tuple[str, int, bool]]:
         with internals.without_function_modes():
@@ -211,6 +226,20 @@ class Example:
         # BatchNorm's kernel changes statistics unannounced, and stand-in weights may happen to leave some as they were.
         owners = [self.blueprint.submodules[name.rpartition(".")[0]] for name in changed]
         return changed | {leaf for owner in owners for leaf in owner.leaves if leaf in self.blueprint.persistent}
+
+
+def _moved(batch: Tree, device: torch.device) -> Tree:
+    return tree_map(lambda leaf: leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def _with_zeros(params: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """The stand-ins share one block, whose pages the system never has to provide, since nothing writes to them."""
+    size = max((param.nbytes for param in params.values() if param.is_meta), default=0)
+    zeros = torch.from_numpy(np.zeros(size + 16, np.uint8)).to(device)
+    return {
+        name: zeros[: param.nbytes].view(param.dtype).view(param.shape) if param.is_meta else param.detach()
+        for name, param in params.items()
+    }
 
 
 def _resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:

@@ -16,7 +16,9 @@ from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import DataFlow
 from fpipe.modules.layout import ModuleLayout
 from fpipe.modules.parts import JoinedParts, Model
+from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import Key, Site
+from fpipe.modules.variables import Variable
 
 _REPLAYS = 16  # evenly spread, in a deep model
 
@@ -76,6 +78,7 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
     x: Any = None
     sites: dict[Site, Key] = {}
     places: set[Any] = set()
+    written: dict[int, dict[Variable, tuple[Any, Any]]] = {}
     with example.observed(buffers, whole) as flow:
         flow.in_stages, crossings = True, _Crossings(flow)
         for stages in groups:
@@ -83,7 +86,10 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
             own = {name: leaves[name] for stage in stages for name in model.held[stage]}
             with example.restored() as variables:
                 x, _ = joined(partial(crossings.within, joined), [own], x, example.batch, {})
-                places |= {variable.place for variable in variables.changes()}
+                changes = variables.changes()
+            places |= {variable.place for variable in changes}
+            if scratch := variables.earlier(changes.keys() & model.allowance.scratch):
+                written[stages[0]] = {variable: (value, changes[variable]) for variable, value in scratch.items()}
             if joined.run.recording:
                 sites |= joined.run.sites
                 x["values"] = crossings.between(stages.stop, x["values"])
@@ -92,7 +98,8 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
             raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
     until = crossings.last_needs()
     route = replace(model.route, needed_until={site: until.get(key, 0) for site, key in sites.items()})
-    return replace(model, route=route, allowance=model.allowance.watching(example.near, places))
+    allowance = model.allowance.watching(example.near, places)
+    return replace(model, route=route, allowance=allowance, scratch=Scratch(written, example.near) if written else None)
 
 
 class _Crossings:

@@ -5,24 +5,23 @@ submodules. The example runs again on what it left, also with those values alter
 """
 
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from fpipe.errors import Error
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import Provenance
 from fpipe.modules.reach import GENERATORS, Reach, is_installed
-from fpipe.modules.values import ANOTHER_EXAMPLE, Unusable, tensors_in
+from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, Unusable, altered, larger, numbers, smaller, tensors_in
 from fpipe.modules.variables import CONTENTS, Baseline, Namespace, Values, Variable, assign, container, is_empty
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
-_FAR = 10**6  # calls ahead, for a counter
+_UNSET = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Allowance:
     settled: Mapping[Variable, list[str]] = field(default_factory=dict)  # later calls read these, with one value
     unset: Sequence[Variable] = ()  # the example sets these before it reads them
     watched: Sequence[Namespace] = ()
+    scratch: Sequence[Variable] = ()  # arrays and sets that the example overwrites
     passing: Sequence[Variable] = ()  # a whole call fills these and empties them again
 
     @contextmanager
@@ -68,7 +68,7 @@ class Allowance:
                     f"The forward changed {variable.name!r}, which the example left as it was. Other stages and later "
                     f"calls would miss that. {ANOTHER_EXAMPLE} If it is a log, return it as a metric."
                 )
-            if variable in self.settled and _numbers(value) != self.settled[variable]:
+            if variable in self.settled and numbers(value) != self.settled[variable]:
                 raise Error(f"{variable.name!r} depends on the batch and is read by the next call, {_WAY_OUT}")
 
     def watching(self, namespaces: Iterable[Namespace], places: Iterable[Any]) -> "Allowance":
@@ -94,8 +94,8 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
 
     def matters(variables: Sequence[Variable]) -> bool:
         """Whether other values in these variables give another result."""
-        trials = [{x: _altered(first.left[x], change) for x in variables} for change in (_larger, _smaller)]
-        trials.append({x: _altered(first.left[x], lambda number: number + _FAR) for x in variables if x in unstable})
+        trials = [{x: altered(first.left[x], change) for x in variables} for change in (larger, smaller)]
+        trials.append({x: altered(first.left[x], lambda number: number + FAR) for x in variables if x in unstable})
         return any(not repeats({**first.left, **trial}) for trial in trials if trial)
 
     def are_replaced(variables: Sequence[Variable]) -> bool:
@@ -112,7 +112,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
                 f"The forward draws from {generator.name!r}, a generator that outlives the call and that no `key` "
                 "sets. Draw from the default generators of torch, `random` or `np.random`."
             )
-        plain = [variable for variable, value in first.left.items() if _numbers(value)]
+        plain = [variable for variable, value in first.left.items() if numbers(value)]
         read = _chosen(plain, matters) if plain and matters(plain) else []
         _refuse([variable for variable in read if variable in unstable])
     elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
@@ -123,8 +123,9 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     assign(_unset({variable: first.left[variable] for variable in unset if example.is_copied(variable)}))
     allowance = Allowance(
         frozenset(variable.place for variable in [*first.left, *unstable]),
-        {variable: _numbers(first.left[variable]) for variable in read},
+        {variable: numbers(first.left[variable]) for variable in read},
         [variable for variable in unset if not example.is_copied(variable)],
+        scratch=[x for x in stable if isinstance(x.namespace.target, np.ndarray | set) and x not in read],
     )
     return _with_side_values(example, first, stable, allowance)
 
@@ -141,7 +142,7 @@ def _with_side_values(
     passing = [x for x in first.at_cuts if x.place not in allowance.known or id(x.namespace.target) in renewed]
     passing += renewed.values()
     side = [x for x, value in outside.items() if next(tensors_in(value), None) is None] + passing
-    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x)]
+    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x) or x in allowance.scratch]
     return example.run(cached=first, side=side) if side else first, replace(allowance, passing=passing)
 
 
@@ -174,6 +175,10 @@ def _second_call(example: Example, first: Whole) -> tuple[list[Variable], bool]:
     return unstable, second.repeats(first)
 
 
+def left_earlier(variable: Variable) -> Error:
+    return Error(f"The forward uses {variable.name!r} {_UNSET}")
+
+
 def _refuse(culprits: Sequence[Variable]) -> None:
     if culprits:
         raise Error(
@@ -191,18 +196,17 @@ def _chosen(variables: Iterable[Variable], test: Callable[[list[Variable]], bool
 
 
 def _can_be_unset(variable: Variable) -> bool:
-    """What torch lists cannot."""
+    """An array or a set cannot, nor can what torch lists."""
     if variable.key is CONTENTS:
-        return type(variable.namespace.target) is list
+        return type(variable.namespace.target) in (list, deque)
     return not variable.namespace.name.endswith(("_modules", "_parameters", "_buffers"))
 
 
 def _unset(values: Values, thread: int | None = None) -> Values:
     """Values that fail when they are used. Each item of a list gets its own."""
-    why = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
 
     def unusable(variable: Variable, value: Any) -> Unusable:
-        return Unusable(f"{variable.name!r} {why}", value, thread)
+        return Unusable(f"{variable.name!r} {_UNSET}", value, thread)
 
     return {
         variable: tuple(unusable(variable, x) for x in value) if variable.key is CONTENTS else unusable(variable, value)
@@ -219,37 +223,3 @@ def _usable(value: Any) -> Any:
 
 def _is_unset(value: Any) -> bool:
     return type(value) is Unusable or (type(value) is tuple and Unusable in map(type, value))
-
-
-def _altered(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value`, with each flag flipped, each string extended, and `change` applied to each number."""
-    if isinstance(value, bool | np.bool_):
-        return not value
-    if isinstance(value, int | float | np.integer | np.floating):
-        return change(value)
-    if isinstance(value, np.ndarray) and value.size:
-        return np.array(_altered(value.tolist(), change)).astype(value.dtype)
-    if type(value) in (tuple, list, torch.Size):
-        return type(value)([_altered(item, change) for item in value])
-    if isinstance(value, dict):
-        altered = value.copy()
-        altered.update({key: _altered(item, change) for key, item in value.items()})
-        return altered
-    return f"{value}?" if type(value) is str else value
-
-
-def _numbers(value: Any) -> list[str]:
-    """What `_altered` would change, as text, in which NaN equals itself."""
-    if isinstance(value, np.ndarray):
-        return _numbers(value.tolist())
-    if type(value) in (tuple, list, torch.Size) or isinstance(value, dict):
-        return [number for item in (value.values() if isinstance(value, dict) else value) for number in _numbers(item)]
-    return [repr(value)] if isinstance(value, int | float | str | np.bool_ | np.integer | np.floating) else []
-
-
-def _larger(number: Any) -> Any:
-    return abs(number) * 2 + 1
-
-
-def _smaller(number: Any) -> Any:
-    return -abs(number) - 1 if isinstance(number, float | np.floating) or number < 0 else -1

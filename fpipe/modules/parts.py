@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
-from fpipe.core.trees import Tree, flatten
+from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.hidden_state import Allowance
+from fpipe.modules.libraries import Libraries
+from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import LossFn, Route, Run
-from fpipe.modules.values import ANOTHER_EXAMPLE, ReadAhead, tensors_in
+from fpipe.modules.values import ANOTHER_EXAMPLE, ReadAhead, are_real, tensors_in
 from fpipe.modules.variables import identical
 
 
@@ -29,6 +31,8 @@ class Model:
     held: list[set[str]]  # the leaves of each stage
     constants: Mapping[str, Tensor]  # the buffers that are not state, for a stage that is not given them as leaves
     allowance: Allowance
+    scratch: Scratch | None = None
+    libraries: Libraries | None = None
     _moved: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -86,6 +90,26 @@ class JoinedParts:
     def __call__(
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
     ) -> tuple[Tree, dict[int, Tree]]:
+        libraries, scratch = self._model.libraries, self._model.scratch
+        with libraries.checked(batch) if libraries else nullcontext():
+            before = scratch and scratch.values(self._stages)
+            if not (scratch and before and are_real(flatten((params, x))[0])):
+                return self._call(begin, params, x, batch, states)
+            with internals.outside_modes():
+                spare = _cloned((x, states))
+            result = self._call(begin, params, x, batch, states)
+
+            def again() -> Tree:
+                x, states = _cloned(spare)
+                return JoinedParts(self._model, self._stages)._call(lambda _: None, params, x, batch, states)
+
+            with internals.outside_modes():
+                scratch.check(self._stages, before, again, self.run.device)
+            return result
+
+    def _call(
+        self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
+    ) -> tuple[Tree, dict[int, Tree]]:
         model, allowance, given = self._model, self._model.allowance, {}
         for leaves in (*params, *states.values()):
             given.update(leaves)
@@ -126,3 +150,7 @@ class JoinedParts:
         self._copy, self._given = None, []
 
     __del__ = _drop_copy
+
+
+def _cloned(tree: Tree) -> Tree:
+    return tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)

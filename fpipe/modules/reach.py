@@ -2,13 +2,16 @@
 
 import dis
 import random
+import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod
-from itertools import chain, count
+from itertools import chain, count, islice
 from operator import length_hint
+from queue import Queue
+from threading import Lock, RLock, Thread
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -30,6 +33,7 @@ from fpipe.modules.variables import (
     attributes,
     container,
 )
+from fpipe.modules.writes import changed_names
 
 GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "fpipe"})
@@ -39,8 +43,12 @@ _WRAPPERS = {  # callables, and the attributes in which they keep what they call
     (property,): ("fget", "fset"),
 }
 _CELL = {"value": vars(CellType)["cell_contents"]}
-_LARGE = 4096  # items. The objects within a larger container are not entered.
-_HUGE = 1 << 20  # items. A larger container or array is taken for data, and only its length is watched.
+_CONTAINERS = dict, list, set, deque, tuple, frozenset, np.ndarray
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+_FOR_THREADS = Thread, Queue, type(Lock()), type(RLock())
+# Unless the code changes something through the name of a container or array:
+_LARGE = 4096  # items. The objects within a larger one are not entered.
+_HUGE = 1 << 20  # items. Only the length of a larger one is watched.
 
 
 def is_installed(module: str) -> bool:
@@ -61,18 +69,36 @@ class Reach:
         self._skips, self._pending, self._mentioned = skips, deque(roots), {"forward"}
         self._unmentioned: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         self._scopes: set[int] = set()  # the ids of the functions' globals and cells
-        seen = {}
+        self._codes: set[CodeType] = set()
+        self._large: dict[int, list[str]] = {}  # by id, the names of each large container that has not been entered
+        self._seen: dict[int, Any] = {}
+        while self._pending:
+            self._follow()
+            self._enter_large()
+
+    def _follow(self) -> None:
         while self._pending:
             name, value = self._pending.popleft()
-            if id(value) not in seen:
-                seen[id(value)] = value
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
                 self._visit(name, value)
+            elif id(value) in self._large:
+                self._large[id(value)].append(name)
+
+    def _enter_large(self) -> None:
+        """A large container is taken for a data set, unless the code changes something through one of its names."""
+        changed = changed_names(self._codes) if self._large else set()
+        for key, names in list(self._large.items()):
+            if not changed.isdisjoint(re.findall(r"\w+", " ".join(names))):
+                del self._large[key]
+                self.namespaces.pop(key, None)
+                self._container(names[0], self._seen[key], is_changed=True)
 
     def names(self, variable: Variable) -> bool:
         """Whether the code may read or set a variable, which another `Reach` has found."""
         key = id(variable.namespace.target)
-        is_attribute = variable.namespace.form == "{}.{}"
-        return (key in self.namespaces or key in self._scopes) and (not is_attribute or variable.key in self._mentioned)
+        is_named = not variable.namespace.has_attributes or variable.key in self._mentioned
+        return is_named and (key in self.namespaces or key in self._scopes)
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # not isinstance, which a proxy may answer by running code
@@ -80,8 +106,6 @@ class Reach:
             return
         if mark := _mark_of(value):
             self._hold(Marked(name, value, mark=mark))
-        elif kind is np.ndarray:
-            self._hold(Array(name, value))
         elif kind is FunctionType:
             self._function(value)
         elif fields := next((fields for kinds, fields in _WRAPPERS.items() if issubclass(kind, kinds)), None):
@@ -96,19 +120,16 @@ class Reach:
             self._pending.extend((base.__name__, base) for base in value.__bases__)
         elif issubclass(kind, ModuleType) and not self._is_closed(vars(value).get("__name__")):
             self._namespace(attributes(name, value))
-        elif not issubclass(kind, (type, ModuleType, Absent, *PLAIN)):
+        elif (kind is np.ndarray and value.flags.writeable) or not issubclass(kind, (type, ModuleType, Absent, *PLAIN)):
             self._object(name, value)
 
     def _object(self, name: str, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, (dict, list, set, deque)):
-            self._hold(container(name, value))
-        if issubclass(kind, (dict, list, set, deque, tuple, frozenset)) and len(value) <= _LARGE:
-            items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-            self._pending.extend((f"{name}[{key!r}]", item) for key, item in items)
+        if issubclass(kind, _CONTAINERS):
+            self._container(name, value, is_changed=False)
         if issubclass(kind, nn.Module):
             self._pending.extend((f"{name}.{key}", child) for key, child in vars(value).get("_modules", {}).items())
-        elif _package(kind.__module__) in ("logging", "fpipe") or self._skips(kind.__module__):
+        elif _package(kind.__module__) in ("logging", "fpipe") or self._skips(kind.__module__) or _is_service(value):
             return
         self._pending.append((kind.__name__, kind))
         if kind.__dictoffset__ and type(getattr(value, "__dict__", None)) is dict:  # a proxy may show another's
@@ -116,6 +137,20 @@ class Reach:
         members = chain.from_iterable(vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
         if slots := {key: member for key, member in members if type(member) is MemberDescriptorType}:
             self._namespace(Fields(name, value, "{}.{}", descriptors=slots))
+
+    def _container(self, name: str, value: Any, *, is_changed: bool) -> None:
+        kind = type(value)
+        size = value.size if kind is np.ndarray else len(value)
+        if size > _HUGE and not is_changed:
+            self._hold(Marked(name, value, mark=len))
+        elif not issubclass(kind, tuple | frozenset):
+            self._hold(Array(name, value) if kind is np.ndarray else container(name, value))
+        items: Any = () if kind is np.ndarray else dict.items(value) if issubclass(kind, dict) else enumerate(value)
+        if size > _LARGE and not is_changed:  # The methods of its items may be what changes them.
+            self._large[id(value)] = [name]
+            self._pending.extend((cls.__name__, cls) for cls in {type(item): 0 for _, item in islice(items, _LARGE)})
+        else:
+            self._pending.extend((f"{name}[{key!r}]", item) for key, item in items if type(item) not in _ATOMS)
 
     def _function(self, fn: FunctionType) -> None:
         """Of a trusted function, such as a decorator's wrapper, only the functions in its closure are followed."""
@@ -130,6 +165,7 @@ class Reach:
         self._pending.append((f"a default argument of {fn.__name__}", (fn.__defaults__, fn.__kwdefaults__)))
         self._namespace(attributes(fn.__name__, fn))
         for code in _codes(fn.__code__):
+            self._codes.add(code)
             self.asks_for_class |= "Parameter" in code.co_names and not {"type", "__class__"}.isdisjoint(code.co_names)
             operations = set(code.co_code[::2])
             if dis.opmap["STORE_GLOBAL"] in operations or "globals" in code.co_names:
@@ -167,8 +203,14 @@ def _mark_of(value: Any) -> Callable[[Any], int] | None:
         return lambda counter: hash(repr(counter))
     if kind.__module__ == "builtins" and hasattr(kind, "__length_hint__"):  # an iterator over a sequence
         return length_hint
-    size = value.size if kind is np.ndarray else len(value) if issubclass(kind, (dict, list, set, deque)) else 0
-    return len if size > _HUGE else None
+    return None
+
+
+def _is_service(value: Any) -> bool:
+    """Whether this is a library's object that other threads use, such as a writer of logs."""
+    own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    uses_threads = type(own) is dict and any(issubclass(type(x), _FOR_THREADS) for x in own.values())
+    return uses_threads and is_installed(type(value).__module__)
 
 
 def _package(module: Any) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from fpipe import errors
@@ -22,6 +23,7 @@ from fpipe.core.trees import flatten
 from fpipe.errors import Error
 
 ANOTHER_EXAMPLE = "Give from_module an example batch that takes this path."
+FAR = 10**6  # calls ahead, for a counter
 _LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 
 
@@ -46,6 +48,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, (tuple, list, dict)):
         for item in _items_of(value):
             yield from tensors_in(item)
+
+
+def are_real(values: Any) -> bool:
+    """Whether the tensors among these have values, as they do not in a trace or a plan."""
+    return not any(tensor.is_meta or internals.fake_mode_of(tensor) for tensor in tensors_in(values))
 
 
 def _items_of(container: Any) -> Iterable[Any]:
@@ -125,3 +132,38 @@ _OPERATORS = "eq lt le gt ge bool hash len iter getitem call float int index rou
 _ARITHMETIC = "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow"
 for _method in map("__{}__".format, f"{_OPERATORS} {_ARITHMETIC}".split()):
     setattr(Unusable, _method, partialmethod(Unusable._use, _method))
+
+
+def altered(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value`, with each flag flipped, each string extended, and `change` applied to each number."""
+    if isinstance(value, bool | np.bool_):
+        return not value
+    if isinstance(value, int | float | np.integer | np.floating):
+        return change(value)
+    if isinstance(value, np.ndarray) and value.size:
+        kinds, places = (value, ...) if value.dtype.kind == "O" else np.unique(value, return_inverse=True)
+        return np.array(altered(kinds.tolist(), change)).astype(value.dtype)[places].reshape(value.shape)
+    if type(value) in (tuple, list, torch.Size):
+        return type(value)([altered(item, change) for item in value])
+    if isinstance(value, dict):
+        other = value.copy()
+        other.update({key: altered(item, change) for key, item in value.items()})
+        return other
+    return f"{value}?" if type(value) is str else value
+
+
+def numbers(value: Any) -> list[str]:
+    """What `altered` would change, as text, in which NaN equals itself."""
+    if isinstance(value, np.ndarray):
+        return numbers(value.tolist()) if value.dtype.kind == "O" else [xxhash.xxh3_64_hexdigest(value.tobytes())]
+    if type(value) in (tuple, list, torch.Size) or isinstance(value, dict):
+        return [number for item in (value.values() if isinstance(value, dict) else value) for number in numbers(item)]
+    return [repr(value)] if isinstance(value, int | float | str | np.bool_ | np.integer | np.floating) else []
+
+
+def larger(number: Any) -> Any:
+    return abs(number) * 2 + 1
+
+
+def smaller(number: Any) -> Any:
+    return -abs(number) - 1 if isinstance(number, float | np.floating) or number < 0 else -1

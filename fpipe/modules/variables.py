@@ -1,5 +1,6 @@
 """Python variables of every kind, behind one interface: to read them, to see which have changed, and to set them."""
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,14 @@ class Namespace:
     name: str
     target: Any
     form: str = "{}[{!r}]"
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.form == "{}.{}"
+
+    def referrer(self) -> Any:
+        """The object for which `gc.get_referents` lists the values, if there is one."""
+        return self.target if type(self) in (Namespace, Items, Fields) else None
 
     def read(self) -> dict[Any, Any]:
         # A subclass's own methods may do anything.
@@ -51,6 +60,9 @@ class Array(Namespace):
 
 
 class ClassVariables(Namespace):
+    def referrer(self) -> Any:
+        return gc.get_referents(vars(self.target))[0]
+
     def read(self) -> dict[Any, Any]:
         return dict(vars(self.target).copy())
 
@@ -167,7 +179,7 @@ class Baseline:
             for key, value in differences(before, namespace.read())
         }
 
-    def earlier(self, variables: Iterable[Variable]) -> Values:
+    def earlier(self, variables: Iterable[Variable]) -> dict[Variable, Any]:
         return {variable: self.values[variable.namespace].get(variable.key, MISSING) for variable in variables}
 
 

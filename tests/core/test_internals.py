@@ -205,3 +205,12 @@ def test_a_module_runs_the_hooks_in_its_tables_from_one_method():
             assert internals.has_backward_hooks(module) and not internals.calls_forward_alone(module)
     setattr(module, internals.CALL, abs)
     assert module(-1) == 1
+
+
+def test_code_outside_the_modes_can_enter_its_own():
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        with internals.outside_modes():
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).is_cpu
+            with torch.device("meta"):
+                assert torch.ones(1).is_meta
+        assert torch.ones(1).is_meta and not counter.get_total_flops()

@@ -1,0 +1,94 @@
+"""Watches the variables of installed packages, beyond the files that define the model.
+
+They are many, so a call only compares what they all refer to. And they change for reasons of their own, as caches and
+flags for warnings do, so a change that the example did not make is an error only if a result depends on it.
+"""
+
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fpipe.core import internals
+from fpipe.core.trees import Tree, flatten
+from fpipe.errors import Error
+from fpipe.modules.example import Example
+from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, altered, are_real, numbers
+from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Marked, Namespace, Values, Variable, assign, assigned
+
+
+class Libraries:
+    """`known` has the places that the example changed."""
+
+    def __init__(self, example: Example, known: Collection[Any]) -> None:
+        self._example, self._harmless = example.without_weights(), set(known)
+        changed = {target for target, _ in known}
+        self._quiet: dict[Namespace, Any] = {x: x.referrer() for x in example.far if x.referrer() is not None}
+        self._baseline, self._referents = Baseline(self._quiet), list[Any]()
+        self._busy: list[Namespace] = []  # these are read in each call
+        self._demote([x for x in example.far if x not in self._quiet or id(x.target) in changed])
+
+    @contextmanager
+    def checked(self, batch: Tree) -> Iterator[None]:
+        """Around a call."""
+        self._quiet_changes()  # those from between the calls
+        baseline = Baseline(self._busy)
+        yield
+        earlier = baseline.earlier(baseline.changes()) | self._quiet_changes()
+        if earlier := {x: value for x, value in earlier.items() if _place(x, value) not in self._harmless}:
+            with internals.outside_modes():
+                matters = self._matters(earlier, batch)
+            if matters:
+                assign(earlier)
+                raise Error(
+                    f"The forward changed {next(iter(earlier)).name!r} in an installed package, which the example left "
+                    f"as it was, and other stages or later calls depend on it. {ANOTHER_EXAMPLE}"
+                )
+            self._harmless |= {_place(x, value) for x, value in earlier.items()} | {x.place for x in earlier}
+
+    def _quiet_changes(self) -> dict[Variable, Any]:
+        """The earlier values of what has changed in the quiet namespaces."""
+        with suppress(Exception):  # from `==`, which is much faster than `is`, and meets only objects that differ
+            if gc.get_referents(*self._quiet.values()) == self._referents:
+                return {}
+        earlier = self._baseline.earlier(self._baseline.changes())
+        self._demote({variable.namespace for variable in earlier})
+        return earlier
+
+    def _demote(self, namespaces: Collection[Namespace]) -> None:
+        self._quiet = {namespace: x for namespace, x in self._quiet.items() if namespace not in namespaces}
+        self._baseline, self._referents = Baseline(self._quiet), gc.get_referents(*self._quiet.values())
+        self._busy += [x for x in namespaces if (id(x.target), CONTENTS) not in self._harmless]
+
+    def _matters(self, earlier: Values, batch: Tree) -> bool:
+        """Whether the example or this batch computes something else after the change, or if each stage starts anew."""
+        if any(isinstance(variable.namespace, Marked) for variable in earlier):
+            return True
+        now = {variable: variable.get() for variable in earlier}
+        counted = {x: altered(now[x], lambda number: number + FAR) for x in now if _is_count(earlier[x], now[x])}
+        batches = [self._example.batch, batch] if are_real(flatten(batch)[0]) else [self._example.batch]
+        for example in map(self._example.with_batch, batches):
+            with assigned(earlier):
+                try:
+                    first = example.run()
+                except Exception:  # The model does not take stand-ins for its weights.
+                    return True
+                left = now | {variable: value for variable, value in first.left.items() if variable in now}
+                try:
+                    runs = [example.run(left, first), example.run(cached=first, at_cuts=earlier)]
+                    runs += [example.run(left | counted, first)] if counted else []
+                except Exception:
+                    return True
+            if not all(run.repeats(first) for run in runs):
+                return True
+        return False
+
+
+def _place(variable: Variable, earlier: Any) -> Any:
+    """All new entries of a table count as one place."""
+    is_entry = earlier is MISSING and not variable.namespace.has_attributes
+    return (id(variable.namespace.target), MISSING) if is_entry else variable.place
+
+
+def _is_count(earlier: Any, now: Any) -> bool:
+    return type(now) is not bool and bool(numbers(earlier))
