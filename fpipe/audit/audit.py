@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
@@ -46,7 +48,7 @@ class Audit:
         self._budget = _MOST_WATCHED
         self._steps, self._next_review = 0, _FIRST_REVIEW
         self._due = True  # whether the next call is watched
-        self._watches_all = self._again = self._finished = self._unprobed = False  # in this step
+        self._watches_all = self._again = self._finished = self._unprobed = self._is_rerun = False  # in this step
         self._leftovers_met = 0
         self._may_try_leftovers = False
 
@@ -62,7 +64,11 @@ class Audit:
     @property
     def is_due(self) -> bool:
         """Whether the next call must be watched."""
-        return self._due or self._watches_all or self._leftovers_met != len(self._leftovers.known)
+        return self._due or self._watches_all or self._has_new_leftovers or (self._is_rerun and self.communicates)
+
+    @property
+    def _has_new_leftovers(self) -> bool:
+        return self._leftovers_met != len(self._leftovers.known)
 
     @property
     def needs_checking(self) -> bool:
@@ -74,8 +80,9 @@ class Audit:
         """Stages that call collectives may only in their first call, when their partners do the same."""
         return not (self.passed and self.communicates)
 
-    def begin(self, *, knows_more: bool) -> None:
+    def begin(self, *, is_rerun: bool, knows_more: bool) -> None:
         """Begin a step. `knows_more` says that all processes have just learnt of leftovers."""
+        self._is_rerun = is_rerun
         self._watches_all = self._again or (self._watches_all and not self._finished)
         self._again = self._finished = self._unprobed = False
         self._due |= knows_more
@@ -144,33 +151,56 @@ class Audit:
         met = len(self._leftovers.known)  # Those that this call adds are tried in the next.
         self.communicates |= first.observer.communicates
         self.draws_in_python |= first.observer.python_drew()
-        self._tripwires.excuse(first.changes)
+        self._tripwires.excuse(change for _, change in first.changes)
         is_new = not first.code <= self._code
         self._code |= first.code
         names_kernel = not _KERNELS.isdisjoint(self._tripwires.captured.names)
         self._opaque = any(names_kernel or is_opaque(code) for code in self._code)
         with internals.without_dispatch_modes():
-            # Partners in a collective must all run again, although one alone may keep a log.
-            if self._may_try_leftovers if self.communicates else first.reaches_leftovers:
-                try_leftovers(spare, first, self._leftovers)
-            if not self.passed if self.communicates else first.is_suspect:
-                repeat(spare.copied(), first, self._trained(), self._leftovers)
-            if is_new or self._watches_all or (self._due and self._opaque):
-                self._probe(spare, first, is_new=is_new)
+            if self.communicates:
+                self._settle_together(spare, first, is_new=is_new)
+            else:
+                self._settle(spare, first, is_new=is_new)
+        for number, changes in groupby(first.changes, itemgetter(0)):
+            self._leftovers.add_plain(number, [change for _, change in changes], appended=False)
         self.passed, self._due, self._may_try_leftovers = True, False, False
         self._leftovers_met = met
         return first.y, first.tape
 
-    def _probe(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
-        if self._conduct != UNKNOWN and self.may_run_again:
-            trail, switches = Trail(), dict(self._switches(call, captured=True) if self._opaque else ())
-            if first.code:
-                self._conduct |= examine_backward(call, first, trail)
-            trail.note_switches(switches.items())
-            self._switch_names |= switches.keys()
-            self.trail.known |= trail.news()
+    def _settle(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
+        """Run the stages again as often as it takes to settle what `first` has left in doubt."""
+        if first.reaches_leftovers:
+            runs_python = bool(first.code) or first.observer.hooks_saved_tensors  # in its backward
+            is_unsure = self._has_new_leftovers or self._watches_all or is_new
+            try_leftovers(call, first, self._leftovers, backward=runs_python and is_unsure)
+        if first.is_suspect:
+            repeat(call.copied(), first, self._trained(), self._leftovers)
+        if (is_new or self._watches_all or (self._due and self._opaque)) and self._conduct != UNKNOWN:
+            self._probe(call, first, runs=bool(first.code))
+
+    def _settle_together(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
+        """Partners in a collective must run again alike, although one alone may keep a log or have a hook.
+
+        So they go by what all know: that this is their first call, or that the step is being run again.
+        """
+        if self._may_try_leftovers:
+            try_leftovers(call, first, self._leftovers, backward=True)
+        if not self.passed or self._is_rerun:
+            repeat(call.copied(), first, self._trained(), self._leftovers)
+        if not self.passed:
+            self._probe(call, first, runs=first.tape is not None)
         elif is_new:
             self._conduct = UNKNOWN
+
+    def _probe(self, call: StageCall, first: Watched, *, runs: bool) -> None:
+        trail, switches = Trail(), dict(self._switches(call, captured=True) if self._opaque else ())
+        conduct, changes = examine_backward(call, first, trail, self._leftovers) if runs else (Conduct(), [])
+        self._tripwires.excuse(changes)
+        if first.code:
+            self._conduct |= conduct
+        trail.note_switches(switches.items())
+        self._switch_names |= switches.keys()
+        self.trail.known |= trail.news()
 
     def _count_step(self) -> None:
         self._steps += 1

@@ -1,9 +1,8 @@
 """Watches calls of stages, and refuses what a pure function would not do."""
 
 import math
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fpipe.audit import captures, leftovers
 from fpipe.audit.captures import Captures, Change, Snapshot, slot
 from fpipe.audit.leftovers import Leftover, Leftovers
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
-from fpipe.audit.probes import Conduct, custom_code, probe
+from fpipe.audit.probes import Conduct, custom_code, gradients, gradients_differ, probe
 from fpipe.audit.spies import Spy
 from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
@@ -62,7 +61,7 @@ class Watched(NamedTuple):
     size: Size
     observer: Observer
     reaches_leftovers: bool  # any of those that were known
-    changes: list[Change]  # in what it captures
+    changes: list[tuple[int, Change]]  # in what it captures, with their stages
     code: set[Hashable]  # in the backward, that is not torch's own
     generators: list[Any]  # other than the default ones
     states: dict[int, Any]  # of those, after the call
@@ -116,7 +115,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     foreign = [leaf for leaf in (survey.foreign if survey else ()) if leaf.numel() and not observer.has_made(leaf)]
     constants = [tensor for tensor in observer.strangers.values() if tape and not tensor.requires_grad]
     return Watched(
-        *(y, tape, size, observer, bool(found), [change for _, change in changes], code, generators, states),
+        *(y, tape, size, observer, bool(found), changes, code, generators, states),
         may_draw=states != before or not _ENTROPY.isdisjoint(captured.names),
         written={storage: memory for storage, memory in observer.written().items() if storage not in logs},
         replaced=[change.old for _, change in assigned if id(change.old) in observer.strangers],
@@ -157,7 +156,7 @@ def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
         )
     if keys.states_of(first.generators) != first.states:
         raise _own_generator()
-    again = {change.place[:length] for change in second.changes for length in range(len(change.place) + 1)}
+    again = {change.place[:length] for _, change in second.changes for length in range(len(change.place) + 1)}
     left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, c.leaves))]
     if _differs(first, second.y):
         if left:
@@ -169,27 +168,40 @@ def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
     return left
 
 
-def try_leftovers(call: StageCall, first: Watched, known: Leftovers) -> None:
-    """Make a call like `first`, in which each stage finds NaN in place of the leftovers."""
+def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward: bool) -> None:
+    """Make a call like `first`, in which each stage, and perhaps its backward, finds NaN for the leftovers."""
     captured = call.captures()
     found = known.within(captured)
 
-    def plant(number: float, bound: Bound, activation: Tree) -> None:
-        for node, leftover in found:
-            leftovers.plant(node, leftover, number)
+    def run(planters: list[Callable[[], None]], *, again_before_backward: bool) -> tuple[Packet, list[Tensor]]:
+        def plant(*_: Any) -> None:
+            for planter in planters:
+                planter()
 
+        _, record, x, context, states = call.copied()
+        with leftovers.restored(captured):
+            y, tape = record(x, context, states, plant)
+            if again_before_backward:
+                plant()
+            return y, gradients(y, tape, context) if backward and tape else []
+
+    expected: list[Tensor] = []
+    if backward:  # It has stand-ins too, since a running total may be changed in place.
+        try:
+            others = [leftovers.planter(node, leftover, -_FINITE) for node, leftover in found if not leftover.plain]
+            expected = run(others, again_before_backward=False)[1]
+        except Exception:  # It refuses these cotangents, or the forward has a fault that the next run shows.
+            backward = False
     failure = None
     for number in [math.nan] if first.observer.communicates else [math.nan, _FINITE]:
-        _, record, x, context, states = call.copied()
         try:
-            with leftovers.restored(captured):
-                y, _ = record(x, context, states, partial(plant, number))
+            y, grads = run([leftovers.planter(*each, number) for each in found], again_before_backward=True)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             failure = error
         else:
-            if not _differs(first, y):
+            if not _differs(first, y) and not gradients_differ(expected, grads, first.observer.dtypes):
                 return
             break
     raise leftovers.depends_on(leftover for _, leftover in found) from failure
@@ -202,8 +214,10 @@ def _differs(first: Watched, y: Packet) -> bool:
     return any_differs(ours, theirs, 10 * tolerance(first.observer.dtypes))
 
 
-def examine_backward(call: StageCall, first: Watched, trail: Trail) -> Conduct:
-    """Probe the backward of a call like `first`, and watch it meanwhile."""
+def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Leftovers) -> tuple[Conduct, list[Change]]:
+    """Probe the backward of a call like `first`, and watch it meanwhile. Its changes are returned, and taken back."""
+    captured = call.captures()
+    left: list[Change] = []  # by the last backward, which has found any cache filled
     generators = list(first.generators)
     writes: list[_Written] = []
     states: list[dict[int, Any]] = []
@@ -219,8 +233,10 @@ def examine_backward(call: StageCall, first: Watched, trail: Trail) -> Conduct:
     def watching() -> Iterator[None]:
         observer, seeded = Observer(call.bounds, call.context), keys.python_state()
         observer.in_forward = False
+        snapshot = Snapshot(captured)
         with Spy(observer, trail):
             yield
+        left[:] = [change for change in snapshot.changes() if change.old is not change.new]
         if (after := keys.python_state()) != seeded:
             python_draws.append(after)
         if not states:
@@ -232,14 +248,18 @@ def examine_backward(call: StageCall, first: Watched, trail: Trail) -> Conduct:
         if len(writes) > 1:
             _refuse_writes(writes.pop(0), writes[0])
 
-    conduct = probe(forward, watching, first.y, call.context, first.observer.dtypes)
+    with leftovers.restored(captured):
+        conduct = probe(forward, watching, first.y, call.context, first.observer.dtypes)
+    places = {slot(node, leftover.key) for node, leftover in known.within(captured)}
+    computed = [change for change in left if any(isinstance(leaf, Tensor | float) for leaf in change.leaves)]
+    known.add([(call.bounds[0].number, change) for change in computed if change.slot not in places])
     # Another thread, such as a loader's, would not have drawn the same in every probe.
     if _RANDOM_CHECKPOINT in first.code and python_draws and python_draws == python_draws[:1] * len(states):
         raise Error(
             "A stage draws from `random` or `np.random` within a checkpoint, whose second run would get other numbers. "
             "Draw outside the checkpoint, draw from torch, or use remat=True."
         )
-    return conduct
+    return conduct, left
 
 
 def _own(generators: Sequence[Any], context: MicrobatchContext) -> list[Any]:

@@ -5,13 +5,16 @@ No mode sees a draw from a generator of NumPy's or Python's, or an assignment to
 
 import random
 import sys
+import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import cached_property, partial
 from itertools import islice
 from queue import Queue
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +25,19 @@ from fpipe.core import internals, keys
 from fpipe.core.trees import flatten
 
 CapturePath = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
+MISSING: Any = ...  # in place of an entry that is not there
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
-_CALLED_FOR_YOU = "__call__", "forward", "backward", "_modules", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+_CALLED_FOR_YOU = (
+    *("__call__", "__enter__", "__exit__", "__next__", "__setitem__", "__wrapped__", "forward", "backward"),
+    *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
+)
+_WRAPPERS = {  # with the attributes that hold what they wrap
+    **dict.fromkeys([MethodType, BuiltinMethodType, staticmethod, classmethod], ("__self__", "__func__")),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+}
 _NAMESPACES = "__globals__", "__dict__"
 _ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
@@ -33,7 +45,7 @@ _FEW = 8  # entries that are read of a longer list, which is a data set or a log
 
 
 class Holder(NamedTuple):
-    """A dict, list, deque, cell or class, to which a stage can assign; or what holds a tensor or a generator."""
+    """A container, cell, class or object, to which a stage can assign; or what holds a tensor or a generator."""
 
     node: Any
     path: CapturePath
@@ -65,12 +77,17 @@ class Change(NamedTuple):
 
     holder: Holder
     key: Hashable  # None for an entry that was appended to a list
-    old: Any
+    old: Any  # perhaps MISSING
     new: Any
 
     @property
     def place(self) -> CapturePath:
         return self.holder.place(self.key)
+
+    @property
+    def kind(self) -> CapturePath:
+        """As `place`, but all keys that are added to one dict count as one, and so do all numbers."""
+        return general(self.holder.path if self.old is MISSING and self.holder.names is None else self.place)
 
     @property
     def leaves(self) -> list[Any]:
@@ -95,7 +112,7 @@ class Snapshot:
     def changes(self) -> Iterator[Change]:
         for holder, before in self.entries:
             for key, value in holder.entries().items():
-                if (old := before.get(key)) is not value or _stamp(value) != self._stamps.get(id(value)):
+                if (old := before.get(key, MISSING)) is not value or _stamp(value) != self._stamps.get(id(value)):
                     is_appended = key not in before and isinstance(holder.node, list | deque)
                     yield Change(holder, None if is_appended else key, old, value)
 
@@ -121,7 +138,7 @@ def find(roots: Mapping[Any, Any]) -> Captures:
             holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
         contents = _contents(node)
         queue += [((*path, key), child) for key, child in contents.items()]
-        if issubclass(type(node), (dict, list, deque, CellType)) or any(map(may_change, contents.values())):
+        if issubclass(type(node), (dict, list, deque, CellType, ContextVar)) or any(map(may_change, contents.values())):
             holders[id(node)] = Holder(node, path)
         if (attributes := _attributes(node)) is not None:
             holders.setdefault(id(attributes), Holder(attributes, (*path, "__dict__"), names))
@@ -141,6 +158,12 @@ def may_change(value: Any) -> bool:
 def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
     """Tells an entry from all others that exist now. Those of a list count as one."""
     return (id(node),) if isinstance(node, list | deque) else (id(node), key)
+
+
+def entry(node: Any, key: Hashable) -> Any:
+    """What a holder has there now, or MISSING."""
+    is_container = issubclass(type(node), (list, deque, CellType, ContextVar))
+    return (_contents(node) if is_container else _mapping(node)).get(key, MISSING)
 
 
 def general(path: CapturePath) -> CapturePath:
@@ -207,19 +230,31 @@ def _contents(node: Any) -> dict[Any, Any]:
     if kind is FunctionType:
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         return {0: node.__defaults__, 1: node.__kwdefaults__, **dict(cells)}
-    if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
-        return {name: getattr(node, name, None) for name in ("__self__", "__func__")}
+    if kind in _WRAPPERS:
+        return {name: getattr(node, name, None) for name in _WRAPPERS[kind]}
+    if kind is ContextVar:
+        return {node.name: node.get(MISSING)}
+    if kind is weakref.ref:
+        return {0: node()}
     if issubclass(kind, partial):
         return dict(enumerate([node.func, node.args, node.keywords]))
     return dict(enumerate(node.__bases__ if issubclass(kind, type) else [kind]))
 
 
 def _attributes(node: Any) -> Any:
-    """The dict that holds an object's attributes. A class holds its own."""
+    """The dict that holds an object's attributes. A class holds its own, and so does an object with slots."""
     if issubclass(type(node), type):
         return None if _package(node.__module__) in _LIBRARIES else node
     if issubclass(type(node), Queue):  # which another thread reads
         return None
+    if issubclass(type(node), threading.local):
+        return vars(node)
+    if _slots(type(node)) and not issubclass(type(node), (dict, list, tuple)):
+        return node
+    return _own_dict(node)
+
+
+def _own_dict(node: Any) -> Any:
     try:
         found = object.__getattribute__(node, "__dict__")  # runs none of the object's own code
     except AttributeError:
@@ -227,5 +262,18 @@ def _attributes(node: Any) -> Any:
     return None if type(node) is ModuleType and _package(found.get("__name__")) in _LIBRARIES else found
 
 
+def _slots(kind: type) -> dict[str, Any]:
+    classes = [cls for cls in kind.__mro__ if "__slots__" in vars(cls) and _package(cls.__module__) not in _LIBRARIES]
+    return {name: x for cls in classes for name, x in vars(cls).items() if type(x) is MemberDescriptorType}
+
+
 def _mapping(namespace: Any) -> Mapping[Any, Any]:
-    return vars(namespace) if isinstance(namespace, type) else namespace
+    if type(namespace) is dict:
+        return namespace
+    if issubclass(type(namespace), (dict, type)):
+        return dict(dict.items(namespace) if isinstance(namespace, dict) else vars(namespace))
+    found = dict(_own_dict(namespace) or {})
+    for name, member in _slots(type(namespace)).items():
+        with suppress(AttributeError):  # not assigned yet
+            found[name] = member.__get__(namespace)
+    return found

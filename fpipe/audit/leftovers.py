@@ -2,26 +2,29 @@
 
 To leave a value is no fault, as a log does. And the stage that reads it may run in another process, where it finds an
 empty list. So all processes are told of the place, and each stage that can reach it runs once with NaN there.
+A plain value, such as an integer, has no NaN and may be a cache. There the stage finds what another process would.
 """
 
 import operator
 import pickle
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpipe.audit import captures
-from fpipe.audit.captures import CapturePath, Captures, Change, Holder, Snapshot
+from fpipe.audit.captures import MISSING, CapturePath, Captures, Change, Holder, Snapshot
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error
 
-_MISSING = object()
+_PLAIN_TYPES = type(None), bool, int, float, str
 _MOST = 1024  # each new one may make a step run again
 _MOST_CALLS = 3  # that add places to one dict. If more do, its keys are steps or examples.
 
@@ -45,6 +48,7 @@ class Leftover(NamedTuple):
     key: Hashable
     structure: Structure
     leaves: list[Any]
+    plain: tuple[Any, Any] | None = None  # a plain value as it was before the call, and after it
 
     @staticmethod
     def of(stage: int, change: Change) -> "Leftover":
@@ -67,6 +71,7 @@ class Leftovers:
         self.news: list[bytes] = []  # what the other processes have yet to `learn`
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of each segment, as it began this step
         self._calls: Counter[tuple[int, CapturePath]] = Counter()  # by stage and dict: those that have added places
+        self._plain: set[Hashable] = set()  # the kinds of the changes that `add_plain` has met
         self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def note_own(self, changes: Iterable[Change]) -> None:
@@ -86,17 +91,38 @@ class Leftovers:
             if change.holder.names is not None or self._calls[holder] <= _MOST_CALLS:
                 self._add(stage, change)
 
-    def _add(self, stage: int, change: Change) -> None:
+    def add_plain(self, stage: int, changes: Sequence[Change], *, appended: bool) -> None:
+        """Note the plain values that were left where another stage can read them. Most are logs and counters.
+
+        `appended` says whether a float at the end of a list counts.
+        """
+        new = {(stage, change.kind): change for change in changes if (stage, change.kind) not in self._plain}
+        self._plain |= new.keys()
+        if not all(_is_plain(change.new) or change.key is None for change in new.values()):
+            return  # A plain value may be the key of a cache, and must not change without it.
+        for change in new.values():
+            is_counter = type(change.new) is int and change.new - 1 == (0 if change.old is MISSING else change.old)
+            counts = appended and type(change.new) is float if change.key is None else not is_counter
+            if counts and _place(change) not in self.known and self._is_shared(change):
+                self._add(stage, change, (change.old if _is_plain(change.old) else MISSING, change.new))
+
+    def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None) -> None:
         if len(self.known) >= _MOST:
             return
-        node, path, _ = change.holder
-        place = *path, None if isinstance(node, list | deque) else change.key
-        leftover = self.known[place] = Leftover.of(stage, change)
-        others = {id(fn): fn for number, fn in self._functions.items() if number != stage}
-        if any(captures.find({0: fn}).reaches(node, change.key) for fn in others.values()):
-            portable = leftover._replace(path=tuple(map(_portable, path)), key=_portable(change.key))
+        leftover = self.known[_place(change)] = Leftover.of(stage, change)._replace(plain=plain)
+        if self._is_shared(change):
+            portable = leftover._replace(path=tuple(map(_portable, leftover.path)), key=_portable(change.key))
             with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
-                self.news.append(pickle.dumps((tuple(map(_portable, place)), portable)))
+                self.news.append(pickle.dumps((tuple(map(_portable, _place(change))), portable)))
+
+    def _is_shared(self, change: Change) -> bool:
+        """Whether several stages can reach the place."""
+        readers = 0
+        for fn, stages in _distinct(self._functions.values()):
+            readers += stages * captures.find({0: fn}).reaches(change.holder.node, change.key)
+            if readers > 1:
+                return True
+        return False
 
     def learn(self, news: Sequence[bytes]) -> None:
         self.known, self.news = dict(map(pickle.loads, news)) | self.known, [] if news else self.news
@@ -116,15 +142,23 @@ def depends_on(leftovers: Iterable[Leftover]) -> Error:
     )
 
 
-def plant(node: Any, leftover: Leftover, number: float) -> None:
-    """Put a value of the leftover's form in its place, with this `number` for all of its own."""
-    leaves = [x.made(number) if type(x) is _Decoy else number if type(x) is float else x for x in leftover.leaves]
-    value = leftover.structure.unflatten(leaves)
+def planter(node: Any, leftover: Leftover, number: float) -> Callable[[], None]:
+    """What puts a value of the leftover's form in its place, with this `number` for all of its own."""
     key: Any = leftover.key
-    if isinstance(node, list | deque) and (key is None or key >= len(node)):
-        node.append(value)
-    else:
-        _assign(node, key, value)
+    if leftover.plain and key is not None:
+        old, new = leftover.plain
+        now = captures.entry(node, key)
+        return partial(_assign, node, key, old if _is_plain(now) and now == new else new)
+
+    def plant() -> None:
+        leaves = [x.made(number) if type(x) is _Decoy else number if type(x) is float else x for x in leftover.leaves]
+        value = leftover.structure.unflatten(leaves)
+        if isinstance(node, list | deque) and (key is None or key >= len(node)):
+            node.append(value)
+        else:
+            _assign(node, key, value)
+
+    return plant
 
 
 @contextmanager
@@ -138,7 +172,7 @@ def restored(captured: Captures) -> Iterator[None]:
             new = _copy(holder)
             if isinstance(old, dict):
                 for key in new | old:
-                    if (value := old.get(key, _MISSING)) is not new.get(key, _MISSING):
+                    if (value := old.get(key, MISSING)) is not new.get(key, MISSING):
                         _assign(holder.node, key, value)
             elif len(old) != len(new) or any(map(operator.is_not, old, new)):
                 holder.node.clear()
@@ -155,13 +189,29 @@ def _copy(holder: Holder) -> Any:
 
 def _assign(node: Any, key: Any, value: Any) -> None:
     is_container = isinstance(node, dict | list | deque)
-    if value is _MISSING:
+    if type(node) is ContextVar:  # which cannot be unset
+        node.set(None if value is MISSING else value)
+    elif value is MISSING:
         with suppress(KeyError, AttributeError):
             node.__delitem__(key) if is_container else delattr(node, key)
     elif is_container:
         node[key] = value
     else:
         setattr(node, key, value)
+
+
+def _place(change: Change) -> CapturePath:
+    return *change.holder.path, None if isinstance(change.holder.node, list | deque) else change.key
+
+
+def _distinct(functions: Collection[Callable[..., Any]]) -> list[tuple[Callable[..., Any], int]]:
+    """Each function, with the number of stages that have it."""
+    counts = Counter(map(id, functions))
+    return [(fn, counts[key]) for key, fn in {id(fn): fn for fn in functions}.items()]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN_TYPES
 
 
 def _decoy(leaf: Any) -> Any:

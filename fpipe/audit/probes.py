@@ -17,7 +17,7 @@ from fpipe.errors import Error
 from fpipe.vjp.graphs import GraphSurvey
 from fpipe.vjp.segments import MicrobatchContext
 from fpipe.vjp.sums import GradAccumulator
-from fpipe.vjp.tape import Tape
+from fpipe.vjp.tape import Cotangents, Tape
 
 
 class Conduct(NamedTuple):
@@ -90,8 +90,7 @@ def probe(
                 return _ProbeResult([], Conduct(overwrites_operands=True))
         conduct = Conduct(nonlinear=any_true(attached), draws=_states(context) != states)
         conduct |= Conduct(overwrites_outputs=any_differs(before, list(map(fingerprint, neighbours)), 0))
-        gradients = [*dx, *map(sums.pop, tape.leaves.values())]
-        return _ProbeResult([fingerprint(gradient) / (scale or 1) for gradient in gradients], conduct)
+        return _ProbeResult([found / (scale or 1) for found in _fingerprints(tape, dx, sums)], conduct)
 
     try:
         cotangents = [_cotangent(y.tensors[index]) for index in y.wanted]
@@ -102,9 +101,22 @@ def probe(
         return UNKNOWN
     from_nothing = none.conduct.nonlinear or any_true(found.any() for found in none.gradients)
     return whole.conduct | Conduct(
-        nonlinear=from_nothing or _differ(whole.gradients, less.gradients, dtypes),
-        overwrites_operands=split.conduct.overwrites_operands or _differ(whole.gradients, split.gradients, dtypes),
+        nonlinear=from_nothing or gradients_differ(whole.gradients, less.gradients, dtypes),
+        overwrites_operands=split.conduct.overwrites_operands
+        or gradients_differ(whole.gradients, split.gradients, dtypes),
     )
+
+
+def gradients(y: Packet, tape: Tape, context: MicrobatchContext) -> list[Tensor]:
+    """The fingerprints of a backward from made-up cotangents."""
+    context.seed(0, "probe")
+    sums = GradAccumulator()
+    dx, _ = tape.pull([_cotangent(y.tensors[index]) for index in y.wanted], sums, defer=False)
+    return _fingerprints(tape, dx, sums)
+
+
+def _fingerprints(tape: Tape, dx: Cotangents, sums: GradAccumulator) -> list[Tensor]:
+    return [fingerprint(gradient) for gradient in (*dx, *map(sums.pop, tape.leaves.values()))]
 
 
 def _attached_losses(tape: Tape, scale: float) -> list[Tensor]:
@@ -142,7 +154,7 @@ def _states(context: MicrobatchContext) -> dict[int, Any]:
     return keys.states_of([*context.generators, *keys.python_generators()])
 
 
-def _differ(first: Sequence[Tensor], second: Sequence[Tensor], dtypes: set[torch.dtype]) -> bool:
+def gradients_differ(first: Sequence[Tensor], second: Sequence[Tensor], dtypes: set[torch.dtype]) -> bool:
     """A gradient that should be zero is all rounding error, so each may be off by the last digits of the largest."""
     relative = tolerance(dtypes)
     largest = max((float(found.abs().max()) for found in first if len(found)), default=0)

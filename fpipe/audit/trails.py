@@ -37,12 +37,13 @@ class Trail:
         return found - self.known
 
     def note_switches(self, values: Iterable[tuple[Hashable, Any]]) -> None:
-        """Mark which of these named scalars are zero. They may switch a term on in code that leaves no trail."""
+        """Mark which of these named scalars are zero or infinite. They may switch on code that leaves no trail."""
         for name, value in values:
             if isinstance(value, Tensor) and value.numel() == 1:
                 self._note_term(name, value)
+                self._note_term((name, "is finite"), value.isfinite())
             elif value is None or type(value) in (bool, int, float):
-                self._calls.add((name, bool(value)))
+                self._calls.add((name, bool(value), value in (math.inf, -math.inf)))
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
         pass

@@ -28,6 +28,7 @@ class Tripwires:
         self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
         self._by_value = False
+        self._stage = 0  # the first
         self._excused: set[CapturePath] = set()
         self._trips_left = 32  # in case a log makes a new place in every step
         # These last for one step.
@@ -44,7 +45,7 @@ class Tripwires:
         if is_first := self._snapshot is None:
             self._snapshot = Snapshot(self.captured)
             if _objects(self._snapshot) != self._objects:
-                self.captured = call.captures()
+                self.captured, self._stage = call.captures(), call.bounds[0].number
                 self._snapshot = Snapshot(self.captured)
                 self._objects, self._by_value = _objects(self._snapshot), bool(_UNVERSIONED & self.captured.names)
             self._leftovers.snapshots.add(self._snapshot)
@@ -82,13 +83,14 @@ class Tripwires:
     def excuse(self, changes: Iterable[Change]) -> None:
         """A watched call has made these changes."""
         for change in changes:
-            self._excused |= {general(change.place), _kind(change)}
+            self._excused |= {general(change.place), change.kind}
 
     def tripped(self) -> bool:
-        """Whether there has been a change in a new place."""
+        """Whether a tensor or a generator has changed in a new place."""
         found = list(self._snapshot.changes()) if self._snapshot else []
         self._leftovers.note_own(found)
-        news = [change for change in found if _kind(change) not in self._excused]
+        self._leftovers.add_plain(self._stage, found, appended=True)
+        news = [change for change in found if change.kind not in self._excused]
         if not self._trips_left:
             return False
         changes, written = [change for change in news if any(map(may_change, change.leaves))], set[CapturePath]()
@@ -111,8 +113,3 @@ class Tripwires:
 
 def _objects(snapshot: Snapshot) -> set[int]:
     return {key for key, value in snapshot.objects.items() if not issubclass(type(value), Tensor)}
-
-
-def _kind(change: Change) -> CapturePath:
-    """All keys that are added to one dict count as one place."""
-    return general(change.holder.path if change.old is None and change.holder.names is None else change.place)

@@ -184,9 +184,9 @@ class Runner:
     ) -> Sequence[Outcome]:
         """Run the step on this process's ranks; only its forwards if there is no `start`."""
         programs = self._programs.get(self.assignment(*layouts, start and context.trained), forests)
-        news: list[bytes] | None = []
+        news: list[bytes] | None = None
         while True:
-            self._engines.begin(news or ())
+            self._engines.begin(news)
             for total in (x for own in inputs.values() for sums in own.batch_sums for x in sums.values()):
                 total.zero_()
             if isinstance(context.timer, ActionTimer):

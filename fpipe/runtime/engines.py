@@ -53,12 +53,12 @@ class Engines:
         """Whether every stage has been watched once."""
         return all(any(audit.passed for audit in audits) for audits in self._audits.values())
 
-    def begin(self, news: Sequence[bytes] = ()) -> None:
+    def begin(self, news: Sequence[bytes] | None = None) -> None:
         """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
-        self.leftovers.learn(news)
+        self.leftovers.learn(news or ())
         for audits in self._audits.values():
             for audit in audits:
-                audit.begin(knows_more=bool(news))
+                audit.begin(is_rerun=news is not None, knows_more=bool(news))
 
     def finish(self, *, sharded: bool = False) -> bool:
         """End a rank's row, and raise any verdict that was put off. True says that the step must run again.

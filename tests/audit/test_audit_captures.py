@@ -1,7 +1,13 @@
 """What a stage does to the things that it captures is noticed in the step in which it begins, on every layout."""
 
 import collections
+import contextvars
+import dataclasses
+import functools
+import itertools
 import random
+import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,13 +16,23 @@ import torch
 import torch.nn.functional as F
 from launch import job
 from models import autograd, close
-from test_audit import Average, function, last, model
+from test_audit import Average, function, hooked, last, model
 from test_audit_later import Attach, penalty
 from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
 
+KEPT = torch.zeros(())
 pytestmark = pytest.mark.filterwarnings("ignore:jit runs stage")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
+
+    @property
+    def wrapped(self):
+        return self.value
 
 
 def impurities():
@@ -24,7 +40,11 @@ def impurities():
     total, mean, average, norm = torch.zeros(()), torch.zeros(4).double(), Average(), torch.nn.BatchNorm1d(4).double()
     own, rng, python = torch.Generator(), np.random.default_rng(0), random.Random(0)
     captured, draws = "that it captures from outside", "generator of its own"
+    slotted, cached = Slotted(torch.zeros(())), functools.cache(lambda: total)
     return {
+        "a write to a slot": (lambda p, h, b: slotted.wrapped.add_(1), captured),
+        "a write through a wrapper": (lambda p, h, b: cached().add_(1), captured),
+        "a write through a weak reference": (lambda p, h, b, weak=weakref.ref(KEPT): weak().add_(1), captured),  # noqa: B008
         "a write": (lambda p, h, b: total.add_(1), captured),
         "a write to a default": (lambda p, h, b, total=total: total.add_(1), captured),
         "a generator's method": (lambda p, h, b, draw=rng.random: draw(), draws),
@@ -80,12 +100,8 @@ def test_it_is_refused_in_real_processes():
 
 
 def test_what_the_code_does_not_name_is_found_by_a_review():
-    class Hidden:
-        __slots__ = ("total",)
-
-    hidden, step = Hidden(), 0
-    hidden.total = torch.zeros(())
-    stages, params, batch = model(lambda p, h, b: h @ p["w"] * (hidden.total.add_(1) if step else 1))
+    hidden, step = itertools.repeat(torch.zeros(())), 0
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * (next(hidden).add_(1) if step else 1))
     with fp.local(1) as world, pytest.raises(fp.Error, match="that it captures from outside"):
         pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 1), world)
         for step in range(16):  # noqa: B007
@@ -112,8 +128,16 @@ def channels():
         losses.clear()
         return total
 
+    slotted, local, variable = Slotted(0), threading.local(), contextvars.ContextVar("z", default=0)
     set_global(0)
     return {
+        "a slot": (lambda h, b: setattr(slotted, "value", penalty(h)), lambda: slotted.value),
+        "a thread's own": (lambda h, b: setattr(local, "z", penalty(h)), lambda: getattr(local, "z", 0)),
+        "a context variable": (lambda h, b: variable.set(penalty(h)), variable.get),
+        "an integer": (lambda h, b: set_global(len(h)), lambda: SHARED),
+        "a shape": (lambda h, b: setattr(space, "z", h.shape), lambda: getattr(space, "z", [0])[0]),
+        "a flag": (lambda h, b: named.update(z=bool(h.any())), lambda: named.get("z", False)),
+        "a list of numbers": (lambda h, b: losses.append(h.sum().item()), take_all),
         "a list": (lambda h, b: losses.append(penalty(h)), take_all),
         "a queue of pairs": (
             lambda h, b: queue.append(("z", h.detach())),
@@ -146,7 +170,7 @@ def through_a_channel(world, name, schedule="gpipe", start=0, jit=False):
 
 @pytest.mark.parametrize("name", channels())
 def test_a_value_that_goes_around_the_activation_is_refused(name):
-    for ranks, schedule, start in (1, "gpipe", 0), (2, "one_f_one_b", 0), (2, "zbv", 0 if "number" in name else 2):
+    for ranks, schedule, start in (1, "gpipe", 0), (2, "one_f_one_b", 0), (2, "zbv", 2):
         with fp.local(ranks) as world:
             through_a_channel(world, name, schedule, start)
 
@@ -167,6 +191,63 @@ def test_a_stage_may_not_read_what_it_left_for_the_next_microbatch():
     stages, params, batch = model(middle)
     with fp.local(1) as world, pytest.raises(fp.Error, match=r"space\.mean by stage 1"):
         fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world).value_and_grad(params, batch)
+
+
+def read_in_a_backward(name):
+    """The middle and the last stage's layers. Microbatches would mix, or the ranks would not see the value."""
+    space = SimpleNamespace(factor=1.0)
+
+    def leave(h):
+        space.factor = h.detach().mean()
+        return h
+
+    scale = hooked(lambda g: g * space.factor)
+    return {
+        "its own forward's": (lambda h: scale(leave(h)), torch.clone),
+        "a later forward's": (scale, leave),
+        "a later backward's": (scale, hooked(leave)),
+        "in a checkpoint": (
+            lambda h: checkpoint(lambda h: h * space.factor, leave(h), use_reentrant=False),
+            torch.clone,
+        ),
+    }[name]
+
+
+def through_a_backward(world, name):
+    lower, upper = read_in_a_backward(name)
+    stages, params, batch = model(lambda p, h, b: lower(h @ p["w"]))
+    stages[2] = fp.Stage(lambda w, h, b: last(w, upper(h), b), "c")
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 2), world, cuts=[2][: world.size - 1])
+    with pytest.raises(fp.Error, match=r"space\.factor"):
+        pipe.value_and_grad(pipe.shard(params), batch)
+
+
+@pytest.mark.parametrize("name", ["its own forward's", "a later forward's", "a later backward's", "in a checkpoint"])
+@pytest.mark.multiprocess
+def test_a_value_that_only_a_backward_reads_is_refused(name):
+    job(2).run(through_a_backward, name)
+    for ranks in (2,) if "backward" in name else (1, 2):  # In one slot, both are one backward.
+        with fp.local(ranks) as world:
+            through_a_backward(world, name)
+
+
+def write_later_beside_a_collective(world):
+    total = torch.zeros(())
+
+    def middle(p, h, b):
+        torch.distributed.all_reduce(torch.ones(()))
+        return h @ p["w"] * (total.add_(1).item() if b["on"] else 1.0)
+
+    stages, params, batch = model(middle)
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
+    pipe.value_and_grad(pipe.shard(params), batch | {"on": False})
+    pipe.value_and_grad(pipe.shard(params), batch | {"on": True})
+
+
+@pytest.mark.multiprocess
+def test_a_stage_with_collectives_may_not_begin_to_write_later():
+    for outcome in job(2).attempt(write_later_beside_a_collective, replicas=2, timeout=5):
+        assert "that it captures from outside" in outcome.text
 
 
 def test_it_is_refused_under_jit():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from launch import job
 from models import autograd, close
-from test_audit import model
+from test_audit import hooked, model
 
 import fpipe as fp
 from fpipe.audit import captures
@@ -101,6 +101,20 @@ def test_a_meter_keeps_its_true_mean(show):
     assert not math.isnan(meter.shown) and set(meter.history) == {1.0}
 
 
+def test_a_log_of_gradients_has_only_real_ones():
+    norms = []
+    stages, params, batch = model(lambda p, h, b: hooked(lambda g: norms.append(g.norm()))(h @ p["w"]))
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+        for _ in range(2):
+            pipe.value_and_grad(params, batch, count=12)
+    found = norms.copy()
+    norms.clear()
+    autograd(stages, params, fp.Microbatches({"x": x} for x in batch["x"].chunk(2)))
+    close(found[:2], found[2:])
+    close(sorted(found[:2]), sorted(norms))
+
+
 def log_on_one_partner(world):
     log = []
 
@@ -108,6 +122,7 @@ def log_on_one_partner(world):
         torch.distributed.all_reduce(one := torch.ones(()))
         if world.process == 0:
             log.append(h.sum().item())
+            h = hooked(lambda g: log.append(g.sum().item()))(h)
         return h @ p["w"] * one
 
     stages, params, batch = model(middle)
