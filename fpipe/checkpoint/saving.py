@@ -1,6 +1,5 @@
 """Saving: every process writes into a new data folder, and one rename of the manifest makes that the checkpoint."""
 
-import math
 import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -10,20 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from fpipe.checkpoint import files, folders, manifest
-from fpipe.checkpoint.base import Summaries, summarised
-from fpipe.checkpoint.blocks import Box, blocks
-from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, outline_of, refuse
+from fpipe.checkpoint.base import Summaries
+from fpipe.checkpoint.blocks import blocks
+from fpipe.checkpoint.division import check_copies, divide, offer, sample_copies
+from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, outline_of
 from fpipe.checkpoint.together import together
-from fpipe.core.leaves import Elsewhere, alike, has_data, inner_tensors, is_blank, local_of, sample, shape_of
+from fpipe.core.leaves import has_data, local_of
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 
-FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
 Checksums = dict[str, str]  # by the pieces' names
 
 
@@ -93,70 +90,13 @@ def begin(
     folder, process = Path(path).absolute(), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
-    compare = bool(world and world.processes > 1)
     on_all = partial(together, world, f"Cannot save to {folder}")
-
-    def describe() -> dict[str, Any]:
-        return {path: _describe(path, x, compare, left_out.get(index)) for index, (path, x) in enumerate(own.items())}
-
-    entries = _merge(on_all("the leaves of a save", describe)[1])
+    _, offers = on_all("the leaves of a save", partial(offer, own, left_out))
+    entries, copies = divide(offers)
+    if copies:
+        check_copies(copies, on_all("the copies in a save", partial(sample_copies, own, copies, process))[1])
     _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, claim))
     return Draft(world, process, folder / name, claim, entries, structure, _own_parts(own, entries, process))
-
-
-def _describe(path: str, leaf: Any, compare: bool, summarise: Summaries | None) -> tuple[Any, dict[Any, Any]]:
-    """What the leaf is, and for each box held here a sample, which is None for blank ones; or a base's summary."""
-    if not has_data(leaf):
-        value = leaf.item() if isinstance(leaf, np.generic) else leaf
-        if not isinstance(value, Elsewhere | int | float | str | None):
-            raise Error(f"{path!r} is a {type(leaf).__name__}. A leaf must be a tensor, a number, a string or None.")
-        return value, {}
-    data = local_of(leaf)
-    if data.is_meta or data.layout != torch.strided or data.is_quantized or data.dtype == torch.complex128:
-        raise Error(f"{path!r} is a meta, sparse, quantized or complex128 tensor, which safetensors cannot hold.")
-    if summarise:
-        return Entry(shape_of(leaf), data.dtype, samples=()), summarise(path, leaf)
-    if inner_tensors(data):
-        raise Error(f"{path!r} is a {type(data).__name__}, which safetensors cannot hold. Pass omit_frozen=True.")
-    marks = {box: None if is_blank(data) else sample(x) if compare else [] for box, x in blocks(path, leaf, data)}
-    return Entry(shape_of(leaf), data.dtype), marks
-
-
-def _merge(offers: list[dict[str, Any]]) -> dict[str, Any]:
-    """The global leaves. A file's name begins with the process that writes it: of a box's holders, the least loaded."""
-    entries, faults, loads = {}, [], [0] * len(offers)
-    for path in dict.fromkeys(path for offer in offers for path in offer):
-        if absent := [index for index, offer in enumerate(offers) if path not in offer]:
-            faults.append(f"{path!r} is not in the tree of process {absent[0]}. It may be fp.Elsewhere() there.")
-            continue
-        found = {index: offer[path] for index, offer in enumerate(offers) if not isinstance(offer[path][0], Elsewhere)}
-        if len(kinds := {str(kind): kind for kind, _ in found.values()}) != 1:
-            why = f"differs between processes: {' and '.join(kinds)}" if kinds else "is on no process"
-            faults.append(f"{path!r} {why}.")
-            continue
-        (entries[path],) = (entry,) = kinds.values()
-        if not isinstance(entry, Entry):
-            continue
-        if entry.samples is not None:
-            entries[path] = summarised(entry, [summary for _, summary in found.values()])
-            continue
-        holders: dict[Box, dict[int, Any]] = {}
-        for index, (_, marks) in found.items():
-            for box, mark in marks.items():
-                holders.setdefault(box, {})[index] = mark
-        if sum(box.size for box in holders) != math.prod(entry.shape):
-            faults.append(f"The parts of {path!r} do not make up the whole leaf.")
-        pieces = []
-        for box, marks in holders.items():
-            index = min(marks, key=loads.__getitem__)
-            if not all(alike(marks[index], mark) for mark in marks.values()):
-                faults.append(f"The copies of {path!r} differ between processes {list(marks)}.")
-            is_stored = marks[index] is not None
-            pieces.append(StoredBox(box, f"{index}-{loads[index] // FILE_BYTES}.safetensors" if is_stored else None))
-            loads[index] += box.size * entry.dtype.itemsize * is_stored
-        entries[path] = entry._replace(pieces=tuple(pieces))
-    refuse(faults, "Cannot save this tree. Each process must pass its part of one tree to `pipe.save`.")
-    return entries
 
 
 def _with_checksums(path: str, entry: Any, checksums: Checksums) -> Any:

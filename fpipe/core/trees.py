@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import optree
@@ -48,7 +49,12 @@ class Structure(NamedTuple):
 
     def paths(self) -> list[str]:
         """The dotted path of each leaf."""
-        return [".".join(map(str, keys)) for keys in self.keys()]
+        return list(_paths(self))
+
+
+@lru_cache(8)
+def _paths(structure: Structure) -> tuple[str, ...]:
+    return tuple(".".join(map(str, keys)) for keys in structure.keys())  # noqa: SIM118
 
 
 def flatten(tree: Tree, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:

@@ -434,9 +434,9 @@ def test_without_locks_a_load_whose_data_is_removed_begins_again(tmp_path, monke
 FAULTS = """
 import os, resource, signal, sys, torch
 from fpipe.errors import Error
-from fpipe.checkpoint import load, save, saving
+from fpipe.checkpoint import division, load, save
 
-folder, saving.FILE_BYTES = sys.argv[1], 4000
+folder, division.FILE_BYTES = sys.argv[1], 4000
 
 def tree(step):
     return {"step": step, "w": [torch.full((1000,), float(step)) for _ in range(3)], "text": "x" * 9000}
