@@ -22,7 +22,7 @@ import safetensors.torch
 import torch
 
 from fpipe import optim
-from fpipe.checkpoint import checksums, files, load, save, saving
+from fpipe.checkpoint import checksums, division, files, load, save
 from fpipe.core.leaves import Elsewhere, Extent, Shard
 from fpipe.core.trees import flatten, tree_map
 from fpipe.errors import Error
@@ -98,7 +98,7 @@ def stored_bytes(folder):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_checkpoint_moves_between_any_two_layouts(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(saving, "FILE_BYTES", 400)
+    monkeypatch.setattr(division, "FILE_BYTES", 400)
     monkeypatch.setattr(files, "STAGING_BYTES", 50)
     monkeypatch.setattr(checksums, "CHUNK_BYTES", 28)
     rng = random.Random(seed)
