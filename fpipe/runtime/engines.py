@@ -56,6 +56,7 @@ class Engines:
     def begin(self, news: Sequence[bytes] | None = None) -> None:
         """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
         self.leftovers.learn(news or ())
+        self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         for audits in self._audits.values():
             for audit in audits:
                 audit.begin(is_rerun=news is not None, knows_more=bool(news))
@@ -109,7 +110,6 @@ class Engines:
                 segment = partial(rematerialised, segment, partial(self._judge, stage), always=bounds[0].stage.remat)
             segments.append(partial(carrying, segment, bounds[0]) if parents and bounds[0].stage.carry else segment)
         whole = segments[0] if len(segments) == 1 else partial(chained, segments)
-        self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         return partial(self._forward, stages[0].number, whole)
 
     def _forward(self, first: int, inner: Segment, x: Packet, context: MicrobatchContext, states: States) -> Forward:
@@ -156,7 +156,8 @@ class Engines:
             )
         # A trace with custom code is checked in its backward.
         option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
-        self._needs_python_seeded |= bool(option)
+        if option:
+            self._needs_python_seeded, self._python_state = True, None
         segment = Audited(bounds, self._audits[key], self._tracer(bounds, option) if option else None)
         self._segments.add(segment)
         return segment
