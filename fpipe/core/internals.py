@@ -166,8 +166,9 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 def calls_forward_alone(module: torch.nn.Module) -> bool:
     """Whether to call the module is to call its forward."""
-    is_plain = type(module)._call_impl is torch.nn.Module._call_impl
-    return is_plain and not any(forward_hook_tables(module)) and not has_backward_hooks(module)
+    shared = _modules._global_forward_pre_hooks or _modules._global_forward_hooks
+    hooks = shared or module._forward_pre_hooks or module._forward_hooks or has_backward_hooks(module)
+    return not hooks and type(module)._call_impl is torch.nn.Module._call_impl
 
 
 def all_gather(group: Any, rows: Tensor, own: Tensor) -> Any:

@@ -202,8 +202,8 @@ class Copy:
         return self._note(source, new)
 
     def _note(self, source: Any, new: Any) -> Any:
-        self._containers.pop(id(source), None)  # to keep the order of `_items`
-        self._containers[id(source)], self._as_built[id(source)] = new, new.copy()
+        self._containers.pop(number := id(source), None)  # to keep the order of `_items`
+        self._containers[number], self._as_built[number] = new, new.copy()
         self._items += gc.get_referents(new)
         return new
 
@@ -212,7 +212,7 @@ class Copy:
         if name in self.blueprint.trainable:
             self.trainable.add(id(leaf))
         own = self.blueprint.traits[name].attributes
-        vars(leaf).update({key: self.of(value) for key, value in own.items()})
+        vars(leaf).update({key: x if type(x) in _SHARED else self.of(x) for key, x in own.items()})
         if name in self.leaves:
             vars(leaf).update(self.blueprint.scales(name, self._given[name].device))
         if not wraps(type(leaf)):  # such a class, or a tracer, keeps things of its own there

@@ -29,9 +29,10 @@ class Libraries:
         self._demote([x for x in example.far if x not in self._quiet or id(x.target) in changed])
 
     @contextmanager
-    def checked(self, batch: Tree) -> Iterator[None]:
+    def checked(self, batch: Tree, *, begins_step: bool) -> Iterator[None]:
         """Around a call."""
-        self._quiet_changes()  # those from between the calls
+        if begins_step:
+            self._quiet_changes()  # which the caller has made
         baseline = Baseline(self._busy)
         yield
         earlier = baseline.earlier(baseline.changes()) | self._quiet_changes()

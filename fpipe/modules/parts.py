@@ -84,6 +84,7 @@ class JoinedParts:
     def __init__(self, model: Model, stages: range) -> None:
         self._model, self._stages = model, stages
         self._constants = [name for stage in stages for name in model.held[stage] if name in model.constants]
+        self._is_new = True  # each step makes its own
         self._copy: Copy | None = None
         self._given: list[Tensor] = []  # the leaves that the copy was made for
 
@@ -91,7 +92,8 @@ class JoinedParts:
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
     ) -> tuple[Tree, dict[int, Tree]]:
         libraries, scratch = self._model.libraries, self._model.scratch
-        with libraries.checked(batch) if libraries else nullcontext():
+        with libraries.checked(batch, begins_step=self._is_new) if libraries else nullcontext():
+            self._is_new = False
             before = scratch and scratch.values(self._stages)
             if not (scratch and before and are_real(flatten((params, x))[0])):
                 return self._call(begin, params, x, batch, states)

@@ -163,7 +163,8 @@ class Reach:
             return
         self._scopes |= {id(fn.__globals__), *(id(cell.target) for cell in cells)}
         self._pending.append((f"a default argument of {fn.__name__}", (fn.__defaults__, fn.__kwdefaults__)))
-        self._namespace(attributes(fn.__name__, fn))
+        if vars(fn) or _names_itself(fn) or not is_installed(fn.__module__):
+            self._namespace(attributes(fn.__name__, fn))
         for code in _codes(fn.__code__):
             self._codes.add(code)
             self.asks_for_class |= "Parameter" in code.co_names and not {"type", "__class__"}.isdisjoint(code.co_names)
@@ -184,7 +185,7 @@ class Reach:
     def _namespace(self, namespace: Namespace, ignored: str = "") -> None:
         self._hold(namespace)
         for key, value in namespace.read().items():
-            if type(key) is str and key != ignored:
+            if type(key) is str and key not in (ignored, "__dataclass_fields__"):
                 is_used = key in self._mentioned or (key.startswith("__") and callable(value))
                 (self._pending if is_used else self._unmentioned[key]).append((Variable(namespace, key).name, value))
 
@@ -204,6 +205,11 @@ def _mark_of(value: Any) -> Callable[[Any], int] | None:
     if kind.__module__ == "builtins" and hasattr(kind, "__length_hint__"):  # an iterator over a sequence
         return length_hint
     return None
+
+
+def _names_itself(fn: FunctionType) -> bool:
+    """As a function must that gives itself an attribute."""
+    return fn.__code__.co_name in (*fn.__code__.co_names, *fn.__code__.co_freevars)
 
 
 def _is_service(value: Any) -> bool:

@@ -213,7 +213,7 @@ class Run(TorchFunctionMode):
     def _record(self, name: str, step: int, site: Site, args: Any, kwargs: Any, result: Any) -> None:
         """`step` tells which unit this is, from the one before. `kinds` has the leaves that are not plain data."""
         leaves, structure = ([result], None) if isinstance(result, Tensor) else flatten(result)
-        arguments = list(map(id, tensors_in((args, kwargs))))
+        arguments = list(map(id, tensors_in((*args, kwargs))))
         kinds: list[Any] = []
         for index, leaf in enumerate(leaves):
             key = None
@@ -316,6 +316,8 @@ class Run(TorchFunctionMode):
 
 def _mark(args: Any, kwargs: Any) -> int:
     """A checksum of the numbers among a call's arguments."""
+    if not kwargs and len(args) == 1 and isinstance(args[0], Tensor):
+        return 0
     return zlib.crc32(repr(describe((*args, *kwargs.values()), lambda _: None)).encode())
 
 

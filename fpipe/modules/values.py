@@ -23,6 +23,7 @@ from fpipe.core.trees import flatten
 from fpipe.errors import Error
 
 ANOTHER_EXAMPLE = "Give from_module an example batch that takes this path."
+_NESTED = tuple, list, dict
 FAR = 10**6  # calls ahead, for a counter
 _LIBRARIES = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, errors.__file__)), contextlib.__file__)
 
@@ -43,10 +44,10 @@ def place() -> str:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among a call's arguments."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in _items_of(value):
+    for item in _items_of(value) if isinstance(value, _NESTED) else (value,):
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, _NESTED) and item:
             yield from tensors_in(item)
 
 
