@@ -3,7 +3,7 @@
 Each stage runs the user's code from the start, on a throwaway copy of the module (`copies`). What earlier stages
 computed is read from a tape, and the run ends at the next cut (`tape`). An example batch shows where things belong
 (`example`, `flow`, `layout`), that no call depends on an earlier one (`reach`, `hidden_state`), and that the stages
-together compute what the whole does (`fitting`).
+together compute what the whole does (`fitting`). Each call checks that again (`hidden_state`, `libraries`, `scratch`).
 """
 
 from fpipe.modules.parameters import meta_parameters

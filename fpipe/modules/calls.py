@@ -72,7 +72,7 @@ class _Forward:
     def _hook(self, hook: Callable[..., Any], *args: Any) -> Any:
         if args[0] is not self.module():  # a global hook, in the call of a submodule
             return hook(*args)
-        return self.owner.handler(self.name, _label(hook), hook, args, {})
+        return self.owner.handler(self.name, label(hook), hook, args, {})
 
 
 @dataclass(eq=False, slots=True)
@@ -89,9 +89,9 @@ class SharedHook:
         return self
 
 
-def _label(hook: Any) -> str:
+def label(hook: Any) -> str:
     """The same in all processes, and for all hooks that run the same code."""
     if isinstance(hook, SharedHook | partial):
-        return _label(hook.hook if isinstance(hook, SharedHook) else hook.func)
+        return label(hook.hook if isinstance(hook, SharedHook) else hook.func)
     code = getattr(hook, "__code__", None)
     return f"the hook {code.co_qualname} in line {code.co_firstlineno}" if code else f"a {type(hook).__name__} hook"

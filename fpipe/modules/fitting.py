@@ -31,7 +31,12 @@ def fit(example: Example, model: Model, layout: ModuleLayout, whole: Whole) -> M
     hooks = sorted({hook for call in whole.calls for hook in call.hooks})
 
     def attempt(may_skip: Callable[[str], bool], replayed: set[str]) -> Model:
-        return _in_stages(example, replace(model, route=layout.route(may_skip, replayed)), groups, whole)
+        routed = replace(model, route=layout.route(may_skip, replayed))
+        if model.allowance.logs:
+            with suppress(Exception):
+                return _in_stages(example, routed, groups, whole)
+        # Later code may read a log's latest entry, so nothing is taken back.
+        return _in_stages(example, replace(routed, allowance=replace(model.allowance, logs=())), groups, whole)
 
     for may_skip in choices:
         if hooks:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from fpipe.errors import Error
+from fpipe.modules.calls import label
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import Provenance
 from fpipe.modules.reach import GENERATORS, Reach, is_installed
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, Unusable, altered, larger, numbers, smaller, tensors_in
-from fpipe.modules.variables import CONTENTS, Baseline, Namespace, Values, Variable, assign, container, is_empty
+from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, is_empty
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
 _UNSET = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
@@ -34,16 +35,7 @@ class Allowance:
     watched: Sequence[Namespace] = ()
     scratch: Sequence[Variable] = ()  # arrays and sets that the example overwrites
     passing: Sequence[Variable] = ()  # a whole call fills these and empties them again
-
-    @contextmanager
-    def emptied(self) -> Iterator[None]:
-        """Around a call that ends at a cut, before the code that empties `passing`. Later stages fill them anew."""
-        held = [container(x.name, value) for x in self.passing if type(value := x.get()) in (list, dict)]
-        baseline, places = Baseline([*held, *(x.namespace for x in self.passing)]), {x.place for x in self.passing}
-        try:
-            yield
-        finally:
-            assign(baseline.earlier(x for x in baseline.changes() if x.place in places or x.namespace in held))
+    logs: Sequence[Variable] = ()  # each call adds to these, and no result depends on them
 
     @contextmanager
     def checked(self) -> Iterator[None]:
@@ -105,6 +97,13 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
             return again.outcome == first.outcome and not any(map(_is_unset, again.left.values()))
         return False
 
+    def is_overwritten(variable: Variable) -> bool:
+        """Whether this is an array, or a set that the example empties before it adds to it."""
+        if isinstance(variable.namespace.target, set):
+            with suppress(Exception):
+                return MISSING not in example.run({variable: (MISSING,)}, first).left[variable]
+        return isinstance(variable.namespace.target, np.ndarray)
+
     read: list[Variable] = []
     if is_repeated:
         for generator in (variable for variable in unstable if type(variable.namespace.target) in GENERATORS):
@@ -113,7 +112,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
                 "sets. Draw from the default generators of torch, `random` or `np.random`."
             )
         plain = [variable for variable, value in first.left.items() if numbers(value)]
-        read = _chosen(plain, matters) if plain and matters(plain) else []
+        read = _chosen(_chosen(plain, matters, by_table=True), matters) if plain and matters(plain) else []
         _refuse([variable for variable in read if variable in unstable])
     elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
         _refuse(_chosen(first.left, lambda some: not repeats({x: first.left[x] for x in some})) or list(first.left))
@@ -125,7 +124,8 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         frozenset(variable.place for variable in [*first.left, *unstable]),
         {variable: numbers(first.left[variable]) for variable in read},
         [variable for variable in unset if not example.is_copied(variable)],
-        scratch=[x for x in stable if isinstance(x.namespace.target, np.ndarray | set) and x not in read],
+        logs=unstable,
+        scratch=[x for x in stable if x not in read and is_overwritten(x)],
     )
     return _with_side_values(example, first, stable, allowance)
 
@@ -137,12 +137,18 @@ def _with_side_values(
 
     They leave a Python value, or fill what later code empties. What only hooks name is left to the run in stages.
     """
+
+    def is_shared(variable: Variable) -> bool:
+        """Whether hooks of several kinds name an array or a set, in which no stand-in would show a later read."""
+        hooks = example.blueprint.hooks if variable in allowance.scratch else ()
+        return len({label(hook) for hook in hooks if Reach([("", hook)]).names(variable)}) > 1
+
     outside = {x: first.left[x] for x in stable if not example.is_copied(x)}
     renewed = {id(x.get()): x for x, value in outside.items() if is_empty(value)}
     passing = [x for x in first.at_cuts if x.place not in allowance.known or id(x.namespace.target) in renewed]
     passing += renewed.values()
     side = [x for x, value in outside.items() if next(tensors_in(value), None) is None] + passing
-    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x) or x in allowance.scratch]
+    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x) or is_shared(x)]
     return example.run(cached=first, side=side) if side else first, replace(allowance, passing=passing)
 
 
@@ -187,11 +193,17 @@ def _refuse(culprits: Sequence[Variable]) -> None:
         )
 
 
-def _chosen(variables: Iterable[Variable], test: Callable[[list[Variable]], bool]) -> list[Variable]:
-    """Those that pass. Those of one name in several layers are tested together, so depth adds no runs."""
+def _chosen(
+    variables: Iterable[Variable], test: Callable[[list[Variable]], bool], *, by_table: bool = False
+) -> list[Variable]:
+    """Those that pass. Those of one name in several layers are tested together, so depth adds no runs.
+
+    With `by_table`, so are the entries of one dict, which a log may have for each layer.
+    """
     groups = defaultdict(list)
     for variable in variables:
-        groups[variable.name.rpartition(".")[2]].append(variable)
+        name = variable.namespace.name if by_table and not variable.namespace.has_attributes else variable.name
+        groups[name.rpartition(".")[2]].append(variable)
     return [variable for group in groups.values() if test(group) for variable in group]
 
 

@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from fpipe.errors import Error
 from fpipe.modules.calls import FORWARD
 from fpipe.modules.copies import Blueprint
 from fpipe.modules.example import LayerCall
-from fpipe.modules.tape import Route
+from fpipe.modules.tape import Route, Site
 
 
 def _parent(name: str) -> str:
@@ -103,16 +104,21 @@ class ModuleLayout:
         pieces = {(x.name, x.piece): (x.name, x.piece) not in unfit for x in calls if x.piece}
         units = {name for name in self.submodules if (name, "") not in unfit}
         units -= {name for name in self.submodules if type(self.submodules[name].module).forward is nn.Module.forward}
-        seen, hidden_until = defaultdict(list), 0
+        seen, ends, counts, hidden_until = defaultdict(list), dict[Site, int](), Counter[Any](), 0
         for call in calls:
             if call.start > hidden_until:
                 if not call.piece:
                     seen[call.name].append(bisect_right(self.bounds, (call.start, self.rank[call.name])))
-                hidden_until = call.end if pieces.get((call.name, call.piece), call.name in units) else hidden_until
+                key = (call.name, call.piece) if call.piece else call.name
+                if pieces.get((call.name, call.piece), call.name in units):
+                    hidden_until = call.end
+                else:
+                    ends[key, counts[key]] = self.stage_at(call.end - 1)
+                counts[key] += 1
         ticks = {tick for tick, _ in self.bounds}
         openers = {name for name in seen if any(start in ticks for start, _ in self.spans[name])}
         hidden = {inner for name in units for inner in self.submodules[name].within[1:]}
         others = {name: [first for first, _ in stages[name]] for name in self.submodules if name not in hidden}
         patterns = {name: (re.sub(r"\d+", "*", name), self.rank[name]) for name in units}
         in_order = {name: tuple(each) for name, each in (others | seen).items()}
-        return Route(len(self.names), in_order, openers, patterns, pieces)
+        return Route(len(self.names), in_order, openers, patterns, pieces, ends)

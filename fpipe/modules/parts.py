@@ -18,7 +18,7 @@ from fpipe.modules.libraries import Libraries
 from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import ANOTHER_EXAMPLE, ReadAhead, are_real, tensors_in
-from fpipe.modules.variables import identical
+from fpipe.modules.variables import identical, undone
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,11 @@ class JoinedParts:
             self._copy, self._given = self._new_copy(given, device), list(given.values())
         copy, changed = self._copy, True
         versions = {name: internals.version(copy.leaves[name]) for name in self._constants if name in copy.leaves}
-        self.run = Run(model.route, self._stages, x, device)
+        self.run = Run(model.route, self._stages, x, device, allowance.logs)
         try:
-            with (
-                allowance.checked(),
-                allowance.emptied() if allowance.passing and self.run.recording else nullcontext(),
-            ):
+            # A call that ends at a cut does not come to the code that empties what is passing. Later ones fill it anew.
+            emptied = undone(allowance.passing) if allowance.passing and self.run.recording else nullcontext()
+            with allowance.checked(), emptied:
                 y = self.run(model.loss_fn, copy, batch, begin)
             for name, version in versions.items():
                 if internals.version(copy.leaves[name]) != version or copy.buffer(name) is not copy.leaves[name]:

@@ -12,7 +12,7 @@ import marshal
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from fpipe.errors import Error
 from fpipe.modules.calls import FORWARD
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, ReadAhead, Unusable, describe, place, tensors_in, users_frame
+from fpipe.modules.variables import Variable, undone
 
 LossFn = Callable[[Any, Any], Any]
 Key = tuple[int, int]  # of a value: the position of the call that returned it, and its index among that call's leaves
@@ -51,6 +52,7 @@ class Route:
     openers: Container[str] = ()  # modules whose calls begin stages
     units: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's name as in "layers.*", and rank
     pieces: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # whether each is a unit. A new hook is one.
+    ends: Mapping[Site, int] = field(default_factory=dict)  # the stage in which each call that is no unit ends
     needed_until: Mapping[Site, int] = field(default_factory=dict)
 
 
@@ -61,8 +63,10 @@ class _Leave(BaseException):
 class Run(TorchFunctionMode):
     """One call of the `stages`, which are neighbours."""
 
-    def __init__(self, route: Route, stages: range, x: Tree, device: torch.device) -> None:
-        self.route, self.stages, self.device = route, stages, device
+    def __init__(
+        self, route: Route, stages: range, x: Tree, device: torch.device, logs: Sequence[Variable] = ()
+    ) -> None:
+        self.route, self.stages, self.device, self.logs = route, stages, device, logs
         self.stage, self.recording = stages[0], stages.stop < route.count
         # `order` has a character for each call, the number of its entry; `until` the last stage that may need a value.
         tape: Any = marshal.loads(x["tape"]) if x else ([], "", {}, jitted.under_jit())
@@ -172,6 +176,9 @@ class Run(TorchFunctionMode):
             self.idle = False
             if left:
                 self.__enter__()  # type: ignore[no-untyped-call]
+        if self.logs and self.route.ends.get(site, self.stage) < self.stages[0]:
+            with undone(self.logs):  # It runs again for what it leaves. An earlier stage has logged it.
+                return fn(*args, **kwargs)
         return fn(*args, **kwargs)
 
     def _advance(self, site: Site, args: Any, kwargs: Any) -> None:

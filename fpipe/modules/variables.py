@@ -2,7 +2,7 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from operator import is_
@@ -13,6 +13,7 @@ import numpy as np
 
 MISSING: Any = object()  # the value of a variable that does not exist
 CONTENTS: Any = object()  # the key of a list's, a set's or an array's only variable
+_LONG = 4096  # items
 
 
 @dataclass(eq=False)
@@ -49,6 +50,16 @@ class Items(Namespace):
     def write(self, key: Any, value: Any) -> None:
         self.target.clear()
         (self.target.update if isinstance(self.target, set) else self.target.extend)(value)
+
+
+class _Length(Namespace):
+    """A list that is too long to copy. What is appended can be taken back."""
+
+    def read(self) -> dict[Any, Any]:
+        return {CONTENTS: len(self.target)}
+
+    def write(self, key: Any, value: Any) -> None:
+        del self.target[value:]
 
 
 class Array(Namespace):
@@ -181,6 +192,24 @@ class Baseline:
 
     def earlier(self, variables: Iterable[Variable]) -> dict[Variable, Any]:
         return {variable: self.values[variable.namespace].get(variable.key, MISSING) for variable in variables}
+
+
+@contextmanager
+def undone(variables: Sequence[Variable]) -> Iterator[None]:
+    """Takes back what a block does to the places of these variables, and to the lists and dicts that they hold."""
+
+    def cheap(x: Namespace) -> Namespace:
+        return _Length(x.name, x.target) if type(x.target) is list and len(x.target) > _LONG else x
+
+    places, own = {x.place for x in variables}, Baseline(map(cheap, {x.namespace for x in variables}))
+    values = (
+        x for each, found in own.values.items() for key, x in found.items() if Variable(each, key).place in places
+    )
+    held = Baseline(cheap(container("", value)) for value in values if type(value) in (list, dict))
+    try:
+        yield
+    finally:
+        assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if x.place in places))
 
 
 def identical(these: Any, those: Any) -> bool:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from launch import job
 from module_checks import assert_same_grads, check, piped
-from test_modules import CUTS, Net, batches, chain, loss_fn
+from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
@@ -119,6 +119,34 @@ def test_hooks_can_fill_a_list_that_loss_fn_empties_whether_or_not_the_example_r
         return fp.Mean(total, loss.count)
 
     same_as_plain(module, scaled, fp.from_module(module, scaled, batches()[0], cuts="*.*"))
+
+
+def test_a_hook_or_a_layer_that_runs_again_for_its_value_logs_once():
+    module, log, kept, long = nested(), Log(), {}, [0] * 5000
+
+    def keeps(part, args, y):
+        log.after(part, args, y)
+        long.append(0)
+        kept["early"] = y
+
+    def notes(self, y):
+        log.after(self, None, y)
+        kept["rows"] = len(y)
+        return y
+
+    module[0][0] = Block(notes)
+    module[0][0].name = "first"
+    module[0][1].register_forward_hook(keeps)
+    module[1][1].append(Block(lambda _, y: y * kept["early"] * kept["rows"]))
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), log.take)
+    assert len(long) == 5000 + 3 * len(batches())
+
+
+def test_later_code_can_read_the_latest_entry_of_a_hooks_log():
+    module, outputs = nested(), []
+    module[0][0].register_forward_hook(lambda _, args, y: outputs.append(y))
+    module[1].register_forward_hook(lambda _, args, y: y * outputs[-1])
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[0], cuts="*.*"))
 
 
 def test_what_one_hook_leaves_for_another_only_in_other_batches_is_an_error():
