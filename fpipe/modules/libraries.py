@@ -9,12 +9,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from torch import Tensor
+
 from fpipe.core import internals
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.example import Example
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, altered, are_real, numbers
-from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Marked, Namespace, Values, Variable, assign, assigned
+from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, assigned
 
 
 class Libraries:
@@ -63,7 +65,7 @@ class Libraries:
 
     def _matters(self, earlier: Values, batch: Tree) -> bool:
         """Whether the example or this batch computes something else after the change, or if each stage starts anew."""
-        if any(isinstance(variable.namespace, Marked) for variable in earlier):
+        if any(isinstance(variable.namespace.target, Tensor) for variable in earlier):  # which cannot be set back
             return True
         now = {variable: variable.get() for variable in earlier}
         counted = {x: altered(now[x], lambda number: number + FAR) for x in now if _is_count(earlier[x], now[x])}
@@ -72,8 +74,8 @@ class Libraries:
             with assigned(earlier):
                 try:
                     first = example.run()
-                except Exception:  # The model does not take stand-ins for its weights.
-                    return True
+                except Exception:  # The model does not take zeros for weights. What is only added passes for a cache.
+                    return any(value is not MISSING for value in earlier.values())
                 left = now | {variable: value for variable, value in first.left.items() if variable in now}
                 try:
                     runs = [example.run(left, first), example.run(cached=first, at_cuts=earlier)]
