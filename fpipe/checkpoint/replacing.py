@@ -18,6 +18,7 @@ from fpipe.checkpoint.folders import locked
 from fpipe.errors import Error
 
 _WORK = ".fpipe-export"
+_ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,19 @@ class Replacement:
         """With an empty `draft`. It is locked until `stack` closes, which also tidies up."""
         if folder.exists() and not folder.is_dir():
             raise Error("It is a file.")
-        work = folder / _WORK if folder.is_dir() else folder.with_name(f".{folder.name}{_WORK}")
+        beside = folder.parent / f".{folder.name}{_WORK}"
+        work = folder / _WORK if folder.is_dir() else beside
         work.mkdir(parents=True, exist_ok=True)
+        result = Replacement(folder, work, entries)
         try:
-            stack.enter_context(locked(work, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            stack.enter_context(locked(work, _ALONE))
+            stack.callback(result._close)
+            if work != beside and beside.exists():  # It is from before the folder was made.
+                with locked(beside, _ALONE):
+                    Replacement(folder, beside, entries)._close()
         except BlockingIOError:
             raise Error("Another job is writing a model there.") from None
-        result = Replacement(folder, work, entries)
         result._settle()  # after one that was killed
-        stack.callback(result._close)
         result.draft.mkdir()
         return result
 
@@ -57,12 +62,17 @@ class Replacement:
     def _current(self) -> Path:
         return self.work / "current"
 
+    @property
+    def _incoming(self) -> Path:
+        """Where there are no links: the draft, once it is whole."""
+        return self.work / "incoming"
+
     def commit(self, obsolete: Iterable[str]) -> None:
         """Give the folder the draft's files, and take the `obsolete` ones away."""
         for file in (self.draft / name for name in _names_in(self.draft)):
             file.chmod(self.draft.stat().st_mode & 0o666)  # safetensors ignores the umask
         _sync_all(self.draft)
-        if self.work.parent != self.folder:
+        if not self.folder.exists():
             self.draft.rename(self.folder)
             files.sync(self.folder.parent)
             return
@@ -74,7 +84,7 @@ class Replacement:
             for name in names:
                 _with_parents(self._old / name).touch()
             _sync_all(self._old)
-            self.draft.rename(self._current)
+            self.draft.rename(self._incoming)
         else:
             for name in (name for name in names if (self.folder / name).exists()):
                 _duplicate((self.folder / name).resolve(), _with_parents(self._old / name))
@@ -94,13 +104,11 @@ class Replacement:
         """Leave ordinary files in the folder, and nothing in `work`. It can go on from wherever it was stopped."""
         if self._current.is_symlink():
             self._replace_links()
-        elif self._current.exists():
+            self._current.unlink()
+        if self._incoming.exists():
             self._move_in()
-        with suppress(FileNotFoundError):
-            self._current.unlink() if self._current.is_symlink() else shutil.rmtree(self._current)
-        (self.work / "link").unlink(missing_ok=True)
-        for each in (each for each in (self.draft, self._old) if each.exists()):
-            shutil.rmtree(each)
+        for each in list(self.work.iterdir()):  # In a copy of the folder, links may have become folders or files.
+            shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
 
     def _replace_links(self) -> None:
         names = _names_in(self._old) | _names_in(self.draft)
@@ -116,8 +124,8 @@ class Replacement:
             (self.folder / name).unlink(missing_ok=True)
             self._sync_parents([name])
             (self._old / name).unlink()
-        for name in sorted(_names_in(self._current), key=lambda name: name.name in self.entries):
-            (self._current / name).replace(_with_parents(self.folder / name))
+        for name in sorted(_names_in(self._incoming), key=lambda name: name.name in self.entries):
+            (self._incoming / name).replace(_with_parents(self.folder / name))
             self._sync_parents([name])
 
     def _sync_parents(self, names: Iterable[Path]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -62,6 +63,25 @@ def test_a_kill_at_any_point(lacks, tmp_path, monkeypatch):
     assert outcomes == sorted(outcomes) and not outcomes[0] and outcomes[-1]
 
 
+def test_a_copy_that_followed_the_links_of_a_killed_one_loses_nothing(tmp_path, monkeypatch):
+    write(folder := tmp_path / "model", OLD)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for state in states_left_by(lambda: replace(folder, WRITTEN), folder, tmp_path / "states"):
+        subprocess.run(["cp", "-rL", state, copy := tmp_path / state.name], capture_output=True, check=False)
+        replace(copy)
+        assert_ordinary(copy, contents(state))
+
+
+def test_the_draft_of_a_folder_that_was_made_since_is_removed(tmp_path):
+    (place := tmp_path / "place").mkdir()
+    states = states_left_by(lambda: replace(place / "model", WRITTEN), place, tmp_path / "states")
+    assert any(list(state.glob(".*/new/weights")) for state in states)
+    for state in states:
+        write(state / "model", OLD)
+        replace(state / "model", WRITTEN)
+        assert_ordinary(state, {f"model/{name}": text for name, text in NEW.items()})
+
+
 def test_links_are_replaced_and_their_targets_kept(tmp_path):
     write(tmp_path / "blobs", OLD)
     shutil.copytree(tmp_path / "blobs", folder := tmp_path / "model")
@@ -78,3 +98,14 @@ def test_a_second_writer_is_refused(tmp_path):
         with pytest.raises(fp.Error, match="Another job"):
             replace(tmp_path, WRITTEN)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_folder_that_is_made_meanwhile_gets_the_files(tmp_path):
+    with ExitStack() as stack:
+        replacement = Replacement.begin(folder := tmp_path / "model", ["config"], stack)
+        write(replacement.draft, WRITTEN)
+        write(folder, OLD)
+        with pytest.raises(fp.Error, match="Another job"):
+            replace(folder, WRITTEN)
+        replacement.commit(["obsolete"])
+    assert_ordinary(tmp_path, {f"model/{name}": text for name, text in NEW.items()})
