@@ -9,11 +9,12 @@ import secrets
 import shutil
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from safetensors.torch import save_file
@@ -29,8 +30,9 @@ from fpipe.checkpoint import files
 from fpipe.checkpoint.replacing import Replacement
 from fpipe.checkpoint.together import together
 from fpipe.errors import Error
-from fpipe.hf import adapters
+from fpipe.hf import adapters, shards
 from fpipe.hf.reading import file_of, progress
+from fpipe.hf.shards import Layer, WeightFile
 from fpipe.modules.parameters import wraps
 from fpipe.pipeline import Pipeline
 
@@ -39,6 +41,7 @@ Conversion = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 _WEIGHTS = re.compile(r"model((-[0-9a-f]{8})?-\d{5}-of-\d{5})?\.safetensors")
 _TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 _PACKED = torch.int8, torch.uint8
+_METADATA = {"format": "pt"}
 
 
 def save_pretrained(
@@ -46,8 +49,8 @@ def save_pretrained(
 ) -> None:
     """Write a folder for `from_pretrained`, or for a model of peft an adapter's. All ranks make the call.
 
-    Process 0 gets one layer at a time, and writes it. A model that the folder has is replaced once the new one is
-    whole, and other files stay.
+    Only process 0 needs the folder. Others that can see it write their own layers. A model that the folder has is
+    replaced once the new one is whole, and other files stay.
 
     Args:
         pipe: The pipeline of the model's stages.
@@ -59,44 +62,97 @@ def save_pretrained(
         raise Error(f"save_pretrained takes a model of transformers or peft last, not {type(model).__name__}.")
     if not isinstance(params, Mapping):
         raise Error(f"save_pretrained takes the dict that pipe.shard or pipe.init gave, not {type(params).__name__}.")
-    folder, is_writer = Path(folder).resolve(), pipe.world.process == 0
-    paths = _paths(model, params)
-
-    def on_writer(step: Callable[..., T], *args: Any) -> T:
-        """What `step` gives in process 0. If it fails, all processes raise."""
-        run = partial(step, *args) if is_writer else lambda: None
-        with pipe.world.guard():
-            result: T = together(pipe.world, f"Cannot export to {folder}", "save_pretrained", run)[1][0]
-        return result
-
-    def gathered(names: Iterable[str]) -> dict[str, Tensor]:
-        for name in (name for name in names if name not in paths):
-            raise Error(f"The parameters lack {name!r}. If the model has state, pass `params | state`.")
-        tensors: dict[str, Tensor] = pipe.gather({name: params[paths[name]] for name in names}, to=0)
-        return tensors
-
+    folder = Path(folder).resolve()
+    export = _Export(pipe, _by_name(model, params), folder)
     with ExitStack() as stack:
-        replacement = on_writer(_begin, model, folder, stack)
+        replacement = export.on_first(_begin, model, folder, stack)
         draft = replacement.draft
         if adapters.configs(model):
-            on_writer(_write_adapter, model, draft, gathered(on_writer(_adapter_names, model, params)))
+            names = export.on_first(_adapter_names, model, params)
+            export.on_first(_write_adapter, model, draft, export.gathered(names))
         else:
-            convert = _conversion(model)
-            layers, expected = on_writer(_layers, model, convert)
-            token = secrets.token_hex(4)  # so that a reader of the old index finds none of the new files
-            for number, names in enumerate(progress(layers, "Writing weights") if is_writer else layers, 1):
-                file = draft / f"model-{token}-{number:05}-of-{len(layers):05}.safetensors"
-                on_writer(_write_layer, convert, file, gathered(names))
-            on_writer(_describe, model, draft, expected)
-        on_writer(_copy_tokenizer, model, draft, folder)
-        on_writer(_commit, replacement)
+            _write_model(export, model, draft)
+        export.on_first(_copy_tokenizer, model, draft, folder)
+        export.on_first(_commit, replacement)
 
 
-def _paths(model: nn.Module, params: Collection[str]) -> dict[str, str]:
-    """From each name of the model's tensors to its key in `params`, which has a tied one only once."""
+@dataclass(frozen=True)
+class _Export:
+    """One process's part in an export. `leaves` has its parameters under each of their names in the model."""
+
+    pipe: Pipeline
+    leaves: Mapping[str, Any]
+    folder: Path
+
+    @property
+    def process(self) -> int:
+        return self.pipe.world.process
+
+    def on_all(self, step: Callable[..., T], *args: Any) -> list[T]:
+        """What `step` gives in each process. If it fails in one, all raise."""
+        world = self.pipe.world
+        with world.guard():
+            return together(world, f"Cannot export to {self.folder}", "save_pretrained", partial(step, *args))[1]
+
+    def on_first(self, step: Callable[..., T], *args: Any) -> T:
+        """What `step` gives in process 0, which alone runs it."""
+        return cast(T, self.on_all(lambda: None if self.process else step(*args))[0])
+
+    def own(self, names: Collection[str]) -> dict[str, Any]:
+        for name in names:
+            if name not in self.leaves:
+                raise Error(f"The parameters lack {name!r}. If the model has state, pass `params | state`.")
+            if isinstance(leaf := self.leaves[name], Tensor) and leaf.is_meta:
+                raise Error(f"{name!r} is on the meta device. Pass the parameters that lm.load or pipe.init gave.")
+        return {name: self.leaves[name] for name in names}
+
+    def gathered(self, names: Collection[str]) -> dict[str, Tensor]:
+        """In process 0. The others get none."""
+        self.on_all(lambda: len(self.own(names)))
+        return self.pipe.gather(self.own(names), to=0) or {}
+
+
+def _write_model(export: _Export, model: nn.Module, draft: Path) -> None:
+    convert = _conversion(model)
+    layers, expected = export.on_first(_layers, model, convert)
+    mark = export.on_first(_mark, draft)
+    rounds = shards.rounds(layers, export.on_all(_writable, export, layers, mark), mark.name)
+    for each in rounds if export.process else progress(rounds, "Writing weights"):
+        _write_round(export, convert, draft, each)
+    export.on_first(mark.unlink)
+    export.on_first(_describe, model, draft, expected)
+
+
+def _mark(draft: Path) -> Path:
+    """A process that sees this file can write to the draft. Its name begins those of the weights' files.
+
+    The name is new, so that a reader of the old index finds none of the new files.
+    """
+    (mark := draft / f"model-{secrets.token_hex(4)}").touch()
+    return mark
+
+
+def _writable(export: _Export, layers: Sequence[Layer], mark: Path) -> set[int]:
+    """The layers that this process has whole, if it can write to the draft."""
+    whole = [all(type(x) in (Tensor, nn.Parameter) for x in export.own(layer.names).values()) for layer in layers]
+    return {number for number, is_whole in enumerate(whole) if is_whole} if os.access(mark, os.W_OK) else set()
+
+
+def _write_round(export: _Export, convert: Conversion, draft: Path, round_: Sequence[WeightFile]) -> None:
+    name, tensors = "", {}
+    for file in round_:
+        if file.holder is None:
+            name, tensors = file.name, export.gathered(file.tensors)
+        elif file.holder == export.process:
+            name, tensors = file.name, export.own(file.tensors)
+    export.on_all(_write_file, convert, draft / name, tensors)
+
+
+def _by_name(model: nn.Module, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves under all names of the model's tensors. `params` has a tied one only once."""
     tensors = model.state_dict(keep_vars=True)
     keys = {id(x): name for name, x in tensors.items() if name in params}
-    return {name: keys[id(x)] for name, x in tensors.items() if id(x) in keys}
+    return {name: params[keys[id(x)]] for name, x in tensors.items() if id(x) in keys}
 
 
 def _begin(model: nn.Module, folder: Path, stack: ExitStack) -> Replacement:
@@ -122,8 +178,8 @@ def _write_adapter(model: Any, draft: Path, tensors: Mapping[str, Tensor]) -> No
     model.save_pretrained(draft, state_dict=adapters.meta_state(model) | dict(tensors))
 
 
-def _layers(model: Any, convert: Conversion) -> tuple[list[list[str]], set[str]]:
-    """The names to save, layer by layer, and the names that the files will have."""
+def _layers(model: Any, convert: Conversion) -> tuple[list[Layer], set[str]]:
+    """The layers to save, and the names that the files will have."""
     if hasattr(model, "hf_quantizer") or any(wraps(type(x)) or x.dtype in _PACKED for x in model.parameters()):
         raise Error("The model is quantised, so only an adapter of it can be exported.")
     tensors = adapters.meta_state(model)
@@ -132,7 +188,7 @@ def _layers(model: Any, convert: Conversion) -> tuple[list[list[str]], set[str]]
     for name in tensors:
         numbered = re.match(r"(.*?\.)?\d+\.", name)
         layers[numbered[0] if numbered else ".".join(name.split(".")[:-2])].append(name)
-    return list(layers.values()), set(convert(tensors))
+    return [Layer(names, sum(tensors[x].nbytes for x in names)) for names in layers.values()], set(convert(tensors))
 
 
 def _conversion(model: Any) -> Conversion:
@@ -144,8 +200,10 @@ def _conversion(model: Any) -> Conversion:
     return partial(revert_weight_conversion, model) if model._weight_conversions else dict
 
 
-def _write_layer(convert: Conversion, file: Path, tensors: dict[str, Tensor]) -> None:
-    save_file(files.storable(convert(tensors)), file, {"format": "pt"})
+def _write_file(convert: Conversion, file: Path, tensors: Mapping[str, Tensor]) -> None:
+    if tensors:
+        save_file(files.storable(convert({name: x.detach().cpu() for name, x in tensors.items()})), file, _METADATA)
+        files.sync(file)
 
 
 def _describe(model: Any, draft: Path, expected: set[str]) -> None:
@@ -195,5 +253,12 @@ def _commit(replacement: Replacement) -> None:
     folder, draft = replacement.folder, replacement.draft
     if (folder / "README.md").exists():
         (draft / "README.md").unlink(missing_ok=True)
-    weights = [file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)]
-    replacement.commit(weights if (draft / INDEX).exists() else [])
+    replacement.commit(_weights_in(folder) if (draft / INDEX).exists() else [])
+
+
+def _weights_in(folder: Path) -> list[str]:
+    """The files of the model that a folder has, and of those before it that are named alike."""
+    indexed = set()
+    with suppress(OSError, ValueError, LookupError):  # It has no index, or a damaged one.
+        indexed = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    return [file.name for file in folder.glob("*.safetensors") if file.name in indexed or _WEIGHTS.fullmatch(file.name)]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 
 import optree
@@ -111,6 +112,7 @@ def test_an_export_replaces_only_the_model_and_only_once_it_is_whole(llama, worl
 
     with monkeypatch.context() as patch:
         patch.setattr(hf.export, "save_file", full_disk)
+        patch.setattr(hf.shards, "FILE_BYTES", 1)
         for folder in (tmp_path, tmp_path / "new"):
             with pytest.raises(fp.Error, match="No space left"):
                 lm.save_pretrained(pipe, params, folder)
@@ -122,6 +124,18 @@ def test_an_export_replaces_only_the_model_and_only_once_it_is_whole(llama, worl
     assert {file.name for file in tmp_path.glob("*.safetensors")} == {*shards, "value_head.safetensors"}
     assert loaded.generation_config.max_new_tokens == 7
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("ba").input_ids == [1, 0]
+
+
+def test_the_files_that_the_old_index_names_go(llama, world, tmp_path):
+    model, source = llama
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    old = (tmp_path / "model.safetensors").rename(tmp_path / "model-00001-of-000001.safetensors")
+    index = {"weight_map": dict.fromkeys(stored_tensors(source), old.name)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    shapes, pipe = pipeline(model, world)
+    hf.save_pretrained(pipe, pipe.shard(shapes), tmp_path, model)
+    assert not old.exists()
+    assert_same_folders(tmp_path, source)
 
 
 def test_a_killed_export_leaves_the_old_model_or_the_new(llama, world, tmp_path, monkeypatch):
@@ -190,6 +204,35 @@ def test_real_processes_load_and_export(replicas, llama, world, tmp_path):
     assert_same_weights(lm.load(fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world)), tuned)
 
 
+def export_in_small_files(world, source, folder, is_shared):
+    """Returns the names in each file that this process has written, and those that it holds."""
+    lm, written = hf.causal_lm(source), []
+    pipe = fp.Pipeline(lm.stages, fp.schedules.gpipe(world.size, 1), world)
+    params = lm.load(pipe)
+
+    def watched(tensors, file, metadata):
+        written.append(set(tensors))
+        save_file(tensors, file, metadata)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hf.shards, "FILE_BYTES", 1)
+        patch.setattr(hf.export, "save_file", watched)
+        if world.process and not is_shared:
+            patch.setattr(os, "access", lambda *_: False)
+        lm.save_pretrained(pipe, params, folder)
+    return written, {name for name, x in params.items() if isinstance(x, torch.Tensor)}
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_processes_that_see_the_folder_write_their_own_layers(is_shared, llama, tmp_path):
+    _, source = llama
+    (first, _), (second, held) = job(2).run(export_in_small_files, source, tmp_path, is_shared)
+    assert_same_folders(tmp_path, source)
+    assert len(first) + len(second) == 3  # two blocks, and the rest
+    assert bool(second) == is_shared and all(names <= held for names in second)
+
+
 def test_mistakes_are_named(llama, world, tmp_path):
     model, source = llama
     peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["k_proj"])).save_pretrained(tmp_path)
@@ -202,4 +245,6 @@ def test_mistakes_are_named(llama, world, tmp_path):
         hf.save_pretrained(pipe, pipe.shard(shapes), tmp_path, model)
     with pytest.raises(fp.Error, match="The parameters lack"):
         hf.save_pretrained(pipe, {}, tmp_path / "new", model)
+    with pytest.raises(fp.Error, match="is on the meta device"):
+        hf.save_pretrained(pipe, pipeline(empty(model), world)[0], tmp_path / "new", model)
     assert not (tmp_path / "new").exists()
