@@ -9,7 +9,7 @@ from typing import Any
 from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
 from fpipe.audit.leftovers import Leftovers
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
-from fpipe.audit.trails import Trail
+from fpipe.audit.trails import Trail, is_switch
 from fpipe.audit.tripwires import Tripwires
 from fpipe.core import internals, keys
 from fpipe.core.packets import Packet
@@ -34,6 +34,7 @@ class Audit:
         """`trained` gives the addresses of the pipeline's trained leaves in this process."""
         self.passed = False
         self.communicates = False
+        self._has_partners = False  # whether the first call communicated, which each of its partners has seen too
         self.draws_in_python = False  # from `random` or `np.random`
         self.trail = Trail()  # of the real backwards; it knows what probes have met
         self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
@@ -64,7 +65,12 @@ class Audit:
     @property
     def is_due(self) -> bool:
         """Whether the next call must be watched."""
-        return self._due or self._watches_all or self._has_new_leftovers or (self._is_rerun and self.communicates)
+        return self._due or self._watches_all or self._has_new_leftovers
+
+    @property
+    def is_due_with_partners(self) -> bool:
+        """Whether the next call must be watched aside. A partner may have found something, and cannot tell it yet."""
+        return self._is_rerun and self._has_partners
 
     @property
     def _has_new_leftovers(self) -> bool:
@@ -120,7 +126,7 @@ class Audit:
         """Make the call, and watch it if that is due."""
         if self.is_due or (self._unwatched and self._budget):
             self._budget -= not self.is_due
-            y, tape = self.watch(call)
+            y, tape = self.watch(call, aside=False)
             self._again |= self._conduct.draws  # which needs each stage to run on its own
             return y, tape
         start, compiled = internals.nodes_made(), internals.graphs_compiled()
@@ -133,16 +139,16 @@ class Audit:
                 self._again = self._unprobed = True
         return y, tape
 
-    def watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
-        """Make the call, and audit it."""
+    def watch(self, call: StageCall, *, aside: bool) -> tuple[Packet, Tape | None]:
+        """Make the call, and audit it. `aside` says that the real result comes from another run."""
         try:
             with keys.python_borrowed():
-                return self._watch(call._replace(context=call.context._replace(seeds_python=True)))
+                return self._watch(call._replace(context=call.context._replace(seeds_python=True)), aside=aside)
         except Error:
             self._watches_all = True  # in case the caller goes on
             raise
 
-    def _watch(self, call: StageCall) -> tuple[Packet, Tape | None]:
+    def _watch(self, call: StageCall, *, aside: bool) -> tuple[Packet, Tape | None]:
         self._leftovers.note_own(change for snapshot in self._leftovers.snapshots for change in snapshot.changes())
         # A search for a new size watches amid a step, when the gradient sums leave no room for copies of parameters.
         spare, first = call.copied(), observe(call, self._trained(), self._leftovers, copies_given=self.is_due)
@@ -158,34 +164,35 @@ class Audit:
         self._opaque = any(names_kernel or is_opaque(code) for code in self._code)
         with internals.without_dispatch_modes():
             if self.communicates:
-                self._settle_together(spare, first, is_new=is_new)
+                self._settle_together(spare, first, is_new=is_new, aside=aside)
             else:
                 self._settle(spare, first, is_new=is_new)
         for number, changes in groupby(first.changes, itemgetter(0)):
             self._leftovers.add_plain(number, [change for _, change in changes], appended=False)
+        self._has_partners |= self.communicates and not self.passed
         self.passed, self._due, self._may_try_leftovers = True, False, False
         self._leftovers_met = met
         return first.y, first.tape
 
     def _settle(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
         """Run the stages again as often as it takes to settle what `first` has left in doubt."""
+        if (is_new or self._watches_all or (self._due and self._opaque)) and self._conduct != UNKNOWN:
+            self._probe(call, first, runs=bool(first.code))  # It tells whether the backward communicates.
         if first.reaches_leftovers:
             runs_python = bool(first.code) or first.observer.hooks_saved_tensors  # in its backward
             is_unsure = self._has_new_leftovers or self._watches_all or is_new
-            try_leftovers(call, first, self._leftovers, backward=runs_python and is_unsure)
+            try_leftovers(call, first, self._leftovers, backward=runs_python and is_unsure and not self.communicates)
         if first.is_suspect:
             repeat(call.copied(), first, self._trained(), self._leftovers)
-        if (is_new or self._watches_all or (self._due and self._opaque)) and self._conduct != UNKNOWN:
-            self._probe(call, first, runs=bool(first.code))
 
-    def _settle_together(self, call: StageCall, first: Watched, *, is_new: bool) -> None:
+    def _settle_together(self, call: StageCall, first: Watched, *, is_new: bool, aside: bool) -> None:
         """Partners in a collective must run again alike, although one alone may keep a log or have a hook.
 
         So they go by what all know: that this is their first call, or that the step is being run again.
         """
         if self._may_try_leftovers:
-            try_leftovers(call, first, self._leftovers, backward=True)
-        if not self.passed or self._is_rerun:
+            try_leftovers(call, first, self._leftovers, backward=True, may_fail=False)
+        if not self.passed or aside:
             repeat(call.copied(), first, self._trained(), self._leftovers)
         if not self.passed:
             self._probe(call, first, runs=first.tape is not None)
@@ -194,10 +201,12 @@ class Audit:
 
     def _probe(self, call: StageCall, first: Watched, *, runs: bool) -> None:
         trail, switches = Trail(), dict(self._switches(call, captured=True) if self._opaque else ())
-        conduct, changes = examine_backward(call, first, trail, self._leftovers) if runs else (Conduct(), [])
-        self._tripwires.excuse(changes)
-        if first.code:
-            self._conduct |= conduct
+        if runs:
+            probed = examine_backward(call, first, trail, self._leftovers)
+            self._tripwires.excuse(probed.changes)
+            self.communicates |= probed.communicates
+            if first.code:
+                self._conduct |= probed.conduct
         trail.note_switches(switches.items())
         self._switch_names |= switches.keys()
         self.trail.known |= trail.news()
@@ -211,7 +220,7 @@ class Audit:
     def _switches(self, call: StageCall, *, captured: bool) -> Iterator[tuple[Hashable, Any]]:
         """With names: the fields of the batch, the leaves of the state, and perhaps what the stages capture."""
         if captured:
-            yield from self._tripwires.entries()
+            yield from self._tripwires.entries(is_switch)
         if isinstance(call.context.batch, Mapping):
             yield from call.context.batch.items()
         for bound in call.bounds:

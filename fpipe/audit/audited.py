@@ -57,7 +57,8 @@ class Audited:
 
     def _forward(self, audit: Audit, call: StageCall) -> Forward:
         _, _, x, context, states = call
-        if (self._traced or audit.conduct.draws) and audit.is_due and audit.may_run_again:
+        is_unwatchable = self._traced or audit.conduct.draws
+        if audit.is_due_with_partners or (is_unwatchable and audit.is_due and audit.may_run_again):
             _audit_aside(audit, call, traced=bool(self._traced))
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)
@@ -100,7 +101,7 @@ def trained_addresses(segments: Iterable[Audited]) -> set[int]:
 def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> None:
     """Audit a call whose result comes from another run."""
     with jitted.marked(traced), torch.compiler.set_stance("force_eager") if traced else nullcontext():
-        audit.watch(call.copied())
+        audit.watch(call.copied(), aside=True)
 
 
 def _alone(

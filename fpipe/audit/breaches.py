@@ -1,8 +1,9 @@
 """Watches calls of stages, and refuses what a pure function would not do."""
 
 import math
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from fpipe.audit import captures, leftovers
 from fpipe.audit.captures import Captures, Change, Snapshot, slot
-from fpipe.audit.leftovers import Leftover, Leftovers
+from fpipe.audit.leftovers import Leftover, Leftovers, StandIn, stand_in
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
 from fpipe.audit.probes import Conduct, custom_code, gradients, gradients_differ, probe
 from fpipe.audit.spies import Spy
@@ -168,34 +169,37 @@ def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
     return left
 
 
-def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward: bool) -> None:
-    """Make a call like `first`, in which each stage, and perhaps its backward, finds NaN for the leftovers."""
+def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward: bool, may_fail: bool = True) -> None:
+    """Make a call like `first`, in which each stage, and perhaps its backward, finds stand-ins for the leftovers.
+
+    NaN shows the most, but may make a log fail. A call that partners wait for must not fail.
+    """
     captured = call.captures()
     found = known.within(captured)
 
-    def run(planters: list[Callable[[], None]], *, again_before_backward: bool) -> tuple[Packet, list[Tensor]]:
-        def plant(*_: Any) -> None:
-            for planter in planters:
-                planter()
+    def run(stand_ins: list[StandIn], *, in_backward: bool) -> tuple[Packet, list[Tensor]]:
+        def before_stage(*_: Any) -> None:
+            for each in stand_ins:
+                each.before_stage()
 
         _, record, x, context, states = call.copied()
         with leftovers.restored(captured):
-            y, tape = record(x, context, states, plant)
-            if again_before_backward:
-                plant()
+            y, tape = record(x, context, states, before_stage)
+            for each in stand_ins if in_backward else ():
+                each.before_backward()
             return y, gradients(y, tape, context) if backward and tape else []
 
     expected: list[Tensor] = []
     if backward:  # It has stand-ins too, since a running total may be changed in place.
         try:
-            others = [leftovers.planter(node, leftover, -_FINITE) for node, leftover in found if not leftover.plain]
-            expected = run(others, again_before_backward=False)[1]
+            others = [stand_in(node, leftover, -_FINITE) for node, leftover in found if not leftover.plain]
+            expected = copy_context().run(run, others, in_backward=False)[1]  # A context variable cannot be unset.
         except Exception:  # It refuses these cotangents, or the forward has a fault that the next run shows.
             backward = False
     failure = None
-    for number in [math.nan] if first.observer.communicates else [math.nan, _FINITE]:
+    for number in [math.nan, _FINITE] if may_fail else [_FINITE]:
         try:
-            y, grads = run([leftovers.planter(*each, number) for each in found], again_before_backward=True)
+            y, grads = copy_context().run(run, [stand_in(*each, number) for each in found], in_backward=True)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -214,9 +218,17 @@ def _differs(first: Watched, y: Packet) -> bool:
     return any_differs(ours, theirs, 10 * tolerance(first.observer.dtypes))
 
 
-def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Leftovers) -> tuple[Conduct, list[Change]]:
-    """Probe the backward of a call like `first`, and watch it meanwhile. Its changes are returned, and taken back."""
-    captured = call.captures()
+class Probed(NamedTuple):
+    """What a backward was seen to do."""
+
+    conduct: Conduct
+    changes: list[Change]  # in what it captures, which have been taken back
+    communicates: bool
+
+
+def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Leftovers) -> Probed:
+    """Probe the backward of a call like `first`, and watch it meanwhile."""
+    captured, communicates = call.captures(), False
     left: list[Change] = []  # by the last backward, which has found any cache filled
     generators = list(first.generators)
     writes: list[_Written] = []
@@ -231,11 +243,13 @@ def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Lefto
 
     @contextmanager
     def watching() -> Iterator[None]:
+        nonlocal communicates
         observer, seeded = Observer(call.bounds, call.context), keys.python_state()
         observer.in_forward = False
         snapshot = Snapshot(captured)
         with Spy(observer, trail):
             yield
+        communicates |= observer.communicates
         left[:] = [change for change in snapshot.changes() if change.old is not change.new]
         if (after := keys.python_state()) != seeded:
             python_draws.append(after)
@@ -259,7 +273,7 @@ def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Lefto
             "A stage draws from `random` or `np.random` within a checkpoint, whose second run would get other numbers. "
             "Draw outside the checkpoint, draw from torch, or use remat=True."
         )
-    return conduct, left
+    return Probed(conduct, left, communicates)
 
 
 def _own(generators: Sequence[Any], context: MicrobatchContext) -> list[Any]:

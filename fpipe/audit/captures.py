@@ -107,12 +107,13 @@ class Snapshot:
     def __init__(self, captures: Captures) -> None:
         self.entries = [(holder, holder.entries()) for holder in captures.holders.values()]
         self.objects = {id(x): x for _, held in self.entries for x in held.values() if type(x) not in _ATOMS}
-        self._stamps = {key: _stamp(value) for key, value in self.objects.items()}
+        self._stamps = {key: _stamp(value) for key, value in self.objects.items() if may_change(value)}
 
     def changes(self) -> Iterator[Change]:
+        written = {key for key, stamp in self._stamps.items() if _stamp(self.objects[key]) != stamp}
         for holder, before in self.entries:
             for key, value in holder.entries().items():
-                if (old := before.get(key, MISSING)) is not value or _stamp(value) != self._stamps.get(id(value)):
+                if (old := before.get(key, MISSING)) is not value or id(value) in written:
                     is_appended = key not in before and isinstance(holder.node, list | deque)
                     yield Change(holder, None if is_appended else key, old, value)
 
@@ -189,9 +190,7 @@ def _stamp(value: Any) -> Any:
     kind = type(value)
     if kind is torch.nn.Parameter and (grad := value.grad) is not None:
         return internals.version(value), id(grad), internals.version(grad)
-    if issubclass(kind, Tensor):
-        return internals.version(value)
-    return keys.states_of([value]) if issubclass(kind, _GENERATORS) else None
+    return internals.version(value) if issubclass(kind, Tensor) else keys.states_of([value])
 
 
 def _is_text(node: Any) -> bool:
@@ -216,7 +215,7 @@ def _contents(node: Any) -> dict[Any, Any]:
     """What is reached without a name. Of a long container, that is its end."""
     kind = type(node)
     if issubclass(kind, dict):  # A subclass's own methods may do anything, such as import a library.
-        return dict(islice(reversed(dict.items(node)), _MOST_ITEMS))
+        return dict(islice(reversed(dict.items(node)), _MOST_ITEMS)) if dict.__len__(node) else {}
     if kind is deque:
         return _contents(list(node))
     for base in list, tuple:
@@ -233,7 +232,9 @@ def _contents(node: Any) -> dict[Any, Any]:
     if kind in _WRAPPERS:
         return {name: getattr(node, name, None) for name in _WRAPPERS[kind]}
     if kind is ContextVar:
-        return {node.name: node.get(MISSING)}
+        with suppress(LookupError):  # not set, and without a default
+            return {node.name: node.get()}
+        return {}
     if kind is weakref.ref:
         return {0: node()}
     if issubclass(kind, partial):

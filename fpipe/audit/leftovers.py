@@ -5,6 +5,7 @@ empty list. So all processes are told of the place, and each stage that can reac
 A plain value, such as an integer, has no NaN and may be a cache. There the stage finds what another process would.
 """
 
+import math
 import operator
 import pickle
 import weakref
@@ -12,7 +13,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from fpipe.errors import Error
 _PLAIN_TYPES = type(None), bool, int, float, str
 _MOST = 1024  # each new one may make a step run again
 _MOST_CALLS = 3  # that add places to one dict. If more do, its keys are steps or examples.
+_MOST_PLAIN = 8  # calls of a stage that leave plain values in new places, as a log with a name for each step does
 
 
 class _Decoy(NamedTuple):
@@ -72,6 +73,9 @@ class Leftovers:
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of each segment, as it began this step
         self._calls: Counter[tuple[int, CapturePath]] = Counter()  # by stage and dict: those that have added places
         self._plain: set[Hashable] = set()  # the kinds of the changes that `add_plain` has met
+        self._plain_calls: Counter[int] = Counter()  # by stage: those that had new kinds
+        self._learnt: Collection[CapturePath] = ()  # the places for which this step runs again
+        self._captured: list[Captures] = []  # by each stage, as far as this step has needed to know
         self._own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def note_own(self, changes: Iterable[Change]) -> None:
@@ -96,8 +100,12 @@ class Leftovers:
 
         `appended` says whether a float at the end of a list counts.
         """
+        changes = [change for change in changes if not (_is_plain(change.new) and _equals(change.old, change.new))]
         new = {(stage, change.kind): change for change in changes if (stage, change.kind) not in self._plain}
+        if not new or self._plain_calls[stage] == _MOST_PLAIN:
+            return
         self._plain |= new.keys()
+        self._plain_calls[stage] += 1
         if not all(_is_plain(change.new) or change.key is None for change in new.values()):
             return  # A plain value may be the key of a cache, and must not change without it.
         for change in new.values():
@@ -117,20 +125,25 @@ class Leftovers:
 
     def _is_shared(self, change: Change) -> bool:
         """Whether several stages can reach the place."""
-        readers = 0
-        for fn, stages in _distinct(self._functions.values()):
-            readers += stages * captures.find({0: fn}).reaches(change.holder.node, change.key)
-            if readers > 1:
-                return True
-        return False
+        node, key = change.holder.node, change.key
+        if not any(captured.reaches(node, key) for captured in self._captured):  # not even the one that changed it
+            self._captured = [captures.find({0: fn}) for fn in self._functions.values()]
+        return sum(captured.reaches(node, key) for captured in self._captured) > 1
 
     def learn(self, news: Sequence[bytes]) -> None:
-        self.known, self.news = dict(map(pickle.loads, news)) | self.known, [] if news else self.news
+        self._captured = []
+        self._learnt = learnt = dict(map(pickle.loads, news))
+        self.known, self.news = learnt | self.known, [] if news else self.news
 
     def within(self, captured: Captures) -> list[tuple[Any, Leftover]]:
         """Those that some code can reach, with their holders."""
-        found = [(captures.follow(self._functions, leftover.path), leftover) for leftover in self.known.values()]
-        return [(node, leftover) for node, leftover in found if captured.reaches(node, leftover.key)]
+        found: dict[Hashable, tuple[Any, Leftover]] = {}
+        for place, leftover in self.known.items():
+            node = captures.follow(self._functions, leftover.path)
+            if captured.reaches(node, leftover.key) and (place in self._learnt or not _may_be_set(node, leftover)):
+                # Stages reach one entry by many paths, and its plain stand-ins would take each other for real values.
+                found.setdefault((id(node), leftover.key) if leftover.plain else place, (node, leftover))
+        return list(found.values())
 
 
 def depends_on(leftovers: Iterable[Leftover]) -> Error:
@@ -142,23 +155,55 @@ def depends_on(leftovers: Iterable[Leftover]) -> Error:
     )
 
 
-def planter(node: Any, leftover: Leftover, number: float) -> Callable[[], None]:
-    """What puts a value of the leftover's form in its place, with this `number` for all of its own."""
-    key: Any = leftover.key
-    if leftover.plain and key is not None:
-        old, new = leftover.plain
-        now = captures.entry(node, key)
-        return partial(_assign, node, key, old if _is_plain(now) and now == new else new)
+class _Computed(NamedTuple):
+    """Stands in with a value of the leftover's form, which has this `number` for all of its own."""
 
-    def plant() -> None:
+    node: Any
+    leftover: Leftover
+    number: float
+
+    def before_stage(self) -> None:
+        node, leftover, number = self.node, self.leftover, self.number
         leaves = [x.made(number) if type(x) is _Decoy else number if type(x) is float else x for x in leftover.leaves]
         value = leftover.structure.unflatten(leaves)
-        if isinstance(node, list | deque) and (key is None or key >= len(node)):
+        if isinstance(node, list | deque) and (type(leftover.key) is not int or leftover.key >= len(node)):
             node.append(value)
         else:
-            _assign(node, key, value)
+            _assign(node, leftover.key, value)
 
-    return plant
+    def before_backward(self) -> None:
+        self.before_stage()
+
+
+class _Plain:
+    """Stands in with another plain value. A backward may read a setting from its own forward."""
+
+    def __init__(self, node: Any, key: Hashable, value: Any) -> None:
+        self._node, self._key, self._value = node, key, value
+        self._own: Any = value  # what a stage has last put there
+        self._has_begun = False
+
+    def before_stage(self) -> None:
+        if self._has_begun and (now := captures.entry(self._node, self._key)) is not self._value:
+            self._own = now
+        self._has_begun = True
+        _assign(self._node, self._key, self._value)
+
+    def before_backward(self) -> None:
+        self.before_stage()
+        _assign(self._node, self._key, self._own)
+
+
+StandIn = _Computed | _Plain
+
+
+def stand_in(node: Any, leftover: Leftover, number: float) -> StandIn:
+    """A finite `number` shifts a plain value. NaN gives what another process would have there, perhaps nothing."""
+    if leftover.plain is None or leftover.key is None:
+        return _Computed(node, leftover, number)
+    old, new = leftover.plain
+    other = old if _equals(captures.entry(node, leftover.key), new) else new
+    return _Plain(node, leftover.key, other if math.isnan(number) else _shifted(new, int(number)))
 
 
 @contextmanager
@@ -196,22 +241,33 @@ def _assign(node: Any, key: Any, value: Any) -> None:
             node.__delitem__(key) if is_container else delattr(node, key)
     elif is_container:
         node[key] = value
-    else:
-        setattr(node, key, value)
+    else:  # past the guard of a frozen class
+        (setattr if isinstance(node, type) else object.__setattr__)(node, key, value)
 
 
 def _place(change: Change) -> CapturePath:
     return *change.holder.path, None if isinstance(change.holder.node, list | deque) else change.key
 
 
-def _distinct(functions: Collection[Callable[..., Any]]) -> list[tuple[Callable[..., Any], int]]:
-    """Each function, with the number of stages that have it."""
-    counts = Counter(map(id, functions))
-    return [(fn, counts[key]) for key, fn in {id(fn): fn for fn in functions}.items()]
-
-
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN_TYPES
+
+
+def _equals(value: Any, plain: Any) -> bool:
+    return value is plain or (_is_plain(value) and value == plain)
+
+
+def _may_be_set(node: Any, leftover: Leftover) -> bool:
+    """Whether the caller may have put a plain value of its own there, as over a default that a stage has filled in."""
+    if leftover.plain is None or leftover.key is None:
+        return False
+    return not any(_equals(captures.entry(node, leftover.key), plain) for plain in leftover.plain)
+
+
+def _shifted(value: Any, by: int) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(_shifted(part, by) for part in value)
+    return value + by if type(value) in (int, float) else value
 
 
 def _decoy(leaf: Any) -> Any:

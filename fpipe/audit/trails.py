@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fpipe.audit.spies import operands_of
 from fpipe.core import internals
@@ -38,11 +39,11 @@ class Trail:
 
     def note_switches(self, values: Iterable[tuple[Hashable, Any]]) -> None:
         """Mark which of these named scalars are zero or infinite. They may switch on code that leaves no trail."""
-        for name, value in values:
-            if isinstance(value, Tensor) and value.numel() == 1:
+        for name, value in (named for named in values if is_switch(named[1])):
+            if isinstance(value, Tensor):
                 self._note_term(name, value)
                 self._note_term((name, "is finite"), value.isfinite())
-            elif value is None or type(value) in (bool, int, float):
+            else:
                 self._calls.add((name, bool(value), value in (math.inf, -math.inf)))
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -67,6 +68,13 @@ class Trail:
                 if (dense := plain(term)) is not None:
                     flag = dense.any()
                     self._terms[mark] = flag | self._terms.get(mark, flag).to(flag.device)
+
+
+def is_switch(value: Any) -> bool:
+    """Whether this is a scalar."""
+    if isinstance(value, Tensor):
+        return not is_lazy(value) and value.numel() == 1
+    return value is None or type(value) in (bool, int, float)
 
 
 def _only_looks(name: str, values: list[Any], result: Any) -> bool:

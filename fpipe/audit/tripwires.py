@@ -1,10 +1,11 @@
 """Notices, in every step, a change to what some stages capture, and a write that raises no version counter."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fpipe.audit.breaches import StageCall
 from fpipe.audit.captures import CapturePath, Captures, Change, Snapshot, general, may_change
@@ -50,8 +51,7 @@ class Tripwires:
                 self._objects, self._by_value = _objects(self._snapshot), bool(_UNVERSIONED & self.captured.names)
             self._leftovers.snapshots.add(self._snapshot)
             if self._by_value:
-                tensors = {path: x for path, x in self.entries() if isinstance(x, Tensor) and x.numel() <= _HUGE}
-                self._captures = Guard(tensors, by_norm=True)
+                self._captures = Guard(dict(self.entries(_is_worth_reading)), by_norm=True)
         if thorough or self.guards_batch or self._by_value:
             if is_first:
                 self._guard(named_parameters(call.bounds), thorough, by_norm=True)
@@ -73,11 +73,11 @@ class Tripwires:
     def disarm(self) -> None:
         self._snapshot, self._captures, self._arguments = None, None, []
 
-    def entries(self) -> Iterator[tuple[CapturePath, Any]]:
+    def entries(self, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[CapturePath, Any]]:
         """What the holders held when the step began, by path, unless the stages change it."""
         for holder, entries in self._snapshot.entries if self._snapshot else ():
             for key, value in entries.items():
-                if general(holder.place(key)) not in self._excused:
+                if is_wanted(value) and general(holder.place(key)) not in self._excused:
                     yield (*holder.path, key), value
 
     def excuse(self, changes: Iterable[Change]) -> None:
@@ -109,6 +109,10 @@ class Tripwires:
         guarded = {name: value for name, value in values.items() if is_guarded(value)}
         self.guards_batch |= bool(guarded)
         self._arguments.append(Guard(guarded, by_norm=by_norm))
+
+
+def _is_worth_reading(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value) and value.numel() <= _HUGE
 
 
 def _objects(snapshot: Snapshot) -> set[int]:

@@ -1,6 +1,8 @@
 """Stages that keep logs are valid. The audit neither refuses them nor leaves its own values in the logs."""
 
 import collections
+import contextvars
+import dataclasses
 import itertools
 import math
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ import pytest
 import torch
 from launch import job
 from models import autograd, close
-from test_audit import hooked, model
+from test_audit import function, hooked, model
 
 import fpipe as fp
 from fpipe.audit import captures
@@ -115,27 +117,119 @@ def test_a_log_of_gradients_has_only_real_ones():
     close(sorted(found[:2]), sorted(norms))
 
 
-def log_on_one_partner(world):
-    log = []
+def log_on_one_partner(world, name):
+    log, meter, is_first = [], SimpleNamespace(total=0.0), world.process == 0
 
-    def middle(p, h, b):
-        torch.distributed.all_reduce(one := torch.ones(()))
-        if world.process == 0:
+    def mean(x):
+        torch.distributed.all_reduce(x := x.detach().clone())
+        return x / 2
+
+    def logged(h):
+        meter.total += h.sum().item()
+        log.append(round(meter.total))
+        return hooked(lambda g: log.append(g.sum().item()))(h)
+
+    def at_once(h):
+        return (logged(h) if is_first else h) * mean(torch.ones(()))
+
+    def later(h):
+        return (logged(h) if is_first and step == 1 else h) * mean(torch.ones(()))
+
+    def in_the_backward(h):
+        if is_first:
             log.append(h.sum().item())
-            h = hooked(lambda g: log.append(g.sum().item()))(h)
-        return h @ p["w"] * one
+        return function(lambda g, _: mean(g))(h)
 
-    stages, params, batch = model(middle)
+    def a_later_collective(h):
+        if step == 1 and mean(h).any() and is_first:
+            log.append(h.detach().norm())
+        return h
+
+    layer, step = locals()[name], 0
+    stages, params, batch = model(lambda p, h, b: layer(h) @ p["w"])
     stages.insert(1, stages[1])
-    silent = [fp.Stage(lambda p, h, b: h @ p["w"] * 2, "b") if stage.fn is middle else stage for stage in stages]
-    pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 1), world)
-    for _ in range(2):
+    silent = [fp.Stage(lambda p, h, b: h @ p["w"], "b") if stage is stages[1] else stage for stage in stages]
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world)
+    for step in range(3):  # noqa: B007
         close(pipe.value_and_grad(pipe.shard(params), batch), autograd(silent, params, fp.Microbatches([batch])))
 
 
 @pytest.mark.multiprocess
-def test_one_partner_in_a_collective_may_log_alone():
-    job(2).run(log_on_one_partner, replicas=2, timeout=5)
+@pytest.mark.parametrize("name", ["at_once", "later", "in_the_backward", "a_later_collective"])
+def test_one_partner_in_a_collective_may_log_alone(name):
+    job(2).run(log_on_one_partner, name, replicas=2, timeout=5)
+
+
+def test_a_log_with_a_name_for_each_step_soon_costs_no_runs():
+    logs = {f"step {step}": {} for step in range(14)}
+    assert train(lambda step, h, b: logs[f"step {step}"].update(rows=len(h)), 14)[-3:] == [4, 4, 4]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    rows: int = 0
+
+
+def keepers():
+    """By name: a log that fails on a value that it has never had."""
+    space, names = SimpleNamespace(is_ready=False, calls=0, longest=None), []
+    frozen, variable = Frozen(), contextvars.ContextVar("rows")
+
+    def set_up(step, h, b):
+        if not space.is_ready:
+            assert not names
+            names.extend(["a name"] * 9)
+            space.is_ready = True
+
+    def longest(step, h, b):
+        space.longest = max(space.longest, len(h)) if space.calls else len(h)
+        space.calls += 1
+
+    return {
+        "a set-up": set_up,
+        "a maximum": longest,
+        "a frozen class": lambda step, h, b: object.__setattr__(frozen, "rows", frozen.rows + len(h)),
+        "a context variable": lambda step, h, b: variable.set(variable.get(0) + len(h)),
+    }
+
+
+@pytest.mark.parametrize("name", keepers())
+def test_a_log_may_fail_on_another_processs_values(name):
+    assert train(keepers()[name], 2)[1] == 4
+
+
+def test_stages_may_share_settings():
+    """One is set for the backward, as in gradient reversal. The other gets a default, which the caller anneals."""
+    settings, unused = SimpleNamespace(strength=1.0, temperature=None), torch.nn.LazyLinear(4)
+    reverse = function(lambda g, _: -settings.strength * g)
+
+    def middle(p, h, b):
+        settings.strength = 0.5 + step / 10
+        if settings.temperature is None:
+            settings.temperature = h.data.shape[-1] ** 0.5
+        return reverse(h @ p["w"]) / settings.temperature if unused.training else h
+
+    stages, params, batch = model(middle)
+    stages.insert(1, stages[1])
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world)
+        for step in range(16):  # noqa: B007
+            close(pipe.value_and_grad(params, batch), autograd(stages, params, fp.Microbatches([batch])))
+            settings.temperature *= 0.99
+
+
+def test_stages_with_meters_of_their_own_are_searched_once_each(monkeypatch):
+    def metered():
+        meter = SimpleNamespace(rows=0)
+        return fp.Stage(lambda _, h, b: setattr(meter, "rows", meter.rows + len(h)) or h)
+
+    find, searches = captures.find, itertools.count()
+    monkeypatch.setattr(captures, "find", lambda roots: (next(searches), find(roots))[1])
+    stages, params, batch = model(lambda p, h, b: h @ p["w"])
+    stages[1:1] = [metered() for _ in range(30)]
+    with fp.local(1) as world:
+        fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world).value_and_grad(params, batch)
+    assert next(searches) < 2 * len(stages)
 
 
 @pytest.mark.parametrize("rows", [100, 10_000])
