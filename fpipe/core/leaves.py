@@ -19,8 +19,7 @@ SIXTEEN_BITS = torch.float16, torch.bfloat16
 
 LAST_BITS = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 
-OWN = "_fpipe_own"  # marks a parameter that `shard` has placed
-FROZEN = "_fpipe_frozen"  # marks one whose gradient `torch.func` gives as zeros, in place of None
+FROZEN = "_fpipe_frozen"  # marks a parameter whose gradient `torch.func` gives as zeros, in place of None
 
 
 class Elsewhere(NamedTuple):

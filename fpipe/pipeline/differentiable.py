@@ -1,9 +1,8 @@
 """Makes a function with a pullback of its own a node for autograd and `torch.func`. Under vmap, it runs in a loop."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from fpipe.core.packets import Form, Ref
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 
-T = TypeVar("T")
 # Takes a cotangent or None for each tensor of the value, and the position under vmap. Returns tensors of the
 # arguments, each with its gradient.
 Pullback = Callable[[Sequence[Tensor | None], str], Iterable[tuple[Tensor, Tensor]]]
@@ -43,9 +41,18 @@ def custom_vjp(name: str, rule: Callable[..., Evaluation], *args: Tree) -> tuple
 
 def first_order(grads: Tree, sources: Sequence[Tensor]) -> Tree:
     """`grads`, which depend on `sources`, such that a derivative through them is refused rather than zero."""
+    return _refusing(_FirstOrder.apply, grads, sources)
+
+
+def without_derivative(tree: Tree, sources: Sequence[Tensor]) -> Tree:
+    """As `first_order`, for a norm or a gathered tree."""
+    return _refusing(_NoDerivative.apply, tree, sources)
+
+
+def _refusing(apply: Callable[..., Sequence[Tensor]], tree: Tree, sources: Sequence[Tensor]) -> Tree:
     _free_updates(sources)
-    form, tensors = _split(grads)
-    return _joined(form, _FirstOrder.apply(lambda: tensors, *sources)) if tensors else grads  # type: ignore[no-untyped-call]
+    form, tensors = _split(tree)
+    return _joined(form, apply(lambda: tensors, *sources)) if tensors else tree
 
 
 def _free_updates(sources: Sequence[Tensor]) -> None:
@@ -72,33 +79,6 @@ def release(grads: Iterable[Any]) -> None:
     for grad in map(data_of, grads):
         if isinstance(grad, Tensor) and grad.requires_grad and internals.function_of(grad.grad_fn) is _FirstOrder:
             grad.detach_()
-
-
-class Underived:
-    """Results that have no derivative, and refuse one.
-
-    To do so they keep their sources alive, which a logged norm must not do for long. So they become constants when the
-    pipeline trains other parameters.
-    """
-
-    def __init__(self) -> None:
-        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._trained: list[int] = []
-
-    def refusing(self, tree: T, sources: Sequence[Tensor]) -> T:
-        """`tree`, which depends on `sources`, such that a derivative through it is refused rather than zero."""
-        if not sources or not torch.is_grad_enabled():
-            return tree
-        form, tensors = _split(tree)
-        results = _NoDerivative.apply(lambda: tensors, *sources) if tensors else ()  # type: ignore[no-untyped-call]
-        self._results.update({id(result): result for result in results})
-        return cast(T, _joined(form, results))
-
-    def note_training(self, leaves: Sequence[Any]) -> None:
-        if self._trained != (trained := [id(data_of(leaf)) for leaf in leaves if has_data(leaf)]):
-            while self._results:
-                self._results.popitem()[1].detach_()
-        self._trained = trained
 
 
 def is_custom_vjp(node: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpipe import checkpoint
 from fpipe.core.hooks import copy_hooks
-from fpipe.core.leaves import OWN, Elsewhere, Shard, mark
+from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.core.paths import Finder
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
@@ -27,6 +27,7 @@ from fpipe.pipeline.norms import own_norm
 from fpipe.pipeline.originals import guard_optimizers
 from fpipe.pipeline.runner import Runner
 from fpipe.pipeline.slots import fit
+from fpipe.pipeline.sources import mark_own
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
@@ -227,8 +228,7 @@ class Pipeline:
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, paths)
             check_constants(self.world, self.stages, self._step.stage_ranks, paths)
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
-            for leaf, ranks in zip(own, holders, strict=True):
-                mark(leaf, OWN, bool(ranks))
+            mark_own(own, holders)
             guard_optimizers(leaves, own, paths)
             copy_hooks(leaves, own, paths, self.stages)
             checkpoint.mark_buffers(own, paths, self.stages)
@@ -283,10 +283,12 @@ class Pipeline:
             rename: Maps a name in the files to a path.
             ignore: Patterns for names in the files that are left out on purpose.
         """
-        like = self.shard(checkpoint.template(shapes, self.stages))
+        like = self.shard(template := checkpoint.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
             is_first = self.world.process == 0
-            return checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore, is_first)
+            own = checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore, is_first)
+            mark_own(flatten(own)[0], self._holders(template))
+            return own
 
     def save(
         self, path: Path, tree: Tree, *, omit_frozen: bool = False, background: bool = False

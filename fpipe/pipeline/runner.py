@@ -20,7 +20,7 @@ from fpipe.pipeline.agreement import describe_stages, digest
 from fpipe.pipeline.batches import check_what_was_read
 from fpipe.pipeline.calls import BACKWARD, Arguments, FlatTree, MethodCall, Result, Tracked, requiring_grad
 from fpipe.pipeline.counting import differentiate, needs_counts, start_from
-from fpipe.pipeline.differentiable import Underived, first_order
+from fpipe.pipeline.differentiable import first_order
 from fpipe.pipeline.fields import check_fields
 from fpipe.pipeline.gradients import summed, views_of, zeros_for
 from fpipe.pipeline.layout import (
@@ -34,6 +34,7 @@ from fpipe.pipeline.opening import Opened, Wishes, open_step
 from fpipe.pipeline.programs import Forests, Programs
 from fpipe.pipeline.recording import ActionTimer
 from fpipe.pipeline.sources import SourceCheck
+from fpipe.pipeline.underived import Underived
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.runtime.engines import Engines

@@ -6,6 +6,7 @@ gets only a part of the gradient.
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,12 +14,14 @@ from torch.func import debug_unwrap
 
 from fpipe.core import dtensors, internals
 from fpipe.core.cutting import Shared
-from fpipe.core.leaves import LAST_BITS, OWN, Shard, alike, data_of, has_mark, sample
+from fpipe.core.leaves import LAST_BITS, Shard, address_of, alike, data_of, has_mark, mark, sample
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.differentiable import is_custom_vjp
 from fpipe.worlds.world import World
+
+_OWN = "_fpipe_own"
 
 
 class Source(NamedTuple):
@@ -37,8 +40,9 @@ def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
             reached[tensor.grad_fn or id(tensor)] |= 1 << place
             if tensor.grad_fn is None:
                 own[id(tensor)] = tensor
-    for node in sorted(_nodes_behind([x for x in reached if x not in own]), key=internals.sequence_number)[::-1]:
-        for behind, _ in node.next_functions:
+    graph = _graph([node for node in reached if node not in own])
+    for node in reversed(list(TopologicalSorter(graph).static_order())):
+        for behind in graph.get(node, ()):
             if hasattr(behind, "variable"):
                 own[id(behind.variable)] = behind.variable
                 reached[id(behind.variable)] |= reached[node]
@@ -47,13 +51,14 @@ def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
     return [Source(debug_unwrap(tensor), _places(reached[key])) for key, tensor in own.items()]
 
 
-def _nodes_behind(nodes: list[Any]) -> set[Any]:
-    found = set()
+def _graph(nodes: list[Any]) -> dict[Any, list[Any]]:
+    """These nodes of autograd's and all behind them, each with the next ones."""
+    graph: dict[Any, list[Any]] = {}
     while nodes:
-        if (node := nodes.pop()) and node not in found and not is_custom_vjp(node) and not hasattr(node, "variable"):
-            found.add(node)
-            nodes += [behind for behind, _ in node.next_functions]
-    return found
+        if (node := nodes.pop()) not in graph and not is_custom_vjp(node):
+            graph[node] = [behind for behind, _ in node.next_functions if behind is not None]
+            nodes += graph[node]
+    return graph
 
 
 def _places(bits: int) -> list[int]:
@@ -62,6 +67,12 @@ def _places(bits: int) -> list[int]:
         places.append(bits.bit_length() - 1)
         bits ^= 1 << places[-1]
     return places[::-1]
+
+
+def mark_own(leaves: Sequence[Any], holders: Sequence[Sequence[int]]) -> None:
+    """Mark the leaves that were placed on some ranks, whose values other ranks can have only by chance."""
+    for leaf, ranks in zip(leaves, holders, strict=True):
+        mark(leaf, _OWN, bool(ranks))
 
 
 class _Weight(NamedTuple):
@@ -126,7 +137,7 @@ class SourceCheck:
         found: dict[Hashable, list[tuple[int, int]]] = {}
         for tensor, places in sources_of(computed):
             # One that is behind a single leaf among others, or is zero there, belongs to that leaf, as LoRA's B does.
-            if _has_values(tensor) and not has_mark(tensor, OWN) and (len(places) > 1 or len(computed) == 1):
+            if _has_values(tensor) and not has_mark(tensor, _OWN) and (len(places) > 1 or len(computed) == 1):
                 with internals.outside_transforms():
                     values, parts = sample(tensor), [(place, _start(leaves[place])) for place in places]
                 if len(places) > 1 or any(values):
@@ -141,10 +152,8 @@ def _largest_weight(batch: Tree) -> _Weight | None:
     leaves = [(leaf, isinstance(node, Shared)) for node in outer for leaf in flatten(node)[0]]
     weights = []
     for tensor, places in sources_of({place: leaf for place, (leaf, _) in enumerate(leaves)}):
-        leaf, is_shared = leaves[places[0]]
-        if _has_values(tensor) and (
-            is_shared or isinstance(tensor, nn.Parameter) or tensor.shape[:1] != leaf.shape[:1]
-        ):
+        is_shared = leaves[places[0]][1]
+        if _has_values(tensor) and (is_shared or not _is_by_example(tensor, [leaves[place][0] for place in places])):
             weights.append((tensor, is_shared))
     if not weights:
         return None
@@ -154,13 +163,21 @@ def _largest_weight(batch: Tree) -> _Weight | None:
     return _Weight(tuple(tensor.shape), values, is_shared or len(set(values)) > 1)
 
 
+def _is_by_example(source: Tensor, leaves: list[Tensor]) -> bool:
+    """Whether it has the rows of a leaf, or of all microbatches. A layer's weight often has as many by chance."""
+    rows = [len(leaf) for leaf in leaves if leaf.ndim]
+    has_rows = source.ndim > 0 and len(source) in (*rows, sum(rows))
+    return has_rows and (not isinstance(source, nn.Parameter) or source.shape[1:] == leaves[0].shape[1:])
+
+
 def _is_computed(data: Any) -> bool:
     tensor = internals.differentiated(data) if isinstance(data, Tensor) else None
     return tensor is not None and tensor.grad_fn is not None
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return bool(tensor.numel()) and not tensor.is_sparse and not dtensors.is_dtensor(tensor)
+    """FSDP frees a weight's memory after its forward."""
+    return not dtensors.is_dtensor(tensor) and bool(tensor.numel() and address_of(tensor))
 
 
 def _start(leaf: Any) -> int:

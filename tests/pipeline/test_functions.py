@@ -352,6 +352,8 @@ def test_second_derivatives_are_refused_on_every_route(world):
         lambda: torch.autograd.grad(penalised(pipe.global_norm), w),
         lambda: torch.autograd.grad(penalised(pipe.gather), w),
         lambda: (pipe.loss(w, X) + pipe.global_norm(w)).backward(),
+        lambda: (pipe.global_norm(new := w * 1) + pipe.loss(new, X)).backward(),
+        lambda: (pipe.global_norm(w) + pipe.loss(w * 1, X)).backward(),
         lambda: grad(lambda w: pipe.loss(optimizer.update(grad(pipe.loss)(w, X), state, w)[0], X))(W),
     ):
         with pytest.raises(fp.Error, match="no second derivative"):
@@ -377,12 +379,21 @@ def test_refusing_second_derivatives_costs_an_ordinary_loop_nothing(world):
 
 def test_a_logged_norm_does_not_keep_earlier_parameters(world):
     pipe, w, norms = scaling(world, lambda h, x: fp.Sum(h.sum())), W.clone().requires_grad_(), []
-    first = weakref.ref(w.untyped_storage())
+    first, sizes = weakref.ref(w.untyped_storage()), []
     for _ in range(3):
+        sizes.append(pipe.global_norm(w))
         grads = pipe.value_and_grad(w, X)[1]
         norms.append(pipe.global_norm(grads))
         w = (w - grads).detach().requires_grad_()
     assert first() is None and norms == [6, 6, 6]
+
+
+def test_a_logged_norm_does_not_keep_clipped_gradients(world):
+    pipe, w = scaling(world, lambda h, x: fp.Sum(h.sum())), W.clone().requires_grad_()
+    grads = pipe.value_and_grad(w, X)[1]
+    memory, norm = weakref.ref(grads.untyped_storage()), pipe.global_norm(grads / pipe.global_norm(grads))
+    del grads
+    assert memory() is None and norm == 1
 
 
 def test_a_batchs_gradient_that_overflows_from_the_estimated_count_is_computed_again(world):

@@ -1,5 +1,7 @@
 """Arguments that are computed from other tensors: each of those gets its whole gradient, or the call is refused."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from launch import job
@@ -8,6 +10,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 
 import fpipe as fp
+from fpipe.pipeline.sources import sources_of
 
 
 def layer(w, h, x):
@@ -67,6 +70,22 @@ def compute_from_own_tensors(world, layers):
     close(pipe.gather(found), expected)
 
 
+def split_initialised_tensors(world):
+    """Each rank holds a gain and a bias in one tensor, and all begin alike."""
+    stages = [
+        fp.Stage(lambda p, _, x: x * p["gain"] + p["bias"], "0"),
+        fp.Stage(lambda p, h, _: fp.Sum((h * p["gain"] + p["bias"]).sum()), "1"),
+    ]
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+    fused = pipe.init([torch.Size([2])] * 2, lambda _, tensor: tensor.fill_(1))
+
+    def loss(fused):
+        pairs = [pair.unbind() if torch.is_tensor(pair) else (pair, pair) for pair in fused]
+        return pipe.loss([{"gain": gain, "bias": bias} for gain, bias in pairs], torch.ones(4))
+
+    close(pipe.gather(grad(loss)(fused)), [torch.tensor([4.0, 4.0]), torch.tensor([8.0, 4.0])])
+
+
 def share_a_source_between_replicas(world):
     pipe, whole, x = problem(world, 2)
     params, scale = pipe.shard(whole), torch.ones((), dtype=x.dtype)
@@ -78,6 +97,7 @@ def share_a_source_between_replicas(world):
 def test_sources_that_get_their_whole_gradient_pass():
     for layers in (2, 4):
         job(2).run(compute_from_own_tensors, layers)
+    job(2).run(split_initialised_tensors)
     job(2).run(share_a_source_between_replicas, replicas=2)
 
 
@@ -104,12 +124,24 @@ def train_a_shared_tensor(world):
         gain = gain - grad(lambda gain, x: pipe.loss({}, {"x": x, "gain": fp.Shared(gain)}))(gain, x)
 
 
+def free_a_weight_after_its_forward(world):
+    """As FSDP does."""
+    pipe, whole, x = problem(world, 2)
+    h = x + (weight := nn.Parameter(torch.zeros_like(x[0])))
+    weight.untyped_storage().resize_(0)
+    close(pipe.loss(pipe.shard(whole), h), plain(whole, x))
+
+
 def attack_own_rows(world):
     pipe, whole, x = problem(world, 2)
     params, own = pipe.shard(whole), x.chunk(2)[world.replica]
-    for change in (randn(6, 4).requires_grad_(), nn.Parameter(torch.zeros_like(own))):
+    for change, cut in (
+        (randn(6, 1).requires_grad_(), torch.clone),
+        (randn(6, 4).requires_grad_(), lambda x: fp.Microbatches(x.chunk(2))),
+        (nn.Parameter(randn(6, 4)), torch.clone),
+    ):
         for _ in range(2):
-            change.data += torch.autograd.grad(pipe.loss(params, own + change), change)[0]
+            change.data += torch.autograd.grad(pipe.loss(params, cut(own + change)), change)[0]
     return change.detach()
 
 
@@ -121,7 +153,20 @@ def test_replicas_that_do_not_sum_the_gradients_before_the_pipeline_are_stopped(
     ):
         assert all("through pipe.replicated" in outcome.text for outcome in outcomes)
     close(*(job(2).run(train_a_module_before, summed, replicas=2) for summed in ("replicated", "by hand")))
+    job(2).run(free_a_weight_after_its_forward, replicas=2)
     assert not torch.equal(*job(2).run(attack_own_rows, replicas=2))
+
+
+def test_a_graph_may_come_from_several_threads():
+    """Each thread numbers its nodes from zero."""
+
+    def on_a_new_thread(fn):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(fn).result()
+
+    source = torch.ones(()).requires_grad_()
+    h = on_a_new_thread(lambda: source.sin().sin().sin())
+    assert sources_of({3: on_a_new_thread(h.cos)}) == [(source, [3])]
 
 
 def test_an_optimizer_of_what_was_computed_before_shard_is_stopped():
