@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import captures, leftovers
-from fpipe.audit.captures import Captures, Change, Snapshot, slot
+from fpipe.audit.captures import Captures, slot
 from fpipe.audit.leftovers import Leftover, Leftovers, StandIn, stand_in
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
 from fpipe.audit.probes import Conduct, custom_code, gradients, gradients_differ, probe
+from fpipe.audit.snapshots import Change, FlatDicts, Snapshot
 from fpipe.audit.spies import Spy
 from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
@@ -87,11 +88,12 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     start = internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
+    dicts = FlatDicts(captured)
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
         with internals.outside_transforms():
             changes.extend((number, change) for number, snapshot in running for change in snapshot.changes())
-            running[:] = [(bound.number, Snapshot(captured))] if bound else []
+            running[:] = [(bound.number, Snapshot(captured, dicts))] if bound else []
         if bound:
             observer.enter(bound, activation)
 

@@ -1,4 +1,4 @@
-"""Finds what a stage captures from outside, among what its code names, and tells what has changed there.
+"""Finds what a stage captures from outside, among what its code names.
 
 No mode sees a draw from a generator of NumPy's or Python's, or an assignment to an attribute.
 """
@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from queue import Queue
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -21,25 +21,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import internals, keys
-from fpipe.core.trees import flatten
+from fpipe.core import keys
 
 CapturePath = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
 MISSING: Any = ...  # in place of an entry that is not there
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+CHANGEABLE = Tensor, *_GENERATORS
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
 _CALLED_FOR_YOU = (
-    *("__call__", "__enter__", "__exit__", "__next__", "__setitem__", "__wrapped__", "forward", "backward"),
+    *("__call__", "__enter__", "__exit__", "__next__", "__setitem__", "forward", "backward"),
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
 )
-_WRAPPERS = {  # with the attributes that hold what they wrap
-    **dict.fromkeys([MethodType, BuiltinMethodType, staticmethod, classmethod], ("__self__", "__func__")),
-    property: ("fget", "fset"),
-    cached_property: ("func",),
-}
 _NAMESPACES = "__globals__", "__dict__"
-_ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
+ATOMS = type(None), bool, int, float, str, bytes, np.ndarray
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 200
 _FEW = 8  # entries that are read of a longer list, which is a data set or a log
 
@@ -72,68 +67,22 @@ class Captures(NamedTuple):
         return holder is not None and (holder.names is None or key in holder.names)
 
 
-class Change(NamedTuple):
-    """An entry that was assigned, changed in place or drawn from."""
-
-    holder: Holder
-    key: Hashable  # None for an entry that was appended to a list
-    old: Any  # perhaps MISSING
-    new: Any
-
-    @property
-    def place(self) -> CapturePath:
-        return self.holder.place(self.key)
-
-    @property
-    def kind(self) -> CapturePath:
-        """As `place`, but all keys that are added to one dict count as one, and so do all numbers."""
-        return general(self.holder.path if self.old is MISSING and self.holder.names is None else self.place)
-
-    @property
-    def leaves(self) -> list[Any]:
-        """Those of the new value."""
-        with suppress(RecursionError):
-            return flatten(self.new)[0]
-        return []
-
-    @property
-    def slot(self) -> Hashable:
-        return slot(self.holder.node, self.key)
-
-
-class Snapshot:
-    """What the holders hold at some time."""
-
-    def __init__(self, captures: Captures) -> None:
-        self.entries = [(holder, holder.entries()) for holder in captures.holders.values()]
-        self.objects = {id(x): x for _, held in self.entries for x in held.values() if type(x) not in _ATOMS}
-        self._stamps = {key: _stamp(value) for key, value in self.objects.items() if may_change(value)}
-
-    def changes(self) -> Iterator[Change]:
-        written = {key for key, stamp in self._stamps.items() if _stamp(self.objects[key]) != stamp}
-        for holder, before in self.entries:
-            for key, value in holder.entries().items():
-                if (old := before.get(key, MISSING)) is not value or id(value) in written:
-                    is_appended = key not in before and isinstance(holder.node, list | deque)
-                    yield Change(holder, None if is_appended else key, old, value)
-
-
 def find(roots: Mapping[Any, Any]) -> Captures:
     """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
     queue: deque[tuple[CapturePath, Any]] = deque(((key,), root) for key, root in roots.items())
     names, holders = set(_CALLED_FOR_YOU), dict[int, Holder]()
-    unnamed: defaultdict[str, list[tuple[CapturePath, Any]]] = defaultdict(
-        list
-    )  # attributes that no code has named yet
+    unnamed = defaultdict[str, list[tuple[CapturePath, Any]]](list)  # attributes that no code has named yet
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         path, node = queue.popleft()
-        if id(node) in seen or issubclass(type(node), (Tensor, *_ATOMS)) or _is_text(node):
+        if id(node) in seen or issubclass(type(node), (Tensor, *ATOMS)) or _is_text(node):
             continue
         seen[id(node)] = node
-        if type(node) is FunctionType and _package(node.__module__) not in _LIBRARIES:
-            used, scope = set(_names(node.__code__)), node.__globals__
-            queue += [((*path, "__globals__", name), scope[name]) for name in used & scope.keys()]
+        # Of a property, only the attributes are followed. Its globals would lead through much of a library.
+        fn = node.fget if type(node) is property else node
+        if type(fn) is FunctionType and _package(fn.__module__) not in _LIBRARIES:
+            used, scope = set(_names(fn.__code__)), fn.__globals__
+            queue += [((*path, "__globals__", name), scope[name]) for name in used & scope.keys() if fn is node]
             queue += [entry for name in used - names for entry in unnamed.pop(name, ())]
             names |= used
             holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
@@ -153,7 +102,7 @@ def find(roots: Mapping[Any, Any]) -> Captures:
 
 def may_change(value: Any) -> bool:
     """Whether this is a tensor or a generator."""
-    return issubclass(type(value), (Tensor, *_GENERATORS))
+    return issubclass(type(value), CHANGEABLE)
 
 
 def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
@@ -183,14 +132,6 @@ def follow(node: Any, path: CapturePath) -> Any:
         else:
             node, children = children(node).get(key), _contents
     return node
-
-
-def _stamp(value: Any) -> Any:
-    """A value that a write to a tensor, a backward into a parameter or a draw from a generator changes."""
-    kind = type(value)
-    if kind is torch.nn.Parameter and (grad := value.grad) is not None:
-        return internals.version(value), id(grad), internals.version(grad)
-    return internals.version(value) if issubclass(kind, Tensor) else keys.states_of([value])
 
 
 def _is_text(node: Any) -> bool:
@@ -229,8 +170,8 @@ def _contents(node: Any) -> dict[Any, Any]:
     if kind is FunctionType:
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         return {0: node.__defaults__, 1: node.__kwdefaults__, **dict(cells)}
-    if kind in _WRAPPERS:
-        return {name: getattr(node, name, None) for name in _WRAPPERS[kind]}
+    if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
+        return {name: getattr(node, name, None) for name in ("__self__", "__func__")}
     if kind is ContextVar:
         with suppress(LookupError):  # not set, and without a default
             return {node.name: node.get()}

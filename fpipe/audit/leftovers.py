@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from fpipe.audit import captures
-from fpipe.audit.captures import MISSING, CapturePath, Captures, Change, Holder, Snapshot
+from fpipe.audit.captures import MISSING, CapturePath, Captures, Holder
+from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.captures import CapturePath, Captures, Change, Snapshot, general, may_change
+from fpipe.audit.captures import CapturePath, Captures, general, may_change
 from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
 from fpipe.audit.leftovers import Leftovers
+from fpipe.audit.snapshots import Change, FlatDicts, Snapshot
 
 _UNVERSIONED = frozenset({"data", "numpy", "asarray", "data_ptr", "batch_norm", "instance_norm"})
 _LARGE = 1 << 20  # bytes of an array that are not worth reading in every step
@@ -28,6 +29,7 @@ class Tripwires:
         self.captured = Captures({}, [], set())
         self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
+        self._dicts: FlatDicts | None = None
         self._by_value = False
         self._stage = 0  # the first
         self._excused: set[CapturePath] = set()
@@ -44,11 +46,12 @@ class Tripwires:
     def arm(self, call: StageCall, *, thorough: bool) -> None:
         """Before a step's first call, and before the others if this `guards_batch`. `thorough` reads large arrays."""
         if is_first := self._snapshot is None:
-            self._snapshot = Snapshot(self.captured)
-            if _objects(self._snapshot) != self._objects:
+            self._snapshot = Snapshot(self.captured, self._dicts)
+            if self._snapshot.objects() != self._objects:
                 self.captured, self._stage = call.captures(), call.bounds[0].number
                 self._snapshot = Snapshot(self.captured)
-                self._objects, self._by_value = _objects(self._snapshot), bool(_UNVERSIONED & self.captured.names)
+                self._objects, self._by_value = self._snapshot.objects(), bool(_UNVERSIONED & self.captured.names)
+            self._dicts = self._snapshot.dicts
             self._leftovers.snapshots.add(self._snapshot)
             if self._by_value:
                 self._captures = Guard(dict(self.entries(_is_worth_reading)), by_norm=True)
@@ -113,7 +116,3 @@ class Tripwires:
 
 def _is_worth_reading(value: Any) -> bool:
     return isinstance(value, Tensor) and not is_lazy(value) and value.numel() <= _HUGE
-
-
-def _objects(snapshot: Snapshot) -> set[int]:
-    return {key for key, value in snapshot.objects.items() if not issubclass(type(value), Tensor)}

@@ -3,7 +3,6 @@
 import collections
 import contextvars
 import dataclasses
-import functools
 import itertools
 import random
 import threading
@@ -40,10 +39,9 @@ def impurities():
     total, mean, average, norm = torch.zeros(()), torch.zeros(4).double(), Average(), torch.nn.BatchNorm1d(4).double()
     own, rng, python = torch.Generator(), np.random.default_rng(0), random.Random(0)
     captured, draws = "that it captures from outside", "generator of its own"
-    slotted, cached = Slotted(torch.zeros(())), functools.cache(lambda: total)
+    slotted = Slotted(torch.zeros(()))
     return {
         "a write to a slot": (lambda p, h, b: slotted.wrapped.add_(1), captured),
-        "a write through a wrapper": (lambda p, h, b: cached().add_(1), captured),
         "a write through a weak reference": (lambda p, h, b, weak=weakref.ref(KEPT): weak().add_(1), captured),  # noqa: B008
         "a write": (lambda p, h, b: total.add_(1), captured),
         "a write to a default": (lambda p, h, b, total=total: total.add_(1), captured),
