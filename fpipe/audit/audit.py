@@ -8,6 +8,7 @@ from typing import Any
 
 from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
 from fpipe.audit.leftovers import Leftovers
+from fpipe.audit.notes import Notes
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
 from fpipe.audit.trails import Trail, is_switch
 from fpipe.audit.tripwires import Tripwires
@@ -37,6 +38,7 @@ class Audit:
         self._has_partners = False  # whether the first call communicated, which each of its partners has seen too
         self.draws_in_python = False  # from `random` or `np.random`
         self.trail = Trail()  # of the real backwards; it knows what probes have met
+        self.notes = Notes()
         self.sizes_under_jit: set[int] = set()  # the numbers of autograd nodes that the traced engine has made
         self._trained, self._leftovers = trained, leftovers
         self._conduct = Conduct()
@@ -178,12 +180,15 @@ class Audit:
         """Run the stages again as often as it takes to settle what `first` has left in doubt."""
         if (is_new or self._watches_all or (self._due and self._opaque)) and self._conduct != UNKNOWN:
             self._probe(call, first, runs=bool(first.code))  # It tells whether the backward communicates.
+        runs_python = bool(first.code) or first.observer.hooks_saved_tensors  # in its backward
+        tries_backward = runs_python and not self.communicates
         if first.reaches_leftovers:
-            runs_python = bool(first.code) or first.observer.hooks_saved_tensors  # in its backward
             is_unsure = self._has_new_leftovers or self._watches_all or is_new
-            try_leftovers(call, first, self._leftovers, backward=runs_python and is_unsure and not self.communicates)
+            try_leftovers(call, first, self._leftovers, backward=tries_backward and is_unsure)
         if first.is_suspect:
             repeat(call.copied(), first, self._trained(), self._leftovers)
+        if tries_backward:
+            self.notes.find(call, first)
 
     def _settle_together(self, call: StageCall, first: Watched, *, is_new: bool, aside: bool) -> None:
         """Partners in a collective must run again alike, although one alone may keep a log or have a hook.

@@ -49,6 +49,7 @@ class Audited:
         call, start = StageCall(self.bounds, self._record, x, context, states), internals.nodes_made()
         with audit.checking(call) if audit.needs_checking else _UNCHECKED:
             y, pull = self._forward(audit, call)
+        pull = pull and audit.notes.checking(pull)
         if pull and audit.has_custom_code and internals.nodes_made() != start:  # A trace runs none of that code.
             pull = partial(_trailed, audit, pull)
         if pull and audit.conduct.overwrites_outputs:

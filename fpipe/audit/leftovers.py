@@ -101,19 +101,19 @@ class Leftovers:
 
         `appended` says whether a float at the end of a list counts.
         """
-        changes = [change for change in changes if not (_is_plain(change.new) and _equals(change.old, change.new))]
+        changes = [change for change in changes if not (is_plain(change.new) and equals(change.old, change.new))]
         new = {(stage, change.kind): change for change in changes if (stage, change.kind) not in self._plain}
         if not new or self._plain_calls[stage] == _MOST_PLAIN:
             return
         self._plain |= new.keys()
         self._plain_calls[stage] += 1
-        if not all(_is_plain(change.new) or change.key is None for change in new.values()):
+        if not all(is_plain(change.new) or change.key is None for change in new.values()):
             return  # A plain value may be the key of a cache, and must not change without it.
         for change in new.values():
             is_counter = type(change.new) is int and change.new - 1 == (0 if change.old is MISSING else change.old)
             counts = appended and type(change.new) is float if change.key is None else not is_counter
             if counts and _place(change) not in self.known and self._is_shared(change):
-                self._add(stage, change, (change.old if _is_plain(change.old) else MISSING, change.new))
+                self._add(stage, change, (change.old if is_plain(change.old) else MISSING, change.new))
 
     def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None) -> None:
         if len(self.known) >= _MOST:
@@ -170,7 +170,7 @@ class _Computed(NamedTuple):
         if isinstance(node, list | deque) and (type(leftover.key) is not int or leftover.key >= len(node)):
             node.append(value)
         else:
-            _assign(node, leftover.key, value)
+            assign(node, leftover.key, value)
 
     def before_backward(self) -> None:
         self.before_stage()
@@ -188,11 +188,11 @@ class _Plain:
         if self._has_begun and (now := captures.entry(self._node, self._key)) is not self._value:
             self._own = now
         self._has_begun = True
-        _assign(self._node, self._key, self._value)
+        assign(self._node, self._key, self._value)
 
     def before_backward(self) -> None:
         self.before_stage()
-        _assign(self._node, self._key, self._own)
+        assign(self._node, self._key, self._own)
 
 
 StandIn = _Computed | _Plain
@@ -203,8 +203,8 @@ def stand_in(node: Any, leftover: Leftover, number: float) -> StandIn:
     if leftover.plain is None or leftover.key is None:
         return _Computed(node, leftover, number)
     old, new = leftover.plain
-    other = old if _equals(captures.entry(node, leftover.key), new) else new
-    return _Plain(node, leftover.key, other if math.isnan(number) else _shifted(new, int(number)))
+    other = old if equals(captures.entry(node, leftover.key), new) else new
+    return _Plain(node, leftover.key, other if math.isnan(number) else shifted(new, int(number)))
 
 
 @contextmanager
@@ -219,7 +219,7 @@ def restored(captured: Captures) -> Iterator[None]:
             if isinstance(old, dict):
                 for key in new | old:
                     if (value := old.get(key, MISSING)) is not new.get(key, MISSING):
-                        _assign(holder.node, key, value)
+                        assign(holder.node, key, value)
             elif len(old) != len(new) or any(map(operator.is_not, old, new)):
                 holder.node.clear()
                 holder.node.extend(old)
@@ -233,7 +233,8 @@ def _copy(holder: Holder) -> Any:
     return dict(dict.items(holder.node)) if is_dict else holder.entries()
 
 
-def _assign(node: Any, key: Any, value: Any) -> None:
+def assign(node: Any, key: Any, value: Any) -> None:
+    """Set an entry of a holder's node, or remove it for MISSING."""
     is_container = isinstance(node, dict | list | deque)
     if type(node) is ContextVar:  # which cannot be unset
         node.set(None if value is MISSING else value)
@@ -250,24 +251,27 @@ def _place(change: Change) -> CapturePath:
     return *change.holder.path, None if isinstance(change.holder.node, list | deque) else change.key
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN_TYPES
+def is_plain(value: Any) -> bool:
+    """Whether this is None, a number, a string or a tuple of them."""
+    return all(map(is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN_TYPES
 
 
-def _equals(value: Any, plain: Any) -> bool:
-    return value is plain or (_is_plain(value) and value == plain)
+def equals(value: Any, plain: Any) -> bool:
+    """As `==`, which it spares a tensor or an array."""
+    return value is plain or (is_plain(value) and value == plain)
 
 
 def _may_be_set(node: Any, leftover: Leftover) -> bool:
     """Whether the caller may have put a plain value of its own there, as over a default that a stage has filled in."""
     if leftover.plain is None or leftover.key is None:
         return False
-    return not any(_equals(captures.entry(node, leftover.key), plain) for plain in leftover.plain)
+    return not any(equals(captures.entry(node, leftover.key), plain) for plain in leftover.plain)
 
 
-def _shifted(value: Any, by: int) -> Any:
+def shifted(value: Any, by: int) -> Any:
+    """A plain value, with `by` added to each of its numbers."""
     if isinstance(value, tuple):
-        return type(value)(_shifted(part, by) for part in value)
+        return type(value)(shifted(part, by) for part in value)
     return value + by if type(value) in (int, float) else value
 
 

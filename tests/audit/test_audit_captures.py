@@ -229,6 +229,27 @@ def test_a_value_that_only_a_backward_reads_is_refused(name):
             through_a_backward(world, name)
 
 
+@pytest.mark.parametrize("stages_that_share", [1, 2])
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_a_backward_may_read_a_plain_value_of_its_forward_until_another_replaces_it(stages_that_share, in_checkpoint):
+    space = SimpleNamespace(rows=0, calls=0)
+
+    def middle(p, h, b):
+        space.rows, space.calls = len(h), space.calls + 1
+        if in_checkpoint:
+            return checkpoint(lambda h: (h / space.rows).sin(), h @ p["w"], use_reentrant=False)
+        return hooked(lambda g: g / space.rows)(h @ p["w"])
+
+    stages, params, batch = model(middle)
+    stages[1:2] *= stages_that_share
+    even, uneven = (fp.Microbatches({"x": x} for x in batch["x"].split(rows)) for rows in (4, [3, 6, 3]))
+    with fp.local(1) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 3), world)
+        close(pipe.value_and_grad(params, even), autograd(stages, params, even))
+        with pytest.raises(fp.Error, match=r"space\.rows"):
+            pipe.value_and_grad(params, uneven)
+
+
 def write_later_beside_a_collective(world):
     total = torch.zeros(())
 
