@@ -3,9 +3,11 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -44,6 +46,36 @@ def refuse_unfit(model: nn.Module) -> None:
         raise Error(f"The adapter {adapter!r} cannot run on packed rows: {cause}. Use fp.from_module.")
 
 
+def refuse_lost_buffers(model: nn.Module) -> None:
+    """Raise if an adapter has a buffer that is on the meta device, and that no file can fill."""
+    saved = model.state_dict().keys() if configs(model) else ()
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and owns(model, name) and name not in saved:
+            raise _needs_weights(configs(model).values(), f"its buffer {name!r} has no values, and is not saved")
+
+
+@contextmanager
+def on_meta(methods: Iterable[Any]) -> Iterator[None]:
+    """For calls of peft on a model without weights. `methods` are the adapters' configs."""
+    try:
+        yield
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise _needs_weights(methods, f"it raises {type(error).__name__}") from error
+
+
+def _needs_weights(methods: Iterable[Any], cause: str) -> Error:
+    return Error(
+        f"peft's {' and '.join(each.peft_type.value for each in methods)} does not work on the meta device: {cause}. "
+        "Load the base model with from_pretrained, add the adapter with get_peft_model or "
+        "PeftModel.from_pretrained(..., is_trainable=True), and pass that model."
+    )
+
+
+def owns(model: nn.Module, name: str) -> bool:
+    """Whether an adapter owns the tensor of this name."""
+    return not configs(model).keys().isdisjoint(name.split("."))
+
+
 def plain_name(name: str) -> str:
     """The name that a tensor had before peft wrapped its module."""
     return _WRAPPERS.sub("", name)
@@ -74,10 +106,26 @@ def take(model: nn.Module, stored: dict[str, Source]) -> dict[str, Source]:
     given = [name for name in stored if name.startswith(PREFIX)]
     if not given or not configs(model):
         return {}
-    names = {name: name for name in model.state_dict()} | stored_names(model, next(iter(configs(model))))
+    names = {name: name for name in model.state_dict()} | _first_names(model)
     for name in (name for name in given if name.removeprefix(PREFIX) not in names):
         raise Error(f"The model has no place for {stored[name].place}. Build it with that adapter's {CONFIG}.")
     return {names[name.removeprefix(PREFIX)]: stored.pop(name) for name in given}
+
+
+def _first_names(model: nn.Module) -> dict[str, str]:
+    with on_meta(configs(model).values()):
+        return stored_names(model, next(iter(configs(model))))
+
+
+def refuse_unfilled(model: nn.Module, found: Collection[str], from_file: bool) -> None:
+    """Raise if all that is missing are adapters' tensors. Those that an adapter's file should have are its fault."""
+    if not configs(model):
+        return
+    tensors = model.state_dict(keep_vars=True)
+    filled = {id(tensors[name]) for name in chain(found, _first_names(model).values() if from_file else ())}
+    missing = [name for name, x in tensors.items() if id(x) not in filled]
+    if missing and all(owns(model, name) for name in missing):
+        raise _needs_weights(configs(model).values(), f"{missing[0]!r} comes from no file, nor from its layer alone")
 
 
 def initialised(model: nn.Module, found: Mapping[str, Source], key: int, fresh: bool) -> dict[str, Source]:

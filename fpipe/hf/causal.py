@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
-from fpipe.hf.adapters import refuse_unfit
+from fpipe.hf.adapters import on_meta, refuse_lost_buffers, refuse_unfit
 from fpipe.hf.export import save_pretrained
 from fpipe.hf.generation import checked, first_number, generate
 from fpipe.hf.head import Loss, cross_entropy, head_and_loss
@@ -150,6 +150,7 @@ def causal_lm(
     if not hasattr(model, "generate") or getattr(model.config, "is_encoder_decoder", False):
         raise Error(f"{type(model).__name__} is no causal language model. Use AutoModelForCausalLM or fp.from_module.")
     refuse_unfit(model)
+    refuse_lost_buffers(model)
     loss = _own_loss(model) if loss is None else _checked(loss)
     found = examine(model)
     parts = cut(model, found, slices)
@@ -190,15 +191,19 @@ def _notes(found: Findings) -> Iterator[str]:
 
 def _model_at(name: str, dtype: torch.dtype) -> Any:
     """It takes no memory: its parameters are on the meta device, or if they are quantised, mapped from the files."""
-    if base_name := base_of_adapter(name):
-        from peft import PeftConfig, PeftModel, get_peft_model
+    if not (base_name := base_of_adapter(name)):
+        return _base_at(name, dtype)
+    from peft import PeftConfig, PeftModel, get_peft_model
 
-        if hasattr(base := _model_at(base_name, dtype), "hf_quantizer"):
-            return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu").eval()
-        adapter: Any = PeftConfig.from_pretrained(name)
-        adapter.inference_mode = False
-        with meta_parameters():
-            return get_peft_model(base, adapter).eval()
+    if hasattr(base := _base_at(base_name, dtype), "hf_quantizer"):
+        return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu").eval()
+    adapter: Any = PeftConfig.from_pretrained(name)
+    adapter.inference_mode = False
+    with meta_parameters(), on_meta([adapter]):
+        return get_peft_model(base, adapter).eval()
+
+
+def _base_at(name: str, dtype: torch.dtype) -> Any:
     config = AutoConfig.from_pretrained(name)
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") in _MAPPED:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="cpu")

@@ -167,9 +167,7 @@ def _adapter_names(model: nn.Module, params: Collection[str]) -> list[str]:
     trained = {name for name, param in model.named_parameters() if param.requires_grad and name in params}
     with warnings.catch_warnings(action="ignore"):  # It repeats them when it writes.
         saved = {x for each in adapters.configs(model) for x in adapters.stored_names(model, each, "auto").values()}
-    if left_out := sorted(
-        name for name in trained - saved if adapters.configs(model).keys().isdisjoint(name.split("."))
-    ):
+    if left_out := sorted(name for name in trained - saved if not adapters.owns(model, name)):
         warnings.warn(f"peft leaves out the trained {left_out}. Name their modules in `modules_to_save`.", stacklevel=1)
     return sorted(saved | trained)
 

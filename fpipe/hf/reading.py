@@ -32,10 +32,9 @@ class ModelReader:
 
     def folders(self, places: Sequence[str | Path], alone: bool) -> list[Path]:
         folders = [Path(x) if isinstance(x, Path) or Path(x).exists() else _download(x) for x in places]
-        if alone and (adapter := folders[0] / adapters.WEIGHTS).exists():
-            has_base = any(map(Path.exists, adapter.parent.glob("model*.safetensors")))
-            if base := adapter.parent if has_base else base_of_adapter(adapter.parent):
-                return [*self.folders([base], False), adapter]
+        adapter = folders[0] / adapters.WEIGHTS
+        if alone and adapter.exists() and (base := base_of_adapter(adapter.parent)):
+            return [*self.folders([base], False), adapter]
         return list(map(_weights_at, folders))
 
     def convert(self, stored: Mapping[str, Source], root: str, key: int, fresh: bool) -> dict[str, Source]:
@@ -46,6 +45,8 @@ class ModelReader:
             tuned = adapters.take(model, given)
             found, unused = _found(model, given, key)
             found = adapters.initialised(model, found, key, fresh and not tuned) | tuned
+            if fresh:
+                adapters.refuse_unfilled(model, found, from_file=bool(tuned))
             result |= {outer + path: source for path, source in unused.items()}
             result |= {name + path: source for path, source in found.items()}
         return result
@@ -66,9 +67,11 @@ def file_of(source: str | Path, name: str) -> str | None:
 
 
 def base_of_adapter(source: str | Path) -> str | None:
-    """If `source` has an adapter: the name of the model that it was made for."""
-    config = file_of(source, adapters.CONFIG)
-    return json.loads(Path(config).read_bytes()).get("base_model_name_or_path") if config else None
+    """If `source` has an adapter: the name of the model that it was made for, or `source` if that has a model too."""
+    if not (config := file_of(source, adapters.CONFIG)):
+        return None
+    has_base = any(map(Path.exists, Path(config).parent.glob("model*.safetensors")))
+    return str(source) if has_base else json.loads(Path(config).read_bytes()).get("base_model_name_or_path")
 
 
 def _weights_at(place: Path) -> Path:

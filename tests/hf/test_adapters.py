@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import assert_same_step, example_rows, plain_step, tiny
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import fpipe as fp
 from fpipe import hf
@@ -55,6 +56,27 @@ def test_methods_that_run(name, config):
 def test_methods_that_are_refused(config, cause):
     with pytest.raises(fp.Error, match=cause):
         hf.causal_lm(adapted(config))
+
+
+@pytest.mark.parametrize(
+    ("config", "is_new"),
+    [
+        (peft.VeraConfig(r=2, target_modules=["v_proj"]), True),  # Its layers share tensors.
+        (peft.VeraConfig(r=2, target_modules=["v_proj"]), False),
+        (peft.OSFConfig(target_modules=["v_proj"]), True),  # It does not save its buffers.
+        (peft.ShiraConfig(r=2, target_modules=["v_proj"]), False),  # peft cannot build it.
+    ],
+)
+def test_methods_that_need_weights_say_so(config, is_new, tmp_path):
+    tiny("llama", layers=2).save_pretrained(base := tmp_path / "base")
+    if is_new:
+        with fp.meta_parameters():
+            source = peft.get_peft_model(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base)), config)
+    else:
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(source := tmp_path)
+    with fp.local(2) as world, pytest.raises(fp.Error, match=f"{config.peft_type.value} does not work on the meta"):
+        lm = hf.causal_lm(source)
+        lm.load(fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world))
 
 
 def test_alora_through_from_module():

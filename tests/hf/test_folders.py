@@ -204,6 +204,15 @@ def test_real_processes_load_and_export(replicas, llama, world, tmp_path):
     assert_same_weights(lm.load(fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world)), tuned)
 
 
+def test_an_adapter_in_the_folder_of_its_base_model(llama, world, tmp_path):
+    shutil.copytree(llama[1], tmp_path, dirs_exist_ok=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    tuned.save_pretrained(tmp_path)
+    lm = hf.causal_lm(tmp_path)
+    assert_same_weights(lm.load(fp.Pipeline(lm.stages, fp.schedules.gpipe(2, 1), world)), tuned)
+
+
 def export_in_small_files(world, source, folder, is_shared):
     """Returns the names in each file that this process has written, and those that it holds."""
     lm, written = hf.causal_lm(source), []
