@@ -105,7 +105,7 @@ def _common(row: Sequence[Any]) -> Any:
     if ... in row:
         raise _Fault("", f"is not in the tree of process {row.index(...)}. It may be fp.Elsewhere() there.")
     found = [x.entry if type(x) is _Held else x for x in row if type(x) is not Elsewhere]
-    if len(kinds := {str(kind): kind for kind in found}) != 1:
+    if len(kinds := dict.fromkeys(repr(x) if type(x) is str else str(x) for x in found)) != 1:
         raise _Fault("", f"differs between processes: {' and '.join(kinds)}." if kinds else "is on no process.")
     return found[0]
 

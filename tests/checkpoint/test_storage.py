@@ -335,6 +335,7 @@ ONE = torch.ones(4)
         ([{"a": ONE}, {"a": ONE, "b": 1}], "'b' is not in the tree of process 0"),
         ([{"a": ONE}, {"a": ONE[:2]}], "'a' differs"),
         ([{"step": 1}, {"step": 2}], "'step' differs between processes: 1 and 2"),
+        ([{"step": 1}, {"step": "1"}], "'step' differs between processes: 1 and '1'"),
         ([{"a": ONE}, {"a": ONE * 2}], "copies of 'a' differ"),
         ([{"a": torch.Generator().manual_seed(at).get_state()} for at in range(2)], "copies of 'a' differ"),
         ([{"a": 1}, {"a": object()}], "'a' is a object"),
