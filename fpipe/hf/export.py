@@ -257,6 +257,6 @@ def _commit(replacement: Replacement) -> None:
 def _weights_in(folder: Path) -> list[str]:
     """The files of the model that a folder has, and of those before it that are named alike."""
     indexed = set()
-    with suppress(OSError, ValueError, LookupError):  # It has no index, or a damaged one.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):  # It has no index, or a damaged one.
         indexed = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
     return [file.name for file in folder.glob("*.safetensors") if file.name in indexed or _WEIGHTS.fullmatch(file.name)]
