@@ -15,12 +15,14 @@ from torch import nn
 from fpipe.core import internals
 
 FORWARD = "the forward"  # as a piece
+ADDED = "a hook that the call registered"
 # Takes the module's name, the piece or "" for a whole call, the function, and its arguments.
 Handler = Callable[[str, str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Owner(Protocol):
     handler: Handler
+    first_hook: int  # the key of the first hook that the present call registers
 
 
 def stand_ins(owner: _Owner, name: str, module: nn.Module, own: Callable[..., Any] | None) -> dict[str, Any]:
@@ -56,7 +58,7 @@ class _Forward:
         piece = forward if internals.has_backward_hooks(module) else partial(self._forward, forward)
         swaps = [(vars(module), "forward", module.forward, piece)]
         for table in internals.forward_hook_tables(module):
-            swaps += [(table, key, hook, SharedHook(hook, partial(self._hook, hook))) for key, hook in table.items()]
+            swaps += [(table, key, x, SharedHook(x, partial(self._hook, key, x))) for key, x in table.items()]
         for table, key, _, new in swaps:
             table[key] = new
         try:
@@ -69,10 +71,10 @@ class _Forward:
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.owner.handler(self.name, FORWARD, forward, args, kwargs)
 
-    def _hook(self, hook: Callable[..., Any], *args: Any) -> Any:
+    def _hook(self, key: int, hook: Callable[..., Any], *args: Any) -> Any:
         if args[0] is not self.module():  # a global hook, in the call of a submodule
             return hook(*args)
-        return self.owner.handler(self.name, label(hook), hook, args, {})
+        return self.owner.handler(self.name, label(hook) if key < self.owner.first_hook else ADDED, hook, args, {})
 
 
 @dataclass(eq=False, slots=True)

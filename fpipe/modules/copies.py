@@ -15,7 +15,8 @@ from torch import Tensor, jit, nn
 
 from fpipe.core import internals
 from fpipe.errors import Error
-from fpipe.modules.calls import Handler, SharedHook, stand_ins
+from fpipe.modules.calls import ADDED, FORWARD, Handler, SharedHook, stand_ins
+from fpipe.modules.flow import function_inputs
 from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
@@ -109,7 +110,7 @@ class Blueprint:
         namespaces = [attributes(name, module), *(Namespace(x, self.traits[x].attributes, "{}.{}") for x in leaves)]
         namespaces += [attributes(f"{name}.{key}", vars(module)[key]) for key in self.helpers[name]]
         for key, value in vars(module).items():
-            namespaces += _containers_in(f"{name}.{key}".lstrip("."), value)
+            namespaces += containers_in(f"{name}.{key}".lstrip("."), value)
         for namespace in namespaces:
             self.containers.setdefault(id(namespace.target), namespace)
         within = tuple(self.names[id(part)] for part in module.modules())
@@ -137,13 +138,13 @@ def _kept_tensors(module: nn.Module) -> Iterator[tuple[int, Any]]:
             yield id(tensor), tensor.detach()
 
 
-def _containers_in(name: str, value: Any) -> Iterator[Namespace]:
+def containers_in(name: str, value: Any) -> Iterator[Namespace]:
     value = (value.args, value.keywords) if type(value) is partial else value
     if type(value) in _CONTAINERS:
         yield container(name, value)
     if type(value) in _CONTAINERS or type(value) is tuple:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _containers_in(f"{name}[{key!r}]", item)
+            yield from containers_in(f"{name}[{key!r}]", item)
 
 
 class Copy:
@@ -154,6 +155,7 @@ class Copy:
     """
 
     handler: Handler
+    first_hook: int
 
     def __init__(
         self, blueprint: Blueprint, given: Mapping[str, Tensor], handled: Container[str], absent: Callable[[str], Any]
@@ -252,6 +254,18 @@ class Copy:
             ):
                 found[Variable(namespace, key)] = value
         return {x: value for x, value in found.items() if blueprint.names.get(id(x.get())) not in blueprint.persistent}
+
+    def has_added_hooks(self, name: str, piece: str) -> bool:
+        """Whether a hook that the present call has registered may run in a module's call, or in this piece of it.
+
+        Such a hook may fill the call's local variables. One within an `autograd.Function` cannot run again.
+        """
+        if internals.hooks_registered() == self.first_hook or piece not in ("", FORWARD, ADDED):
+            return False
+        within = self.blueprint.submodules[name].within[piece == FORWARD :]
+        modules = (self.of(self.blueprint.submodules[each].module) for each in within)
+        hooks = (key for module in modules for table in internals.forward_hook_tables(module) for key in table)
+        return (piece == ADDED or any(key >= self.first_hook for key in hooks)) and not function_inputs()
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""

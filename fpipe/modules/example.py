@@ -19,7 +19,7 @@ from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error, nearest
 from fpipe.modules.calls import FORWARD
-from fpipe.modules.copies import Blueprint, Copy
+from fpipe.modules.copies import Blueprint, Copy, containers_in
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
 from fpipe.modules.reach import Reach, is_installed
 from fpipe.modules.tape import LossFn, Route, Run
@@ -79,7 +79,7 @@ class Example:
         blueprint, own = self.blueprint, [self.loss_fn, *self.blueprint.hooks]
         roots = [("", blueprint.root), ("loss_fn", self.loss_fn)]
         roots += [(f"{name}.{key}", x) for name, each in blueprint.traits.items() for key, x in each.attributes.items()]
-        self.without_hooks = Reach(roots) if blueprint.hooks else None
+        self._without_hooks = Reach(roots) if blueprint.hooks else None
         roots += [("a hook", hook) for hook in blueprint.hooks]
         files = {getattr(x, "__module__", "") for x in [*own, *map(type, blueprint.root.modules())]}
         near = Reach(roots, lambda module: module not in files and is_installed(module))
@@ -94,6 +94,10 @@ class Example:
 
     def is_near(self, variable: Variable) -> bool:
         return id(variable.namespace.target) in self._near
+
+    def may_read(self, variable: Variable) -> bool:
+        """Whether code other than the hooks names it."""
+        return not self._without_hooks or self._without_hooks.names(variable)
 
     def owns(self, variable: Variable) -> bool:
         """Whether it lies in the private copy of the module, where nothing else can read it."""
@@ -167,6 +171,12 @@ class Example:
             x: type(value)() if is_empty(value) and not self.owns(x) else value for x, value in (left or {}).items()
         }
 
+        run = Run(Route(), range(1), None, self.device)
+
+        def settings() -> tuple[Any, ...]:
+            """What a call may change for later ones, and no label shows."""
+            return keys.python_state(), torch.is_grad_enabled(), {key for key, flag in run.flags.items() if not flag}
+
         def call(name: str, piece: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             flow.now += 1
             calls.append(this := LayerCall(name, piece, flow.now, bool(function_inputs())))
@@ -174,8 +184,10 @@ class Example:
             if name in self.cuts and not piece:
                 passing.update(near.changes())
                 assign(at_cuts or {})
-            changed, generators = copy.watch(name, args, kwargs), keys.python_state()
+            this.skippable = not copy.has_added_hooks(name, piece)
+            changed, before = copy.watch(name, args, kwargs), settings()
             outside = Baseline({variable.namespace for variable in side})
+            held = Baseline(each for variable in side for each in containers_in("", variable.get()))
             try:
                 result = fn(*args, **kwargs)
             except BaseException:
@@ -183,12 +195,12 @@ class Example:
                 raise
             finally:
                 this.end = flow.now = flow.now + 1
-                leaves_value = any(variable.place in places for variable in outside.changes())
+                leaves_value = held.changes() or any(x.place in places for x in outside.changes())
                 for outer in running:
                     outer.hooks |= {piece} - {"", FORWARD}
                     outer.skippable &= not leaves_value
                 running.pop()
-            this.skippable &= not changed() and generators == keys.python_state()
+            this.skippable &= not changed() and settings() == before
             this.skippable &= all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in flatten(result)[0])
             return result
 
@@ -203,7 +215,7 @@ class Example:
             if cached and left:
                 flow.follow(cached.flow)
             before, hooks, generators = self._weights(copy), internals.hooks_registered(), keys.python_state()
-            outcome = flow.outcome(Run(Route(), range(1), None, self.device)(self.loss_fn, copy, self.batch, id))
+            outcome = flow.outcome(run(self.loss_fn, copy, self.batch, id))
             draws, hooked = generators != keys.python_state(), hooks != internals.hooks_registered()
             reads = {name: set(flow.reads.get(leaf, ())) for name, leaf in copy.leaves.items()}
             left = {**left, **copy.changes(), **variables.changes()}

@@ -18,7 +18,8 @@ from fpipe.modules.layout import ModuleLayout
 from fpipe.modules.parts import JoinedParts, Model
 from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import Key, Site
-from fpipe.modules.variables import Variable
+from fpipe.modules.values import Absent, tensors_in
+from fpipe.modules.variables import Variable, assigned
 
 _REPLAYS = 16  # evenly spread, in a deep model
 
@@ -83,15 +84,19 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
     x: Any = None
     sites: dict[Site, Key] = {}
     places: set[Any] = set()
+    left = {variable: whole.left[variable] for variable in model.allowance.unset if example.may_read(variable)}
     written: dict[int, dict[Variable, tuple[Any, Any]]] = {}
     with example.observed(buffers, whole) as flow:
         flow.in_stages, crossings = True, _Crossings(flow)
         for stages in groups:
             flow.now, joined = stages[0], JoinedParts(model, stages)
             own = {name: leaves[name] for stage in stages for name in model.held[stage]}
-            with example.restored() as variables:
+            with assigned(left), example.restored() as variables:
                 x, _ = joined(partial(crossings.within, joined), [own], x, example.batch, {})
                 changes = variables.changes()
+            for variable in () if joined.run.recording else changes.keys() & left.keys():
+                if not _holds_the_same(flow, changes[variable], left[variable]):
+                    raise Error(f"in stages, {variable.name!r} is reset and not filled again.")
             places |= {variable.place for variable in changes}
             if scratch := variables.earlier(changes.keys() & model.allowance.scratch):
                 written[stages[0]] = {variable: (value, changes[variable]) for variable, value in scratch.items()}
@@ -105,6 +110,13 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
     route = replace(model.route, needed_until={site: until.get(key, 0) for site, key in sites.items()})
     allowance = model.allowance.watching(example.near, places)
     return replace(model, route=route, allowance=allowance, scratch=Scratch(written, example.near) if written else None)
+
+
+def _holds_the_same(flow: DataFlow, value: Any, whole: Any) -> bool:
+    """Whether a variable has the tensors that the whole call left there, or stand-ins. Another batch may read it."""
+    found, expected = list(tensors_in(value)), list(tensors_in(whole))
+    computed = ((a, b) for a, b in zip(found, expected, strict=True) if not isinstance(a, Absent))
+    return len(found) == len(expected) and all(flow.labels.get(a) == flow.labels.get(b) for a, b in computed)
 
 
 class _Crossings:

@@ -148,7 +148,7 @@ def _with_side_values(
     passing = [x for x in first.at_cuts if x.place not in allowance.known or id(x.namespace.target) in renewed]
     passing += renewed.values()
     side = [x for x, value in outside.items() if next(tensors_in(value), None) is None] + passing
-    side = [x for x in side if not example.without_hooks or example.without_hooks.names(x) or is_shared(x)]
+    side = [x for x in side if example.may_read(x) or is_shared(x)]
     return example.run(cached=first, side=side) if side else first, replace(allowance, passing=passing)
 
 

@@ -24,7 +24,7 @@ from fpipe.core import internals, jitted
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, fresh
 from fpipe.errors import Error
-from fpipe.modules.calls import FORWARD
+from fpipe.modules.calls import ADDED, FORWARD
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, ReadAhead, Unusable, describe, place, tensors_in, users_frame
 from fpipe.modules.variables import Variable, undone
@@ -90,7 +90,7 @@ class Run(TorchFunctionMode):
 
     def __call__(self, loss_fn: LossFn, copy: Copy, batch: Tree, begin: Callable[[int], object]) -> Tree:
         """The activation for the next stage, or what `loss_fn` returns. `begin(i)` is called as `stages[i]` begins."""
-        self.copy, self.begin = copy, begin
+        self.copy, self.begin, copy.first_hook = copy, begin, internals.hooks_registered()
         if self.route.stages:
             copy.handler = self.call
         begin(0)
@@ -145,7 +145,7 @@ class Run(TorchFunctionMode):
         if self.idle or internals.transform_level() != self.level:
             return fn(*args, **kwargs)
         if piece:
-            unit = (piece, self.rank) if self.route.pieces.get((name, piece), piece != FORWARD) else None
+            unit = (piece, self.rank) if self.route.pieces.get((name, piece), piece not in (FORWARD, ADDED)) else None
             site: Site = (name, piece), self.counts[name, piece]
         else:
             unit = self.route.units.get(name)
@@ -164,6 +164,8 @@ class Run(TorchFunctionMode):
                     return self._replay(pattern, step, args, kwargs)
                 if not self.recording:
                     return fn(*args, **kwargs)
+                if self.copy.has_added_hooks(name, piece):
+                    raise Error(f"The call registered a hook in {name!r}, and the example did not. {ANOTHER_EXAMPLE}")
                 changed = self.copy.watch(name, args, kwargs)
                 result = fn(*args, **kwargs)
                 if changed():

@@ -1,6 +1,7 @@
 """A module's forward hooks run once for each microbatch, in the stage that computes the module."""
 
 from collections import Counter, defaultdict
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 
@@ -156,6 +157,73 @@ def test_what_one_hook_leaves_for_another_only_in_other_batches_is_an_error():
     with pytest.raises(fp.Error, match=r"kept\['0\.0'\].* before this call has set it"):
         piped(fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), batches())
     same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[1], cuts="*.*"))
+
+
+@pytest.mark.parametrize("switch", [lambda _, on: torch.set_grad_enabled(on), nn.Module.requires_grad_])
+def test_hooks_can_switch_off_the_gradients_of_a_container_that_spans_a_cut(switch):
+    module = nested()
+    module[0].register_forward_pre_hook(lambda part, _: switch(part, False) and None)
+    module[0].register_forward_hook(lambda part, *_: torch.set_grad_enabled(True) and None)
+    check(module, loss_fn, batches(), "*.*")
+
+
+def with_features(module, batch, features):
+    """Only a batch of five rows uses them."""
+    loss = loss_fn(module, batch)
+    return fp.Mean(loss.total + sum(x.sum() for x in features if len(batch["x"]) == 5), loss.count)
+
+
+def collected_locally(module):
+    def loss(module, batch):
+        features = []
+        with module[0][1][0].register_forward_hook(lambda _, args, y: features.append(y)):
+            return with_features(module, batch, features)
+
+    return loss
+
+
+def collected_in_a_list(module):
+    features = []
+    module[0][1][0].register_forward_hook(lambda _, args, y: features.append(y))
+    return lambda module, batch: features.clear() or with_features(module, batch, features)
+
+
+def collected_by_a_layer(module):
+    features = []
+    module[0][1].append(Block(lambda _, y: features.append(y) or y))
+    return lambda module, batch: features.clear() or with_features(module, batch, features)
+
+
+def collected_in_a_context(module):
+    collector = ContextVar("collector", default=None)
+    module[0][1][0].register_forward_hook(lambda _, args, y: collector.get().append(y))
+
+    def loss(module, batch):
+        token = collector.set([])
+        try:
+            return with_features(module, batch, collector.get())
+        finally:
+            collector.reset(token)
+
+    return loss
+
+
+@pytest.mark.parametrize("how", [collected_locally, collected_in_a_list, collected_by_a_layer, collected_in_a_context])
+def test_features_that_only_other_batches_use_are_not_dropped(how):
+    loss = how(module := nested())
+    with pytest.raises(fp.Error, match="which the example did not need"):
+        piped(fp.from_module(module, loss, batches()[0], cuts="*.*"), batches())
+    same_as_plain(module, loss, fp.from_module(module, loss, batches()[1], cuts="*.*"))
+
+
+def test_a_hook_that_only_other_batches_register_on_a_layer_is_an_error():
+    def loss(module, batch):
+        layer = module[0][0] if len(batch["x"]) == 5 else module[1][0]
+        with layer.register_forward_hook(lambda _, args, y: None):
+            return loss_fn(module, batch)
+
+    with pytest.raises(fp.Error, match=r"registered a hook in '0\.0', and the example did not"):
+        piped(fp.from_module(nested(), loss, batches()[0], cuts="*.*"), batches())
 
 
 def test_a_hook_that_makes_the_weight_runs_in_its_layers_stage():
