@@ -15,7 +15,7 @@ from torch import nn
 from fpipe.core import internals
 
 FORWARD = "the forward"  # as a piece
-ADDED = "a hook that the call registered"
+ADDED = "a hook that the call registered"  # It may fill the call's local variables, so later stages run it too.
 # Takes the module's name, the piece or "" for a whole call, the function, and its arguments.
 Handler = Callable[[str, str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 

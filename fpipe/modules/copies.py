@@ -15,8 +15,7 @@ from torch import Tensor, jit, nn
 
 from fpipe.core import internals
 from fpipe.errors import Error
-from fpipe.modules.calls import ADDED, FORWARD, Handler, SharedHook, stand_ins
-from fpipe.modules.flow import function_inputs
+from fpipe.modules.calls import FORWARD, Handler, SharedHook, stand_ins
 from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
@@ -256,16 +255,13 @@ class Copy:
         return {x: value for x, value in found.items() if blueprint.names.get(id(x.get())) not in blueprint.persistent}
 
     def has_added_hooks(self, name: str, piece: str) -> bool:
-        """Whether a hook that the present call has registered may run in a module's call, or in this piece of it.
-
-        Such a hook may fill the call's local variables. One within an `autograd.Function` cannot run again.
-        """
-        if internals.hooks_registered() == self.first_hook or piece not in ("", FORWARD, ADDED):
+        """Whether a hook that the present call has registered may run in a module's call, or in this piece of it."""
+        if internals.hooks_registered() == self.first_hook or piece not in ("", FORWARD):
             return False
         within = self.blueprint.submodules[name].within[piece == FORWARD :]
         modules = (self.of(self.blueprint.submodules[each].module) for each in within)
         hooks = (key for module in modules for table in internals.forward_hook_tables(module) for key in table)
-        return (piece == ADDED or any(key >= self.first_hook for key in hooks)) and not function_inputs()
+        return any(key >= self.first_hook for key in hooks)
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -18,10 +18,10 @@ from fpipe.core.leaves import address_of, differentiable
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error, nearest
-from fpipe.modules.calls import FORWARD
+from fpipe.modules.calls import ADDED, FORWARD
 from fpipe.modules.copies import Blueprint, Copy, containers_in
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
-from fpipe.modules.reach import Reach, is_installed
+from fpipe.modules.reach import Reach, is_installed, named_by_this_thread
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
 from fpipe.modules.variables import MISSING, Baseline, Values, Variable, assign, assigned, is_empty
@@ -35,6 +35,7 @@ class LayerCall:
     piece: str
     start: int
     in_function: bool
+    has_added_hooks: bool
     end: int = 0
     skippable: bool = True  # its result is all that it leaves behind, and that can travel
     hooks: set[str] = field(default_factory=set)  # those that ran within it, or itself
@@ -53,6 +54,7 @@ class Whole:
     hooks: bool  # whether it registered any
     outcome: str
     flow: DataFlow
+    may_use: Callable[[Variable], bool]  # false of a library's variables that only other threads use
 
     def repeats(self, first: "Whole") -> bool:
         return self.outcome == first.outcome and not self.flow.looked_back
@@ -60,6 +62,8 @@ class Whole:
 
 class Example:
     """Runs the example batch, with zeros for parameters that are on the meta device."""
+
+    is_alone = False
 
     def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Tree, cuts: str | Iterable[str] | None) -> None:
         self.blueprint, self.loss_fn, params = Blueprint(module), loss_fn, dict(module.named_parameters())
@@ -116,8 +120,9 @@ class Example:
         return other
 
     def without_weights(self) -> "Example":
-        """One that holds no parameter's memory. It can run after `with_batch`."""
+        """One that holds no parameter's memory, and that one process can run alone, after `with_batch`."""
         other = shallow_copy(self)
+        other.is_alone = True
         other.params = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in self.params.items()}
         return other
 
@@ -129,12 +134,17 @@ class Example:
 
     @contextmanager
     def restored(self) -> Iterator[Baseline]:
-        """Sets variables back. One outside the module stays if it is not data: a library may have set itself up."""
-        baseline = Baseline(self.namespaces)
-        try:
-            yield baseline
-        finally:
-            assign(baseline.earlier(x for x, value in baseline.changes().items() if self.owns(x) or _is_data(value)))
+        """Sets variables back. One outside the module stays if it is not data: a library may have set itself up.
+
+        What another thread changes in a library, as a data loader's does, is left alone.
+        """
+        with named_by_this_thread() if self.far else nullcontext(self.is_near) as is_named:
+            baseline = Baseline(self.namespaces, lambda x: self.is_near(x) or is_named(x))
+            try:
+                yield baseline
+            finally:
+                changes = baseline.changes().items()
+                assign(baseline.earlier(x for x, value in changes if self.owns(x) or _is_data(value)))
 
     @contextmanager
     def observed(self, buffers: Mapping[str, Tensor], earlier: Whole | None) -> Iterator[DataFlow]:
@@ -142,7 +152,7 @@ class Example:
         leaves, structure = flatten(self.batch)
         batch = {f"batch.{path}": x for path, x in zip(structure.paths(), leaves, strict=True) if isinstance(x, Tensor)}
         readonly = dict.fromkeys(self.params.values(), "a parameter") | dict.fromkeys(batch.values(), "the batch")
-        flow = DataFlow({**self.params, **buffers, **batch}, readonly, self.parameter_name)
+        flow = DataFlow({**self.params, **buffers, **batch}, readonly, self.parameter_name, self.is_alone)
         flow.labels.update(earlier.flow.labels if earlier else {})  # for what a cache has kept
         flow.sources.update({self.params[name]: Provenance.WEIGHTS for name in self.blueprint.trainable})
         flow.sources.update(dict.fromkeys(batch.values(), Provenance.THIS_CALL))
@@ -179,12 +189,13 @@ class Example:
 
         def call(name: str, piece: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             flow.now += 1
-            calls.append(this := LayerCall(name, piece, flow.now, bool(function_inputs())))
+            this = LayerCall(name, piece, flow.now, bool(function_inputs()), copy.has_added_hooks(name, piece))
+            position = len(calls)
+            calls.append(this)
             running.append(this)
             if name in self.cuts and not piece:
                 passing.update(near.changes())
                 assign(at_cuts or {})
-            this.skippable = not copy.has_added_hooks(name, piece)
             changed, before = copy.watch(name, args, kwargs), settings()
             outside = Baseline({variable.namespace for variable in side})
             held = Baseline(each for variable in side for each in containers_in("", variable.get()))
@@ -195,9 +206,13 @@ class Example:
                 raise
             finally:
                 this.end = flow.now = flow.now + 1
-                leaves_value = held.changes() or any(x.place in places for x in outside.changes())
+                leaves_value = any(x.place in places for x in outside.changes())
+                # What lies within an autograd.Function, such as a reentrant checkpoint, cannot run again alone.
+                leaves_value |= bool(piece == ADDED or held.changes()) and not any(
+                    x.in_function for x in calls[position:]
+                )
                 for outer in running:
-                    outer.hooks |= {piece} - {"", FORWARD}
+                    outer.hooks |= set() if this.in_function else {piece} - {"", FORWARD}
                     outer.skippable &= not leaves_value
                 running.pop()
             this.skippable &= not changed() and settings() == before
@@ -223,7 +238,7 @@ class Example:
             raise Error(f"The forward sets the data of {name!r} or unfreezes it, which a stage may not do.")
         changed = self._changed_buffers(copy)
         copy.close()
-        return Whole(calls, reads, changed, left, passing, draws, hooked, outcome, flow)
+        return Whole(calls, reads, changed, left, passing, draws, hooked, outcome, flow, variables.counts)
 
     def _weights(self, copy: Copy) -> set[tuple[str, int, bool]]:
         with internals.without_function_modes():

@@ -56,9 +56,11 @@ class DataFlow(internals.DispatchMode):
         leaves: Mapping[str, Tensor],
         readonly: Mapping[Tensor, str],
         parameter_name: Callable[[Tensor], str | None],
+        is_alone: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.now = self.draws = 0
+        self.is_alone = is_alone  # then no other process would join a collective
         self.reads, self.births = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.in_stages = False  # then `now` is the stage, and no tensor may outlive the one that made it
         self.labels = WeakIdKeyDictionary({leaf: name for name, leaf in leaves.items()})
@@ -111,6 +113,8 @@ class DataFlow(internals.DispatchMode):
             return self._observe(func, args, kwargs or {})
 
     def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_alone and "c10d" in func.namespace:
+            raise Error(f"{place()} calls a collective in a run that only this process makes.")
         self.read((args, kwargs, function_inputs()))  # a Function's backward may use what its forward ignores
         draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         self.draws += draws

@@ -178,6 +178,8 @@ def _second_call(example: Example, first: Whole) -> tuple[list[Variable], bool]:
     unstable = [x for x, value in {**second.left, **within}.items() if second.flow.describe(value) != before.get(x)]
     for variable in (variable for variable in unstable if variable in within or example.owns(variable)):
         raise Error(f"The attribute {variable.name!r} changes with every call, {_WAY_OUT}")
+    lists = (x for x, value in first.left.items() if type(value) is tuple and x.key is CONTENTS and not example.owns(x))
+    unstable += [x for x in lists if x not in unstable and len(second.left[x]) > len(first.left[x])]  # of any objects
     return unstable, second.repeats(first)
 
 

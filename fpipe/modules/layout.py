@@ -121,4 +121,5 @@ class ModuleLayout:
         others = {name: [first for first, _ in stages[name]] for name in self.submodules if name not in hidden}
         patterns = {name: (re.sub(r"\d+", "*", name), self.rank[name]) for name in units}
         in_order = {name: tuple(each) for name, each in (others | seen).items()}
-        return Route(len(self.names), in_order, openers, patterns, pieces, ends)
+        hooked = {call.name for call in calls if call.has_added_hooks}
+        return Route(len(self.names), in_order, openers, patterns, pieces, ends, hooked)

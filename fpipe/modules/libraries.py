@@ -15,16 +15,17 @@ from fpipe.core import internals
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.example import Example
+from fpipe.modules.hidden_state import Allowance
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, altered, are_real, numbers
-from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, assigned
+from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, assigned, undone
 
 
 class Libraries:
-    """`known` has the places that the example changed."""
+    """Checks each call of a stage."""
 
-    def __init__(self, example: Example, known: Collection[Any]) -> None:
-        self._example, self._harmless = example.without_weights(), set(known)
-        changed = {target for target, _ in known}
+    def __init__(self, example: Example, allowance: Allowance) -> None:
+        self._example, self._harmless, self._logs = example.without_weights(), set(allowance.known), allowance.logs
+        changed = {target for target, _ in allowance.known}
         self._quiet: dict[Namespace, Any] = {x: x.referrer() for x in example.far if x.referrer() is not None}
         self._baseline, self._referents = Baseline(self._quiet), list[Any]()
         self._busy: list[Namespace] = []  # these are read in each call
@@ -39,13 +40,13 @@ class Libraries:
         yield
         earlier = baseline.earlier(baseline.changes()) | self._quiet_changes()
         if earlier := {x: value for x, value in earlier.items() if _place(x, value) not in self._harmless}:
-            with internals.outside_modes():
-                matters = self._matters(earlier, batch)
-            if matters:
-                assign(earlier)
+            with internals.outside_modes(), undone(self._logs):
+                culprits = self._culprits(earlier, batch)
+            if culprits:
+                assign(culprits)
                 raise Error(
-                    f"The forward changed {next(iter(earlier)).name!r} in an installed package, which the example left "
-                    f"as it was, and other stages or later calls depend on it. {ANOTHER_EXAMPLE}"
+                    f"The forward changed {next(iter(culprits)).name!r} in an installed package, which the example "
+                    f"left as it was, and other stages or later calls depend on it. {ANOTHER_EXAMPLE}"
                 )
             self._harmless |= {_place(x, value) for x, value in earlier.items()} | {x.place for x in earlier}
 
@@ -63,28 +64,31 @@ class Libraries:
         self._baseline, self._referents = Baseline(self._quiet), gc.get_referents(*self._quiet.values())
         self._busy += [x for x in namespaces if (id(x.target), CONTENTS) not in self._harmless]
 
-    def _matters(self, earlier: Values, batch: Tree) -> bool:
-        """Whether the example or this batch computes something else after the change, or if each stage starts anew."""
-        if any(isinstance(variable.namespace.target, Tensor) for variable in earlier):  # which cannot be set back
-            return True
-        now = {variable: variable.get() for variable in earlier}
-        counted = {x: altered(now[x], lambda number: number + FAR) for x in now if _is_count(earlier[x], now[x])}
+    def _culprits(self, earlier: Values, batch: Tree) -> Values:
+        """The earlier values of the variables that the example or this batch uses, if its result depends on them."""
         batches = [self._example.batch, batch] if are_real(flatten(batch)[0]) else [self._example.batch]
         for example in map(self._example.with_batch, batches):
-            with assigned(earlier):
-                try:
-                    first = example.run()
-                except Exception:  # The model does not take zeros for weights. What is only added passes for a cache.
-                    return any(value is not MISSING for value in earlier.values())
-                left = now | {variable: value for variable, value in first.left.items() if variable in now}
-                try:
-                    runs = [example.run(left, first), example.run(cached=first, at_cuts=earlier)]
-                    runs += [example.run(left | counted, first)] if counted else []
-                except Exception:
-                    return True
-            if not all(run.repeats(first) for run in runs):
-                return True
-        return False
+            with suppress(Exception):  # The model may need real weights or other processes, or set itself up only once.
+                may_use = example.run().may_use
+                if (used := {x: value for x, value in earlier.items() if may_use(x)}) and _matters(example, used):
+                    return used
+        return {}
+
+
+def _matters(example: Example, earlier: Values) -> bool:
+    """Whether the example computes something else after the change, or if each stage starts anew."""
+    if any(isinstance(variable.namespace.target, Tensor) for variable in earlier):  # which cannot be set back
+        return True
+    now = {variable: variable.get() for variable in earlier}
+    counted = {x: altered(now[x], lambda number: number + FAR) for x in now if _is_count(earlier[x], now[x])}
+    with assigned(earlier):
+        first = example.run()
+        left = now | {variable: value for variable, value in first.left.items() if variable in now}
+        with suppress(Exception):
+            runs = [example.run(left, first), example.run(cached=first, at_cuts=earlier)]
+            runs += [example.run(left | counted, first)] if counted else []
+            return not all(run.repeats(first) for run in runs)
+    return True
 
 
 def _place(variable: Variable, earlier: Any) -> Any:

@@ -2,17 +2,17 @@
 
 import dis
 import random
-import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod
 from itertools import chain, count, islice
 from operator import length_hint
 from queue import Queue
-from threading import Lock, RLock, Thread
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from threading import Lock, RLock, Thread, active_count
+from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from fpipe.modules.variables import (
     Variable,
     attributes,
     container,
+    last_word,
 )
 from fpipe.modules.writes import changed_names
 
@@ -89,7 +90,7 @@ class Reach:
         """A large container is taken for a data set, unless the code changes something through one of its names."""
         changed = changed_names(self._codes) if self._large else set()
         for key, names in list(self._large.items()):
-            if not changed.isdisjoint(re.findall(r"\w+", " ".join(names))):
+            if not changed.isdisjoint(map(last_word, names)):
                 del self._large[key]
                 self.namespaces.pop(key, None)
                 self._container(names[0], self._seen[key], is_changed=True)
@@ -165,8 +166,9 @@ class Reach:
         self._pending.append((f"a default argument of {fn.__name__}", (fn.__defaults__, fn.__kwdefaults__)))
         if vars(fn) or _names_itself(fn) or not is_installed(fn.__module__):
             self._namespace(attributes(fn.__name__, fn))
+        if not is_installed(fn.__module__):  # A library changes something under every common name.
+            self._codes.update(_codes(fn.__code__))
         for code in _codes(fn.__code__):
-            self._codes.add(code)
             self.asks_for_class |= "Parameter" in code.co_names and not {"type", "__class__"}.isdisjoint(code.co_names)
             operations = set(code.co_code[::2])
             if dis.opmap["STORE_GLOBAL"] in operations or "globals" in code.co_names:
@@ -175,7 +177,7 @@ class Reach:
                 if dis.opmap["STORE_DEREF"] in operations and cell.name in code.co_freevars:
                     self._hold(cell)
             self._pending.extend((name, fn.__globals__[name]) for name in code.co_names if name in fn.__globals__)
-            for name in chain(code.co_names, (value for value in code.co_consts if type(value) is str)):
+            for name in _mentions(code):
                 self._mentioned.add(name)
                 self._pending.extend(self._unmentioned.pop(name, ()))
 
@@ -191,6 +193,33 @@ class Reach:
 
     def _is_closed(self, module: Any) -> bool:
         return _package(module) in _TRUSTED or self._skips(str(module))
+
+
+@contextmanager
+def named_by_this_thread() -> Iterator[Callable[[Variable], bool]]:
+    """Tells whether the code that has run in the block names a variable. If not, another thread has changed it."""
+    if active_count() == 1 or sys.getprofile():
+        yield lambda _: True
+        return
+    modules: dict[CodeType, Any] = {}
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            modules[frame.f_code] = frame.f_globals.get("__name__")
+
+    def is_named(variable: Variable) -> bool:
+        codes = [code for code, module in modules.copy().items() if _package(module) not in _TRUSTED]
+        return any(last_word(variable.name) in (code.co_name, *code.co_freevars, *_mentions(code)) for code in codes)
+
+    sys.setprofile(note)
+    try:
+        yield is_named
+    finally:
+        sys.setprofile(None)
+
+
+def _mentions(code: CodeType) -> Iterator[str]:
+    return chain(code.co_names, (value for value in code.co_consts if type(value) is str))
 
 
 def _mark_of(value: Any) -> Callable[[Any], int] | None:

@@ -53,10 +53,11 @@ class Scratch:
 
 
 def _other_value(before: Any, now: Any, initial: Any, example: Any) -> Any:
-    """`before`, with other values where the example wrote and this call may not have. None if there are none."""
+    """`before`, with other values where the example wrote. None if this call has changed it."""
     if isinstance(now, np.ndarray):
-        stale = (initial != example) & (before == now)
-        return np.where(stale, altered(before, larger), before).astype(now.dtype) if stale.any() else None
+        if before.tobytes() != now.tobytes():
+            return None
+        return np.where(initial != example, altered(before, larger), before).astype(now.dtype)
     return tuple(set(before) ^ set(initial) ^ set(example)) if set(before) == set(now) else None
 
 

@@ -93,7 +93,7 @@ def from_module(
     values = {name: buffer.detach().clone() for name, buffer in buffers.items() if name in saved or not buffer.is_meta}
     constants = {name: value for name, value in values.items() if name not in state}
     model = fit(example, Model(example.blueprint, example.loss_fn, Route(), held, constants, allowance), layout, whole)
-    model = replace(model, libraries=Libraries(example, model.allowance.known) if example.far else None)
+    model = replace(model, libraries=Libraries(example, model.allowance) if example.far else None)
     own_parts = outside_transformers(module)
     has_models = own_parts != set(module.modules())
     origin = Origin(

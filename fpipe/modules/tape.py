@@ -53,6 +53,7 @@ class Route:
     units: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's name as in "layers.*", and rank
     pieces: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # whether each is a unit. A new hook is one.
     ends: Mapping[Site, int] = field(default_factory=dict)  # the stage in which each call that is no unit ends
+    hooked: Container[str] = ()  # modules in which the call has registered hooks
     needed_until: Mapping[Site, int] = field(default_factory=dict)
 
 
@@ -164,7 +165,7 @@ class Run(TorchFunctionMode):
                     return self._replay(pattern, step, args, kwargs)
                 if not self.recording:
                     return fn(*args, **kwargs)
-                if self.copy.has_added_hooks(name, piece):
+                if name not in self.route.hooked and self.copy.has_added_hooks(name, piece):
                     raise Error(f"The call registered a hook in {name!r}, and the example did not. {ANOTHER_EXAMPLE}")
                 changed = self.copy.watch(name, args, kwargs)
                 result = fn(*args, **kwargs)

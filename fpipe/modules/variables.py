@@ -1,6 +1,7 @@
 """Python variables of every kind, behind one interface: to read them, to see which have changed, and to set them."""
 
 import gc
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -137,6 +138,11 @@ def attributes(name: str, target: Any) -> Namespace:
     return Namespace(name, vars(target), "{}.{}")
 
 
+def last_word(name: str) -> str:
+    """That by which code reaches a value, such as `rows` for `self.rows[7]`."""
+    return re.split(r"\W", re.sub(r"\[.*?\]", "", name))[-1]
+
+
 class Variable(NamedTuple):
     namespace: Namespace
     key: Any
@@ -177,17 +183,18 @@ def assigned(values: Values) -> Iterator[None]:
 
 
 class Baseline:
-    """The values that some variables have now."""
+    """The values that some variables have now. `counts` says whose changes are of interest."""
 
-    def __init__(self, namespaces: Iterable[Namespace]) -> None:
-        self.values = {namespace: namespace.read() for namespace in namespaces}
+    def __init__(self, namespaces: Iterable[Namespace], counts: Callable[[Variable], bool] = lambda _: True) -> None:
+        self.values, self.counts = {namespace: namespace.read() for namespace in namespaces}, counts
 
     def changes(self) -> dict[Variable, Any]:
         """Each variable that has changed since, with its new value."""
         return {
-            Variable(namespace, key): value
+            variable: value
             for namespace, before in self.values.items()
             for key, value in differences(before, namespace.read())
+            if self.counts(variable := Variable(namespace, key))
         }
 
     def earlier(self, variables: Iterable[Variable]) -> dict[Variable, Any]:

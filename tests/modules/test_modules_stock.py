@@ -170,6 +170,19 @@ def test_rotary_tables_on_the_meta_device_are_an_error_that_names_them():
         fp.from_module(model, loss_fn, texts()[0], cuts="model.layers.1")
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+@pytest.mark.slow
+def test_the_hidden_states_of_checkpointed_layers(reentrant):
+    def with_states(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return fp.Sum(output.loss + sum(state.square().mean() for state in output.hidden_states))
+
+    model = lm("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check(model, with_states, texts()[:2], ["model.norm"], ["1f1b"])
+
+
 def test_a_reference_pass_with_the_adapters_disabled():
     def distance(model, batch):
         with torch.no_grad(), model.disable_adapter():

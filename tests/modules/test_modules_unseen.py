@@ -4,11 +4,17 @@ import importlib
 import sys
 from collections import deque
 from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Thread
+from types import SimpleNamespace
 
+import einops
 import numpy as np
 import pytest
 import torch
-from module_checks import check, piped
+import torch.distributed as dist
+from launch import job
+from module_checks import assert_same_grads, check, piped, plain
 from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 
 import fpipe as fp
@@ -19,6 +25,7 @@ import warnings
 import torch
 
 SCALE, CALLS, WARNED, RAMPS, NOTES = 1.0, 0, False, {}, {}
+OPERATORS = torch.library.Library("installed_tools", "FRAGMENT")
 
 class Settings:
     large = False
@@ -73,6 +80,21 @@ def counts_for_nothing(y):
     global CALLS
     CALLS += len(y) == 5
     return y
+
+def defines_once(y):
+    global WARNED
+    if len(y) == 5 and not WARNED:
+        OPERATORS.define("late(Tensor x) -> Tensor")
+        WARNED = True
+    return y
+
+class Stream:
+    def __init__(self):
+        self.classes, self.position = 4, 0
+
+    def __next__(self):
+        self.position += 1
+        return self.position
 """
 
 
@@ -118,6 +140,72 @@ def test_an_installed_package_may_warn_cache_and_count(library, name):
     found = step(module)
     assert (name == "counts_for_nothing", name == "warns_once") == (library.CALLS, library.WARNED)
     torch.testing.assert_close(found, piped(check(module, loss_fn, batches(), CUTS), batches()))
+
+
+def test_an_installed_package_may_set_itself_up_late(library):
+    found = step(module := Net(chain, b=calling(library.defines_once)))
+    assert_same_grads(found[1], plain(module, loss_fn, batches())[1])
+
+
+@pytest.mark.filterwarnings("ignore:a long batch")
+def test_it_may_warn_in_a_model_that_does_not_run_on_zeros(library):
+    module = Net(chain, b=calling(lambda y: library.warns_once(y) * torch.linalg.inv(y[:1, :1].detach()).sign()))
+    assert_same_grads(step(module)[1], plain(module, loss_fn, batches())[1])
+
+
+def test_the_runs_that_judge_a_change_leave_nothing_in_a_log(library):
+    module, log = Net(chain, b=calling(library.caches)), []
+    module.c.register_forward_hook(lambda _, args, y: log.append(Record(len(y))))
+    library.caches(batches()[0]["x"])
+    split = fp.from_module(module, loss_fn, batches()[0], cuts=CUTS)
+    log.clear()
+    piped(split, batches())
+    assert [record.visits for record in log] == [3, 5, 2, 4]
+
+
+def test_a_loader_of_an_installed_package_goes_on_in_its_thread(library):
+    stream, rows, turns = library.Stream(), [], (SimpleQueue(), SimpleQueue())
+
+    def load():
+        while turns[0].get():
+            turns[1].put(rows.append(next(stream)))
+
+    def meanwhile(y):
+        turns[0].put(True)
+        turns[1].get()
+        return y * stream.classes
+
+    (thread := Thread(target=load)).start()
+    try:
+        module = Net(chain, b=calling(meanwhile))
+        assert_same_grads(step(module)[1], plain(module, loss_fn, batches())[1])
+    finally:
+        turns[0].put(False)
+        thread.join()
+    assert rows == list(range(1, len(rows) + 1))
+
+
+def a_cache_grows_in_one_replica(world):
+    """einops notes each new kind of array."""
+
+    def shared(module, batch):
+        if len(batch["x"]) == 5:
+            einops.rearrange(batch["x"].numpy(), "a b -> b a")
+        dist.all_reduce(rows := torch.tensor(float(len(batch["x"]))))
+        return fp.Sum(loss_fn(module, batch).total / rows)
+
+    split = fp.from_module(module := Net(chain), shared, batches()[0], cuts=[])
+    own = batches([3, 5 if world.rank else 2])
+    with fp.local(1) as alone:
+        loss, _ = fp.Pipeline(split.stages, fp.schedules.gpipe(1, 2), alone).value_and_grad(
+            split.params, fp.Microbatches(own)
+        )
+    torch.testing.assert_close(loss, loss_fn(module, own[0]).total / 6 + loss_fn(module, own[1]).total / 7)
+
+
+@pytest.mark.multiprocess
+def test_a_process_that_judges_a_change_calls_no_collective():
+    job(2).run(a_cache_grows_in_one_replica)
 
 
 def test_the_caller_may_change_an_installed_packages_setting_between_steps(library):
@@ -224,6 +312,16 @@ def test_a_data_set_is_searched_only_if_the_code_changes_it(line):
     assert (id(scope["data"][7]) in Reach([("", scope["forward"])]).namespaces) == (line in CHANGES)
 
 
+def test_a_data_set_is_not_searched_for_what_is_changed_under_a_part_of_its_name(library):
+    self = SimpleNamespace(NOTES=[{"index": index} for index in range(5000)], log=[])
+
+    def forward(y):
+        self.log.append(len(self.NOTES))
+        return library.notes(y)
+
+    assert id(self.NOTES[7]) not in Reach([("", forward)]).namespaces
+
+
 STORES = {
     "an array": (lambda: np.ones(2), lambda store, n: store.__setitem__(1, n), lambda store: float(store[1])),
     "a set": (lambda: {1}, lambda store, n: store.clear() or store.add(n), lambda store: 1 + (3 in store)),
@@ -261,5 +359,18 @@ def test_a_batch_may_use_a_part_of_a_scratch_array():
 
     split = check(Net(chain, d=calling(scale)), loss_fn, batches(), CUTS)
     calls.clear()
+    piped(split, batches())
+    assert calls == [3, 5, 2, 4]
+
+
+def test_a_layer_that_logs_to_an_array_runs_once_although_some_numbers_stay():
+    sizes, calls = np.zeros(2), []
+
+    def logs(y):
+        calls.append(len(y))
+        sizes[:] = y.shape
+        return y
+
+    split = fp.from_module(Net(chain, d=calling(logs)), loss_fn, batches()[0], cuts=CUTS)
     piped(split, batches())
     assert calls == [3, 5, 2, 4]
