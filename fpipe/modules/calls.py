@@ -22,7 +22,8 @@ Handler = Callable[[str, str, Callable[..., Any], tuple[Any, ...], dict[str, Any
 
 class _Owner(Protocol):
     handler: Handler
-    first_hook: int  # the key of the first hook that the present call registers
+
+    def added_hooks(self) -> range: ...
 
 
 def stand_ins(owner: _Owner, name: str, module: nn.Module, own: Callable[..., Any] | None) -> dict[str, Any]:
@@ -74,7 +75,7 @@ class _Forward:
     def _hook(self, key: int, hook: Callable[..., Any], *args: Any) -> Any:
         if args[0] is not self.module():  # a global hook, in the call of a submodule
             return hook(*args)
-        return self.owner.handler(self.name, label(hook) if key < self.owner.first_hook else ADDED, hook, args, {})
+        return self.owner.handler(self.name, ADDED if key in self.owner.added_hooks() else label(hook), hook, args, {})
 
 
 @dataclass(eq=False, slots=True)

@@ -154,7 +154,7 @@ class Copy:
     """
 
     handler: Handler
-    first_hook: int
+    first_hook: int  # the key that the present call's first hook gets
 
     def __init__(
         self, blueprint: Blueprint, given: Mapping[str, Tensor], handled: Container[str], absent: Callable[[str], Any]
@@ -254,14 +254,18 @@ class Copy:
                 found[Variable(namespace, key)] = value
         return {x: value for x, value in found.items() if blueprint.names.get(id(x.get())) not in blueprint.persistent}
 
+    def added_hooks(self) -> range:
+        """The keys of the hooks that the present call has registered."""
+        return range(self.first_hook, internals.hooks_registered())
+
     def has_added_hooks(self, name: str, piece: str) -> bool:
         """Whether a hook that the present call has registered may run in a module's call, or in this piece of it."""
-        if internals.hooks_registered() == self.first_hook or piece not in ("", FORWARD):
+        if not (added := self.added_hooks()) or piece not in ("", FORWARD):
             return False
         within = self.blueprint.submodules[name].within[piece == FORWARD :]
         modules = (self.of(self.blueprint.submodules[each].module) for each in within)
         hooks = (key for module in modules for table in internals.forward_hook_tables(module) for key in table)
-        return any(key >= self.first_hook for key in hooks)
+        return any(key in added for key in hooks)
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
         """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""
