@@ -185,7 +185,8 @@ class Example:
 
         def settings() -> tuple[Any, ...]:
             """What a call may change for later ones, and no label shows."""
-            return keys.python_state(), torch.is_grad_enabled(), {key for key, flag in run.flags.items() if not flag}
+            frozen = {key for key, flag in run.flags.items() if not flag}
+            return keys.python_state(), torch.is_grad_enabled(), internals.saved_tensors_are_hooked(), frozen
 
         def call(name: str, piece: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             flow.now += 1

@@ -95,6 +95,7 @@ class Run(TorchFunctionMode):
         if self.route.stages:
             copy.handler = self.call
         begin(0)
+        was_hooked = internals.saved_tensors_are_hooked()
         root, batch = copy.of(copy.blueprint.root), fresh(batch)  # every stage replays what loss_fn does to the batch
         try:
             with jitted.marked(self.traced), self:  # every stage takes the first stage's path, jitted or not
@@ -103,6 +104,8 @@ class Run(TorchFunctionMode):
                 raise self._diverged("a return")
             return self._activation(flatten(result)[0]) if self.recording else result  # a batch may skip stages
         except _Leave as leave:
+            while internals.saved_tensors_are_hooked() and not was_hooked:  # as a hook after the cut would do
+                torch.autograd.graph.save_on_cpu().__exit__()
             return leave.args[0]
         finally:
             self.idle = True  # from here on, only a checkpoint's recomputation calls the copy

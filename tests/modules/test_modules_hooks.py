@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from launch import job
-from module_checks import assert_same_grads, check, piped
+from module_checks import assert_same_grads, check, piped, plain
 from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 import fpipe as fp
+from fpipe.core import internals
 
 
 def nested():
@@ -165,6 +166,22 @@ def test_hooks_can_switch_off_the_gradients_of_a_container_that_spans_a_cut(swit
     module[0].register_forward_pre_hook(lambda part, _: switch(part, False) and None)
     module[0].register_forward_hook(lambda part, *_: torch.set_grad_enabled(True) and None)
     check(module, loss_fn, batches(), "*.*")
+
+
+def offloading(world):
+    module, context = nested(), torch.autograd.graph.save_on_cpu()
+    module[0].register_forward_pre_hook(lambda *_: context.__enter__())
+    module[0].register_forward_hook(lambda *_: context.__exit__())
+    split = fp.from_module(module, loss_fn, batches()[0], cuts="0.1")
+    pipe = fp.Pipeline(split.stages, fp.schedules.gpipe(2, 4), world)
+    loss, _ = pipe.value_and_grad(pipe.shard(split.params), fp.Microbatches(batches()))
+    assert not internals.saved_tensors_are_hooked()
+    torch.testing.assert_close(loss, plain(module, loss_fn, batches())[0])
+
+
+@pytest.mark.multiprocess
+def test_hooks_can_offload_the_activations_of_a_container_that_spans_a_cut():
+    job(2).run(offloading)
 
 
 def with_features(module, batch, features):
