@@ -6,8 +6,10 @@ So a later stage can pass over the hooks of a module that it cannot pass over as
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from torch import nn
@@ -90,6 +92,30 @@ class SharedHook:
 
     def __deepcopy__(self, memo: Any) -> "SharedHook":
         return self
+
+
+def rebound(fn: Any, of: Callable[[Any], Any]) -> Any:
+    """A method, a partial or a function, with `of` applied to what it is bound to, and to the globals that it names."""
+    if type(fn) is MethodType:
+        return MethodType(fn.__func__, of(fn.__self__))
+    if type(fn) is partial:
+        return partial(of(fn.func), *map(of, fn.args), **{key: of(x) for key, x in fn.keywords.items()})
+    if type(fn) is not FunctionType:
+        return fn
+    cells = tuple(_rebound_cell(cell, of) for cell in fn.__closure__ or ())
+    named = {name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__}
+    others = {name: value for name, old in named.items() if (value := of(old)) is not old}
+    scope = fn.__globals__ | others if others else fn.__globals__
+    new = FunctionType(fn.__code__, scope, fn.__name__, tuple(map(of, fn.__defaults__ or ())), cells)
+    new.__kwdefaults__ = fn.__kwdefaults__
+    return new
+
+
+def _rebound_cell(cell: CellType, of: Callable[[Any], Any]) -> CellType:
+    with suppress(ValueError):  # it is empty
+        if (value := of(cell.cell_contents)) is not cell.cell_contents:
+            return CellType(value)
+    return cell
 
 
 def label(hook: Any) -> str:

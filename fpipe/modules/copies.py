@@ -3,11 +3,11 @@
 import copy
 import gc
 from collections import OrderedDict, UserDict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, jit, nn
 
 from fpipe.core import internals
 from fpipe.errors import Error
-from fpipe.modules.calls import FORWARD, Handler, SharedHook, stand_ins
+from fpipe.modules.calls import FORWARD, Handler, SharedHook, label, rebound, stand_ins
 from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
@@ -40,9 +40,12 @@ class Submodule(NamedTuple):
 
 
 class Blueprint:
-    """A private snapshot of a module, in which each parameter and buffer is only a name."""
+    """A private snapshot of a module, in which each parameter and buffer is only a name.
 
-    def __init__(self, module: nn.Module) -> None:
+    Its hooks are the module's own. Those that are `rebinding` fill the snapshot's attributes in place of the module's.
+    """
+
+    def __init__(self, module: nn.Module, rebinding: Container[str] = ()) -> None:
         leaves = dict(chain(module.named_parameters(), module.named_buffers()))
         for name in (name for name, leaf in leaves.items() if nn.parameter.is_lazy(leaf)):
             raise Error(f"{name!r} has no shape yet. Call the module once before from_module.")
@@ -51,19 +54,27 @@ class Blueprint:
         why = "through a helper object. Reach it through a submodule."
         self.leaves = {name: Absent(f"{name!r} {why}", x.shape, x.dtype, "meta") for name, x in leaves.items()}
         self.trainable = {name for name, param in module.named_parameters() if param.requires_grad}
-        self.hooks = list({id(hook): hook for hook in _free_hooks(module)}.values())
+        hooks = {id(hook): hook for hook in _free_hooks(module)}
+        helpers = (_bound_to(hook) for hook in hooks.values() if label(hook) in rebinding)
         memo = dict(_kept_tensors(module)) | {id(leaf): self.leaves[name] for name, leaf in leaves.items()}
         handles = {
             id(x): (name, Absent(f"{name!r} {why}", x.shape, x.dtype, "meta")) for x, name in second_handles(module)
         }
         self.handles = {id(handle): name for name, handle in handles.values()}  # A copy has the plain leaf for each.
         memo |= {key: handle for key, (_, handle) in handles.items()}
-        memo |= {id(hook): SharedHook(hook, hook) for hook in self.hooks}
+        memo |= hooks | {id(helper): helper for helper in helpers if not isinstance(helper, nn.Module)}
         try:
             self.root, self.traits = copy.deepcopy((module, {name: Traits.of(x) for name, x in leaves.items()}), memo)
         except Exception as error:
             raise Error(f"from_module works on a copy of the module, but copy.deepcopy failed: {error}") from error
+        pairs = [(x, memo[id(x)]) for x in memo[id(memo)]]
+        pairs += [(vars(x), vars(new)) for x, new in pairs if hasattr(x, "__dict__") and hasattr(new, "__dict__")]
+        self.copies = {id(x): new for x, new in pairs}  # by the id of the original
         modules = dict(self.root.named_modules())
+        self.rebinds_globals = False  # Such a hook would miss later changes to the other globals.
+        shared = {key: hook for key, hook in hooks.items() if label(hook) not in rebinding}
+        self.hooks = list((shared | {id(x): x for x in self._place_hooks(modules.values(), hooks, rebinding)}).values())
+        self.closures = {id(hook) for hook in self.hooks if label(hook) in rebinding}  # which each copy binds anew
         for part in modules.values():
             if "_orig_mod" in part._modules:  # torch.compile's wrapper is bound to one module, so copies go around it
                 vars(part)["forward"] = partial(part.get_submodule("_orig_mod"))
@@ -80,10 +91,26 @@ class Blueprint:
             if buffer is not None and key not in part._non_persistent_buffers_set
         }
         self._scales: dict[tuple[str, torch.device], dict[str, Any]] = {}
-        self._made = [value for key, value in memo.items() if key != id(memo)]  # kept, so that their ids stay theirs
+        self._made = [value for key, value in memo.items() if key not in (id(memo), id(value))]  # to keep their ids
         # What nothing outside the module can read. Hooks that a call registers are dropped with its copy.
         self.owned = {id(each) for value in self._made for each in (value, getattr(value, "__dict__", value))}
         self.owned -= {id(vars(part).get(key)) for part in modules.values() for key in _HOOK_TABLES}
+
+    def _place_hooks(
+        self, modules: Iterable[nn.Module], free: Container[int], rebinding: Container[str]
+    ) -> Iterator[Any]:
+        """Shares or rebinds each free hook, and yields the functions that will run."""
+
+        def of(value: Any) -> Any:
+            return rebound(value, of) if type(value) in (MethodType, partial) else self.copies.get(id(value), value)
+
+        for table in (table for part in modules for table in (part._forward_pre_hooks, part._forward_hooks)):
+            for key, hook in table.items():
+                if id(hook) in free:
+                    table[key] = rebound(hook, of) if label(hook) in rebinding else SharedHook(hook, hook)
+                if type(table[key]) is FunctionType:
+                    self.rebinds_globals |= table[key].__globals__ is not hook.__globals__
+                yield table[key] if label(hook) in rebinding else hook
 
     def scales(self, name: str, device: torch.device) -> Mapping[str, Any]:
         """The attributes that must follow a frozen leaf of a class of its own to another device, as they are there."""
@@ -124,6 +151,11 @@ def _free_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
         for hook in (hook for table in internals.forward_hook_tables(part) for hook in table.values()):
             if parts.isdisjoint(map(id, (getattr(hook, "__self__", hook), *getattr(hook, "args", ())))):
                 yield hook
+
+
+def _bound_to(hook: Any) -> Any:
+    """The object of a method, also within a partial."""
+    return _bound_to(hook.func) if type(hook) is partial else getattr(hook, "__self__", None)
 
 
 def _kept_tensors(module: nn.Module) -> Iterator[tuple[int, Any]]:
@@ -185,10 +217,8 @@ class Copy:
             return self._containers[key] if key in self._containers else self._fill(value, kind())
         if kind is tuple and not identical(items := tuple(map(self.of, value)), value):
             return items
-        if kind is MethodType:
-            return MethodType(value.__func__, self.of(value.__self__))
-        if kind is partial:
-            return partial(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
+        if kind is MethodType or kind is partial or key in self.blueprint.closures:
+            return rebound(value, self.of)
         return value
 
     def _fill(self, source: Any, new: Any) -> Any:

@@ -1,7 +1,7 @@
 """Runs of the example batch, which show what the module does."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
@@ -25,6 +25,8 @@ from fpipe.modules.reach import Reach, is_installed, named_by_this_thread
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
 from fpipe.modules.variables import MISSING, Baseline, Values, Variable, assign, assigned, is_empty
+
+Cuts = str | Iterable[str] | None
 
 
 @dataclass
@@ -63,12 +65,14 @@ class Whole:
 class Example:
     """Runs the example batch, with zeros for parameters that are on the meta device."""
 
-    is_alone = False
+    is_alone = False  # whether other processes do not run it too
+    forgets = False  # whether to take back at once what a hook changes in the user's module
 
-    def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Tree, cuts: str | Iterable[str] | None) -> None:
-        self.blueprint, self.loss_fn, params = Blueprint(module), loss_fn, dict(module.named_parameters())
+    def __init__(self, module: nn.Module, loss_fn: LossFn, batch: Tree, cuts: Cuts, rebinding: Container[str]) -> None:
+        self.blueprint, self.loss_fn, params = Blueprint(module, rebinding), loss_fn, dict(module.named_parameters())
         self.cuts = _resolve(self.blueprint, cuts)
         self.parameter_name = WeakIdKeyDictionary({param: name for name, param in params.items()}).get
+        self.filled: dict[str, str] = {}  # the variables of the user's module that hooks have changed, and those hooks
         self._find_variables()
         real = (tensor for tensor in tensors_in((params, flatten(batch)[0])) if not tensor.is_meta)
         self.device = device = next(real, torch.empty(0, device="cpu")).device
@@ -93,6 +97,7 @@ class Example:
         self._near = near.namespaces.keys() | blueprint.owned
         self.near = [namespace for namespace in self.namespaces if id(namespace.target) in self._near]
         self.far = [namespace for namespace in self.namespaces if id(namespace.target) not in self._near]
+        self._originals = [namespace for namespace in self.namespaces if id(namespace.target) in blueprint.copies]
         if near.asks_for_class:
             blueprint.traits = {name: traits.exact() for name, traits in blueprint.traits.items()}
 
@@ -200,8 +205,11 @@ class Example:
             changed, before = copy.watch(name, args, kwargs), settings()
             outside = Baseline({variable.namespace for variable in side})
             held = Baseline(each for variable in side for each in containers_in("", variable.get()))
+            originals = Baseline(self._originals if piece not in ("", FORWARD) else ())
             try:
                 result = fn(*args, **kwargs)
+                self.filled |= {variable.name: piece for variable in originals.changes()}
+                assign(originals.earlier(originals.changes()) if self.forgets else {})
             except BaseException:
                 this.skippable = False
                 raise
@@ -270,7 +278,7 @@ def _with_zeros(params: Mapping[str, Tensor], device: torch.device) -> dict[str,
     }
 
 
-def _resolve(blueprint: Blueprint, cuts: str | Iterable[str] | None) -> set[str]:
+def _resolve(blueprint: Blueprint, cuts: Cuts) -> set[str]:
     """The modules that the cuts name. A wildcard does not match a dot."""
     if cuts is None and not isinstance(blueprint.root, nn.Sequential):
         raise Error('from_module needs cuts: the names of the submodules that each begin a stage, as in ["layers.*"].')

@@ -1,7 +1,7 @@
 """`from_module`: run the example whole, lay out the stages, and check that they compute the same."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -18,6 +18,7 @@ from fpipe.core.origin import OptionalPath, Origin, mark_buffer
 from fpipe.core.stage import Combine, Stage
 from fpipe.core.trees import Tree
 from fpipe.errors import Error, nearest
+from fpipe.modules.binding import first_run
 from fpipe.modules.buffers import combining_rules
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.fitting import fit
@@ -71,12 +72,12 @@ def from_module(
     if not isinstance(module, nn.Module):
         raise Error(f"from_module takes an nn.Module first, not {type(module).__name__}.")
     first = example_batch.parts[0] if isinstance(example_batch, Microbatches) else example_batch
-    example, buffers = Example(module, loss_fn, unshared(first), cuts), dict(module.named_buffers())
-    state = set(state)
+    buffers, state = dict(module.named_buffers()), set(state)
     for name in state - buffers.keys():
         raise Error(f"state names {name!r}, which is not a buffer.{nearest(name, buffers)}")
     rules, hooks = combining_rules(module, combine), hooks_of(module)
-    whole = example.run()
+    cuts = list(cuts) if isinstance(cuts, Iterator) else cuts
+    example, whole = first_run(partial(Example, module, loss_fn, unshared(first), cuts))
     if whole.draws:
         example.loss_fn = _with_seeded_python(loss_fn)
     if whole.draws or (whole.left and whole.changed):  # this run knows which values follow from the state

@@ -131,7 +131,7 @@ def container(name: str, target: Any) -> Namespace:
 
 def is_empty(value: Any) -> bool:
     """Whether this is an empty list or dict, such as a call may leave for the next one to fill."""
-    return type(value) in (list, dict) and not value
+    return type(value) in (list, dict, OrderedDict) and not value
 
 
 def attributes(name: str, target: Any) -> Namespace:

@@ -1,6 +1,6 @@
 """A module's forward hooks run once for each microbatch, in the stage that computes the module."""
 
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
@@ -241,6 +241,78 @@ def test_a_hook_that_only_other_batches_register_on_a_layer_is_an_error():
 
     with pytest.raises(fp.Error, match=r"registered a hook in '0\.0', and the example did not"):
         piped(fp.from_module(nested(), loss, batches()[0], cuts="*.*"), batches())
+
+
+class Saver:
+    def __init__(self):
+        self.features = {}
+
+    def __call__(self, layer, args, y):
+        self.features[layer.name] = y
+
+    def take(self):
+        taken, self.features = self.features, OrderedDict()
+        return taken
+
+
+class Extractor(nn.Module):
+    """The usual way to reach a backbone's features."""
+
+    def __init__(self, hook):
+        super().__init__()
+        self.backbone, self.features, self.latest, self.saver = nested(), {}, 0, Saver()
+        for half in self.backbone:
+            half[0].register_forward_hook(hook(self))
+
+    def keep(self, prefix, layer, args, y):
+        self.features[prefix + layer.name] = y
+
+    def forward(self, x):
+        self.features = {}
+        return self.backbone(x) + sum([*self.features.values(), *self.saver.take().values(), self.latest])
+
+
+FILLERS = {
+    "a closure": lambda self: lambda layer, args, y: self.features.update({layer.name: y}),
+    "an attribute": lambda self: lambda layer, args, y: setattr(self, "latest", y),
+    "a partial": lambda self: partial(self.keep, "backbone."),
+    "a helper": lambda self: self.saver,
+    "a helper's method": lambda self: self.saver.__call__,
+}
+
+
+@pytest.mark.parametrize("name", FILLERS)
+def test_a_hook_can_fill_the_attributes_of_its_model(name):
+    module = Extractor(FILLERS[name])
+    same_as_plain(module, loss_fn, fp.from_module(module, loss_fn, batches()[0], cuts="backbone.*.*"))
+
+
+def test_a_hook_can_keep_a_log_in_the_original_module():
+    module = nested()
+    module.square = []  # a name that loss_fn has too
+    module[0][0].register_forward_hook(lambda _, args, y: module.square.append(len(y)))
+    piped(fp.from_module(module, loss_fn, batches()[0], cuts="*.*"), batches())
+    assert module.square == [3, 5, 2, 4]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_loss_fn_can_find_the_features_in_either_module(given):
+    module = nested()
+    module.features, module.scale = {}, 2
+    module[0][0].register_forward_hook(lambda _, args, y: module.features.update(y=y))
+
+    def loss(own, batch):
+        total = module.scale * own(batch["x"]).sum()
+        return fp.Mean(total + sum(y.sum() for y in (own if given else module).features.values()), 1)
+
+    same_as_plain(module, loss, fp.from_module(module, loss, batches()[0], cuts="*.*"))
+
+
+def test_a_hook_that_fills_its_model_through_a_global_is_an_error():
+    scope = {}
+    scope["model"] = Extractor(lambda _: eval("lambda _, args, y: model.features.update(y=y)", scope))
+    with pytest.raises(fp.Error, match=r"features.* is set in the original module.* a method of the module"):
+        fp.from_module(scope["model"], loss_fn, batches()[0], cuts="backbone.*.*")
 
 
 def test_a_hook_that_makes_the_weight_runs_in_its_layers_stage():
