@@ -32,7 +32,7 @@ def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
         tree: Tensors, numbers, strings and None, in any containers.
         world: With one, all its processes call this together, each with its part of the tree, as in `pipe.save`.
 
-    >>> import tempfile, fpipe as fp
+    >>> import tempfile, torch, fpipe as fp
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     fp.save(folder, {"w": torch.ones(2), "step": 7})
     ...     fp.load(folder)

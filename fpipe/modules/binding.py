@@ -3,32 +3,71 @@
 That is right for a log, and if `loss_fn` looks in the user's module. If the copy is read, they are bound to the copy.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from torch import nn
 
 from fpipe.errors import Error
+from fpipe.modules.copies import Blueprint
 from fpipe.modules.example import Example, Whole
+from fpipe.modules.values import Unusable
+from fpipe.modules.variables import Variable
+
+_TORCHS = vars(nn.Module()).keys()  # A hook that removes itself changes one of these.
 
 
 def first_run(example_with: Callable[[Container[str]], Example]) -> tuple[Example, Whole]:
     """`example_with` takes the labels of the hooks to bind to the copy."""
     example = example_with(())
     shared = _attempt(example)
-    if example.filled:
-        other = example_with(set(example.filled.values()))
-        if _outcome(rebound := _attempt(other)) != _outcome(shared):
-            example.forgets = True
-            neither, example.forgets = _outcome(_attempt(example)), False
-            if _outcome(rebound) != neither:  # The copy is read.
-                if _outcome(shared) != neither or other.blueprint.rebinds_globals:
-                    name, hook = next(iter(example.filled.items()))
-                    raise Error(
-                        f"{name!r} is set in the original module by {hook}, but a stage runs on a copy. Make the hook "
-                        "a method of the module, and use only the module that loss_fn is given."
-                    )
-                example, shared = other, rebound
-    if isinstance(shared, Exception):
-        raise shared
-    return example, shared
+    if not example.filled:
+        if isinstance(shared, Exception):
+            raise shared
+        return example, shared
+    other = example_with(set(example.filled.values()))
+    if _outcome(rebound := _attempt(other)) != _outcome(shared):
+        example.forgets = True
+        neither, example.forgets = _outcome(_attempt(example)), False
+        if _outcome(rebound) != neither:  # The copy is read.
+            if _outcome(shared) != neither or other.blueprint.rebinds_globals:
+                raise Error(_why(*next(iter(example.filled.items()))))
+            if isinstance(rebound, Exception):
+                raise rebound
+            return other, rebound
+    return example, _run_without_the_copys(example)
+
+
+def _run_without_the_copys(example: Example) -> Whole:
+    """The copy's versions of what the hooks fill would be stale. So to read or reset one is an error, in any batch."""
+    withheld = {}
+    for variable, hook in example.filled.items():
+        for holder, key in _counterparts(example.blueprint, variable):
+            holder[key] = Unusable(f"a stale copy. {_why(variable, hook)}")
+            withheld[id(holder), key] = variable, hook
+    whole = example.run()
+    for variable in whole.left:
+        if found := withheld.get((id(variable.namespace.target), variable.key)):
+            raise Error(_why(*found))
+    return whole
+
+
+def _counterparts(blueprint: Blueprint, variable: Variable) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """The entries of the blueprint that have this attribute, or this variable's container."""
+    target = blueprint.copies[id(variable.namespace.target)]
+    dicts = [each for each in blueprint.copies.values() if isinstance(each, dict)]
+    if variable.namespace.has_attributes:
+        entries = [(target, variable.key)] if isinstance(target, dict) else []
+    else:
+        entries = [(each, key) for each in dicts for key, value in each.items() if value is target]
+    return ((holder, key) for holder, key in entries if key not in _TORCHS)
+
+
+def _why(variable: Variable, hook: str) -> str:
+    return (
+        f"{variable.name!r} is set in the original module by {hook}, but a stage runs on a copy. Make the hook a "
+        "method of the module, and use only the module that loss_fn is given."
+    )
 
 
 def _attempt(example: Example) -> Whole | Exception:

@@ -72,7 +72,7 @@ class Example:
         self.blueprint, self.loss_fn, params = Blueprint(module, rebinding), loss_fn, dict(module.named_parameters())
         self.cuts = _resolve(self.blueprint, cuts)
         self.parameter_name = WeakIdKeyDictionary({param: name for name, param in params.items()}).get
-        self.filled: dict[str, str] = {}  # the variables of the user's module that hooks have changed, and those hooks
+        self.filled: dict[Variable, str] = {}  # those of the user's module that hooks have changed, with the hooks
         self._find_variables()
         real = (tensor for tensor in tensors_in((params, flatten(batch)[0])) if not tensor.is_meta)
         self.device = device = next(real, torch.empty(0, device="cpu")).device
@@ -208,7 +208,7 @@ class Example:
             originals = Baseline(self._originals if piece not in ("", FORWARD) else ())
             try:
                 result = fn(*args, **kwargs)
-                self.filled |= {variable.name: piece for variable in originals.changes()}
+                self.filled |= dict.fromkeys(originals.changes(), piece)
                 assign(originals.earlier(originals.changes()) if self.forgets else {})
             except BaseException:
                 this.skippable = False

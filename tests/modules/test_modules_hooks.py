@@ -315,6 +315,27 @@ def test_a_hook_that_fills_its_model_through_a_global_is_an_error():
         fp.from_module(scope["model"], loss_fn, batches()[0], cuts="backbone.*.*")
 
 
+def test_a_hook_that_finds_its_model_within_another_object_is_an_error():
+    trainer = SimpleNamespace()
+    trainer.model = Extractor(lambda _: lambda layer, args, y: trainer.model.features.update(y=y))
+    with pytest.raises(fp.Error, match=r"features.* is set in the original module"):
+        fp.from_module(trainer.model, loss_fn, batches()[0], cuts="backbone.*.*")
+
+
+def test_a_filled_attribute_that_only_other_batches_read_is_an_error():
+    module = nested()
+    module.features = {}
+    module[0][0].register_forward_hook(lambda _, args, y: module.features.update(y=y))
+
+    def loss(own, batch):
+        total = own(batch["x"]).sum()
+        return fp.Mean(total + sum(y.sum() for y in (own.features.values() if len(batch["x"]) > 3 else ())), 1)
+
+    split = fp.from_module(module, loss, batches()[0], cuts="*.*")
+    with pytest.raises(fp.Error, match=r"features.* is set in the original module"):
+        piped(split, batches())
+
+
 def test_a_hook_that_makes_the_weight_runs_in_its_layers_stage():
     module = Net(chain, c=nn.utils.spectral_norm(nn.Linear(4, 4)))
     module.c.weight = module.c.weight.detach()
