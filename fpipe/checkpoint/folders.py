@@ -40,7 +40,7 @@ def keep(data: Path, stack: ExitStack) -> None:
 
 def _sweep(folder: Path) -> None:
     """Remove the data folders that the manifest does not name and that no load is reading, and nothing else."""
-    current = manifest.read(folder, with_leaves=False).data if (folder / manifest.NAME).exists() else None
+    current = manifest.data_folder(folder) if (folder / manifest.NAME).exists() else None
     for child in folder.iterdir():
         if manifest.DATA_FOLDER.fullmatch(child.name) and child.name != current:
             with suppress(OSError), locked(child, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,12 +78,32 @@ def _checksum(fields: dict[str, Any]) -> str:
     return f"{zlib.crc32(contents.encode()):08x}"
 
 
-def read(folder: Path, *, with_leaves: bool = True) -> Manifest:
-    """A save needs no leaves of the manifest that it replaces, and they take most of the time."""
-    file = folder / NAME
+def read(folder: Path) -> Manifest:
+    return _parsed(folder / NAME, _text_in(folder), with_leaves=True)
+
+
+def data_folder(folder: Path) -> str:
+    """The name of the checkpoint's data folder."""
+    return _data_folder(folder / NAME, _text_in(folder))
+
+
+@lru_cache(4)
+def _data_folder(file: Path, text: bytes) -> str:
+    """A save asks this when it ends, and the next one asks again while training waits."""
+    return _parsed(file, text, with_leaves=False).data
+
+
+def _text_in(folder: Path) -> bytes:
+    try:
+        return (folder / NAME).read_bytes()
+    except OSError as error:
+        raise Error(f"There is no checkpoint at {folder}. Cannot read {NAME}: {error.strerror}.") from error
+
+
+def _parsed(file: Path, text: bytes, *, with_leaves: bool) -> Manifest:
     way_out = "Restore it from a copy, or use another folder."
     try:
-        found = json.loads(file.read_bytes())
+        found = json.loads(text)
         if found["version"] not in VERSIONS:
             raise Error(
                 f"{file} has format version {found['version']!r}, and this fpipe reads versions 1 to 3. "
@@ -99,8 +120,6 @@ def read(folder: Path, *, with_leaves: bool = True) -> Manifest:
         return Manifest(
             found["data"], leaves, found["tree"], found["data" if first_format else "checksum"], found["version"]
         )
-    except OSError as error:
-        raise Error(f"There is no checkpoint at {folder}. Cannot read {NAME}: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"{file} is truncated or damaged: {error!r}. {way_out}") from error
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from math import inf
 from typing import NamedTuple
 
@@ -75,11 +75,14 @@ class Budget:
         worthwhile = [n for n in savings if savings[n] > 0 and not layers[n].remat and n + 1 < len(layers)]
         candidates = sorted(worthwhile, key=savings.__getitem__, reverse=True) if self.recomputes else []
 
+        @cache
         def excess(count: int, held: Sequence[float] | None = None) -> float:
             return self._excess(own, frozenset(candidates[:count]), held)
 
         def fewest(held: Sequence[float] | None) -> int:
-            return bisect_left(range(len(candidates)), True, key=lambda n: min(excess(0, held), excess(n, held)) <= 0)
+            if excess(0, held) <= 0:
+                return 0
+            return bisect_left(range(len(candidates)), True, key=lambda count: excess(count, held) <= 0)
 
         least = min(excess(0), excess(len(candidates)))
         if least <= 0 and (count := fewest(held)) and excess(count) > 0:
