@@ -1,8 +1,8 @@
 """Pytrees: optree's containers, plus dataclasses and mappings, with dotted paths for leaves."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import optree
@@ -17,6 +17,7 @@ _MARKERS = frozenset({Elsewhere, Shard})
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _LEAVES = _ATOMS | {Tensor}
 _COMMON = _LEAVES | _MARKERS  # leaves that need no closer look
+_WITHOUT_FIELDS = frozenset({dict, OrderedDict, list, tuple, type(None)})
 
 
 def _is_marker(node: Any) -> bool:
@@ -42,19 +43,23 @@ class Structure(NamedTuple):
 
     def keys(self) -> list[tuple[Any, ...]]:
         """For each leaf, the keys, field names and indices that lead to it."""
-        keys = [tuple(getattr(step, "field", step.entry) for step in steps) for steps in self.spec.accessors()]
+        keys = _keys(self.spec)
         for index, _, inner in reversed(self.records):
             keys[index : index + 1] = [keys[index] + rest for rest in inner.keys()]  # noqa: SIM118
         return keys
 
     def paths(self) -> list[str]:
         """The dotted path of each leaf."""
-        return list(_paths(self))
+        return [".".join(map(str, keys)) for keys in self.keys()]
 
 
-@lru_cache(8)
-def _paths(structure: Structure) -> tuple[str, ...]:
-    return tuple(".".join(map(str, keys)) for keys in structure.keys())  # noqa: SIM118
+def _keys(spec: optree.PyTreeSpec) -> list[tuple[Any, ...]]:
+    """Only accessors know the names of fields, as of a named tuple, but they take thirty times as long."""
+    kinds: set[type] = set()
+    spec.walk(range(spec.num_leaves), lambda kind, _, __: kinds.add(kind))
+    if kinds <= _WITHOUT_FIELDS:
+        return spec.paths()
+    return [tuple(getattr(step, "field", step.entry) for step in steps) for steps in spec.accessors()]
 
 
 def flatten(tree: Tree, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
