@@ -14,7 +14,7 @@ from fpipe.audit.captures import Captures, slot
 from fpipe.audit.leftovers import Leftover, Leftovers, StandIn, stand_in
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
 from fpipe.audit.probes import Conduct, custom_code, gradients, gradients_differ, probe
-from fpipe.audit.snapshots import Change, FlatDicts, Snapshot
+from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.audit.spies import Spy
 from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
@@ -88,7 +88,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     start = internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
-    dicts = FlatDicts(captured)
+    dicts = Snapshot(captured).dicts
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
         with internals.outside_transforms():

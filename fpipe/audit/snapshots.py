@@ -18,6 +18,7 @@ from fpipe.audit.captures import ATOMS, CHANGEABLE, MISSING, CapturePath, Captur
 from fpipe.core import internals, keys
 from fpipe.core.trees import flatten
 
+Entries = list[tuple[Holder, dict[Hashable, Any]]]
 _GONE = object()
 
 
@@ -53,10 +54,8 @@ class Change(NamedTuple):
 class FlatDicts:
     """The keys of the holders that are dicts or classes. It serves for as long as none gains or loses a key."""
 
-    def __init__(self, captures: Captures) -> None:
-        holders = captures.holders.values()
-        self.keys = [(x, list(x.entries())) for x in holders if issubclass(type(x.node), (dict, type))]
-        self.others = [x for x in holders if not issubclass(type(x.node), (dict, type))]
+    def __init__(self, entries: Entries, others: list[Holder]) -> None:
+        self.keys, self.others = [(holder, list(own)) for holder, own in entries], others
         self._views = [vars(x.node) if isinstance(x.node, type) else dict.keys(x.node) for x, _ in self.keys]
         self._sizes = list(map(len, self._views))
         self._getters = [_getter(holder.node) for holder, own in self.keys for _ in own]
@@ -74,16 +73,15 @@ class Snapshot:
     """What the holders hold at some time. The `dicts` of an earlier snapshot of the same captures save time."""
 
     def __init__(self, captures: Captures, dicts: FlatDicts | None = None) -> None:
-        values = dicts.read() if dicts else None
-        while dicts is None or values is None:
-            values = (dicts := FlatDicts(captures)).read()
+        if dicts is None or (values := dicts.read()) is None:
+            dicts, values = _flattened(captures)
         self.dicts, self._values = dicts, values
         self._others = [(holder, holder.entries()) for holder in dicts.others]
         self._all = values + [value for _, held in self._others for value in held.values()]
         self._stamps = [(value, _stamp(value)) for value in self._of_kinds(lambda kind: issubclass(kind, CHANGEABLE))]
 
     @cached_property
-    def entries(self) -> list[tuple[Holder, dict[Hashable, Any]]]:
+    def entries(self) -> Entries:
         values = iter(self._values)
         return [(holder, dict(zip(own, values, strict=False))) for holder, own in self.dicts.keys] + self._others
 
@@ -104,6 +102,14 @@ class Snapshot:
     def _of_kinds(self, is_wanted: Callable[[type], bool]) -> Iterator[Any]:
         wanted = set(filter(is_wanted, set(map(type, self._all))))
         return compress(self._all, map(wanted.__contains__, map(type, self._all)))
+
+
+def _flattened(captures: Captures) -> tuple[FlatDicts, list[Any]]:
+    """Keys and values are read together: another thread may remove a key, and one that has changed is not found."""
+    holders = captures.holders.values()
+    entries = [(x, x.entries()) for x in holders if issubclass(type(x.node), (dict, type))]
+    others = [x for x in holders if not issubclass(type(x.node), (dict, type))]
+    return FlatDicts(entries, others), [value for _, own in entries for value in own.values()]
 
 
 def _getter(node: Any) -> Callable[[Any, Any], Any]:

@@ -53,6 +53,13 @@ def test_running_totals_may_begin_in_any_step(in_place):
     assert all(total > 0 for total in totals.values())
 
 
+def test_a_dict_may_have_a_key_whose_hash_has_changed():
+    run = dataclasses.make_dataclass("Run", ["epoch"], unsafe_hash=True)(0)
+    notes = {run: "first"}
+    run.epoch += 1
+    assert train(lambda *_: len(notes), 3)[-1] == 4
+
+
 def test_there_may_be_a_total_for_each_example():
     totals = collections.defaultdict(float)
 
