@@ -3,7 +3,7 @@
 That is right for a log, and if `loss_fn` looks in the user's module. If the copy is read, they are bound to the copy.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ from fpipe.modules.example import Example, Whole
 from fpipe.modules.values import Unusable
 from fpipe.modules.variables import Variable
 
+_Places = list[tuple[dict[Any, Any], Any]]  # each a dict and a key
 _TORCHS = vars(nn.Module()).keys()  # A hook that removes itself changes one of these.
 
 
@@ -40,11 +41,12 @@ def first_run(example_with: Callable[[Container[str]], Example]) -> tuple[Exampl
 
 def _run_without_the_copys(example: Example) -> Whole:
     """The copy's versions of what the hooks fill would be stale. So to read or reset one is an error, in any batch."""
-    withheld = {}
+    withheld: dict[tuple[int, Any], tuple[Variable, str]] = {}
     for variable, hook in example.filled.items():
-        for holder, key in _counterparts(example.blueprint, variable):
+        item, containers = _counterparts(example.blueprint, variable)
+        for holder, key in item or containers:
             holder[key] = Unusable(f"a stale copy. {_why(variable, hook)}")
-            withheld[id(holder), key] = variable, hook
+        withheld |= {(id(holder), key): (variable, hook) for holder, key in item + containers}
     whole = example.run()
     for variable in whole.left:
         if found := withheld.get((id(variable.namespace.target), variable.key)):
@@ -52,15 +54,16 @@ def _run_without_the_copys(example: Example) -> Whole:
     return whole
 
 
-def _counterparts(blueprint: Blueprint, variable: Variable) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """The entries of the blueprint that have this attribute, or this variable's container."""
-    target = blueprint.copies[id(variable.namespace.target)]
-    dicts = [each for each in blueprint.copies.values() if isinstance(each, dict)]
+def _counterparts(blueprint: Blueprint, variable: Variable) -> tuple[_Places, _Places]:
+    """The blueprint's entry for this attribute or named item, and the entries that have this variable's container."""
+    target: Any = blueprint.copies[id(variable.namespace.target)]
     if variable.namespace.has_attributes:
-        entries = [(target, variable.key)] if isinstance(target, dict) else []
-    else:
-        entries = [(each, key) for each in dicts for key, value in each.items() if value is target]
-    return ((holder, key) for holder, key in entries if key not in _TORCHS)
+        return [(target, variable.key)] if isinstance(target, dict) and variable.key not in _TORCHS else [], []
+    is_named = type(variable.key) is str and id(target) in blueprint.containers
+    dicts = [each for each in blueprint.copies.values() if isinstance(each, dict)]
+    holders = [(each, key) for each in dicts for key, value in each.items() if value is target]
+    containers = [(each, key) for each, key in holders if key not in _TORCHS]
+    return [(target, variable.key)] if is_named and len(containers) == len(holders) else [], containers
 
 
 def _why(variable: Variable, hook: str) -> str:

@@ -336,6 +336,18 @@ def test_a_filled_attribute_that_only_other_batches_read_is_an_error():
         piped(split, batches())
 
 
+def test_a_hook_may_count_in_a_dict_whose_other_items_the_forward_uses():
+    module = nested()
+    module.info = {"scale": 2.0, "calls": 0}
+    module[0][0].register_forward_hook(lambda *_: module.info.update(calls=module.info["calls"] + 1))
+
+    def loss(own, batch):
+        own.info["rows"] = len(batch["x"])
+        return fp.Mean(own(batch["x"]).sum() * own.info["scale"], 1)
+
+    check(module, loss, batches(), cuts="*.*")
+
+
 def test_a_hook_that_makes_the_weight_runs_in_its_layers_stage():
     module = Net(chain, c=nn.utils.spectral_norm(nn.Linear(4, 4)))
     module.c.weight = module.c.weight.detach()
