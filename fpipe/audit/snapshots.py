@@ -60,10 +60,14 @@ class FlatDicts:
         self._sizes = list(map(len, self._views))
         self._getters = [_getter(holder.node) for holder, own in self.keys for _ in own]
         self._keys = [key for _, own in self.keys for key in own]
+        # Only the end of a long dict is read, so it may lose an early key unseen, and gain one at the same size.
+        self._ends = [(x.node, own[0]) for x, own in self.keys if x.names is None and len(own) < dict.__len__(x.node)]
 
     def read(self) -> list[Any] | None:
         """The values, or None if the keys are no longer these."""
         if list(map(len, self._views)) != self._sizes:
+            return None
+        if any(next(reversed(dict.keys(node)), _GONE) is not last for node, last in self._ends):
             return None
         values = list(map(operator.call, self._getters, self._keys, repeat(_GONE)))
         return None if any(map(operator.is_, values, repeat(_GONE))) else values

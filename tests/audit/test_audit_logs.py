@@ -15,6 +15,7 @@ from test_audit import function, hooked, model
 
 import fpipe as fp
 from fpipe.audit import captures
+from fpipe.audit.snapshots import Snapshot
 
 
 def train(log, steps):
@@ -244,3 +245,11 @@ def test_a_captured_data_set_is_not_read_in_every_step(rows):
     data = [{"ids": list(range(128))} for _ in range(rows)]
     holders = captures.find({0: lambda: len(data)}).holders.values()
     assert sum(len(holder.entries()) for holder in holders) < (300 if rows == 100 else 30)
+
+
+def test_a_new_entry_is_seen_in_a_long_dict_that_keeps_its_size():
+    table = dict.fromkeys(range(300))
+    snapshot = Snapshot(captures.find({0: lambda: table}))
+    assert not list(snapshot.changes())
+    table["new"] = table.pop(0)
+    assert [change.key for change in snapshot.changes()] == ["new"]
