@@ -217,6 +217,10 @@ class Pipeline:
         A leaf of another rank becomes `Elsewhere()`. Copies of a leaf, tied or replicated, get the first one's values.
         The result shares no memory with `tree`. State needs no sharding.
         """
+        return self._shard(tree)[0]
+
+    def _shard(self, tree: Tree) -> tuple[Tree, list[tuple[int, ...]]]:
+        """This rank's part, and the ranks of each leaf."""
         with self.world.guard(), torch.inference_mode(False):
             leaves, structure = flatten(tree)
             paths = structure.paths()
@@ -232,7 +236,7 @@ class Pipeline:
             guard_optimizers(leaves, own, paths)
             copy_hooks(leaves, own, paths, self.stages)
             checkpoint.mark_buffers(own, paths, self.stages)
-            return structure.unflatten(own)
+            return structure.unflatten(own), holders
 
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
         """The whole of a tree that is spread over the ranks, on every rank's device.
@@ -283,11 +287,11 @@ class Pipeline:
             rename: Maps a name in the files to a path.
             ignore: Patterns for names in the files that are left out on purpose.
         """
-        like = self.shard(template := checkpoint.template(shapes, self.stages))
+        like, holders = self._shard(checkpoint.template(shapes, self.stages))
         with self._together("init", {"key": str(key)}):
             is_first = self.world.process == 0
             own = checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore, is_first)
-            mark_own(flatten(own)[0], self._holders(template))
+            mark_own(flatten(own)[0], holders)
             return own
 
     def save(
