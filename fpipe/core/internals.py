@@ -228,10 +228,6 @@ def add_each(totals: list[Tensor], terms: list[Tensor]) -> None:
     torch._foreach_add_(totals, terms)
 
 
-def scale_each(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
 def norm_each(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype)
 

@@ -98,6 +98,6 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
         return Outcome(metrics, step.grads, state, again=news)
     counts, estimate = tuple(map(float, metrics.counts() if context.gives_loss else ())), float(shared["estimate"])
     if (factor := correction(context.start, estimate, counts)) != 1 and step.grads:
-        internals.scale_each(list(step.grads.values()), factor)
+        internals.multiply_each(list(step.grads.values()), factor)
     saw_nan = any(shared["NaN", replica] for replica in working)
     return Outcome(metrics, step.grads, state, counts, estimate, "nonlinear" in shared, saw_nan, news, factor)

@@ -144,7 +144,7 @@ def test_an_assertion_keeps_its_message():
 def test_operations_on_lists():
     totals = [torch.ones(4)]
     internals.add_each(totals, [torch.ones(4, dtype=torch.bfloat16)])
-    internals.scale_each(totals, 3)
+    internals.multiply_each(totals, 3)
     assert internals.norm_each(totals, torch.float64)[0] == 12
 
 
