@@ -36,10 +36,10 @@ def first_run(example_with: Callable[[Container[str]], Example]) -> tuple[Exampl
             if isinstance(rebound, Exception):
                 raise rebound
             return other, rebound
-    return example, _run_without_the_copys(example)
+    return example, _run_refusing_stale_values(example)
 
 
-def _run_without_the_copys(example: Example) -> Whole:
+def _run_refusing_stale_values(example: Example) -> Whole:
     """The copy's versions of what the hooks fill would be stale. So to read or reset one is an error, in any batch."""
     withheld: dict[tuple[int, Any], tuple[Variable, str]] = {}
     for variable, hook in example.filled.items():
