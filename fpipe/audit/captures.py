@@ -61,6 +61,7 @@ class Captures(NamedTuple):
     holders: dict[int, Holder]  # by the node's id
     generators: list[Any]  # other than Python's and NumPy's default ones
     names: set[str]  # that the code uses, and those of the objects' packages
+    is_whole: bool = True  # False if the search stopped at its limit
 
     def reaches(self, node: Any, key: Hashable) -> bool:
         holder = self.holders.get(id(node))
@@ -97,7 +98,8 @@ def find(roots: Mapping[Any, Any]) -> Captures:
     defaults = keys.python_generators()
     generators = [node for node in seen.values() if issubclass(type(node), _GENERATORS) and node not in defaults]
     system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
-    return Captures(holders, generators, names | system | {_package(type(node).__module__) for node in seen.values()})
+    packages = {_package(type(node).__module__) for node in seen.values()}
+    return Captures(holders, generators, names | system | packages, is_whole=not queue)
 
 
 def may_change(value: Any) -> bool:
