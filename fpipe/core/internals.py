@@ -22,6 +22,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 fused_sgd, fused_adam, fused_adamw = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 multiply_each, copy_each = torch._foreach_mul_, torch._foreach_copy_
 
+# Kernels of attention. They give the logsumexp, which the public function drops.
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+
 
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import Dynamo, which takes seconds."""
@@ -316,48 +324,6 @@ def never_compiled(fn: _Function) -> _Function:
     frames = torch._C._dynamo.eval_frame
     frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
     return fn
-
-
-def fused_attention(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The output of the "cpu", "flash" or "efficient" kernel, and the logsumexp, which the public function drops."""
-    aten = torch.ops.aten
-    if kernel == "cpu":
-        results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
-    elif kernel == "flash":
-        results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
-    else:
-        results = aten._scaled_dot_product_efficient_attention(q, k, v, _bias(mask, q), True, 0.0, causal, scale=scale)
-    return results[0], results[1][:, :, : q.shape[2]]
-
-
-def fused_attention_backward(
-    kernel: str, dout: Tensor, saved: Sequence[Tensor], mask: Tensor | None, causal: bool, scale: float
-) -> Sequence[Tensor]:
-    """The gradients of q, k and v. `saved` has those three, the output and the logsumexp."""
-    aten, (q, k, v, out, logsumexp) = torch.ops.aten, saved
-    if kernel == "cpu":
-        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        grads = backward(dout, *saved, 0.0, causal, attn_mask=mask, scale=scale)
-    elif kernel == "flash":
-        backward, seed = aten._scaled_dot_product_flash_attention_backward, q.new_empty(2, dtype=torch.uint64)
-        sizes = None, None, q.shape[2], k.shape[2]
-        grads = backward(dout, q, k, v, out, logsumexp.contiguous(), *sizes, 0.0, causal, seed, seed, scale=scale)
-    else:
-        backward, seed = aten._scaled_dot_product_efficient_attention_backward, q.new_empty((), dtype=torch.int64)
-        padded = torch.nn.functional.pad(logsumexp, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
-        wanted = True, True, True, False
-        grads = backward(dout, q, k, v, _bias(mask, q), out, padded, seed, seed, 0.0, wanted, causal, scale=scale)
-    return tuple(grads[:3])
-
-
-def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:
-    """A mask as the efficient kernel needs it: for each row and head, and with aligned strides."""
-    if mask is None:
-        return None
-    keys = mask.shape[1]
-    return torch.nn.functional.pad(mask, (0, -keys % 16))[:, :keys].expand(*q.shape[:3], keys)
 
 
 set_grad_enabled = torch._C._set_grad_enabled  # what a function mode is given for `no_grad` and its kin

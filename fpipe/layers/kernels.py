@@ -5,6 +5,7 @@ A causal block's first query is at its first key. The logsumexp has shape [rows,
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +25,16 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """The output and the logsumexp."""
     kernel, k, v = _choose(q, k, v, mask, causal)
-    if kernel:
-        out, logsumexp = internals.fused_attention(kernel, q, k, v, mask, causal, scale)
-        return out, logsumexp[..., None]
-    scores = _scores(q, k, mask, causal, scale)
-    return _product(scores.softmax(-1), v), scores.logsumexp(-1, keepdim=True)
+    if kernel == "cpu":
+        results = internals.cpu_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    elif kernel == "flash":
+        results = internals.flash_attention(q, k, v, 0.0, causal, scale=scale)
+    elif kernel == "efficient":
+        results = internals.efficient_attention(q, k, v, _bias(mask, q), True, 0.0, causal, scale=scale)
+    else:
+        scores = _scores(q, k, mask, causal, scale)
+        results = _product(scores.softmax(-1), v), scores.logsumexp(-1)
+    return results[0], results[1][:, :, : q.shape[2], None]
 
 
 def backward(
@@ -40,7 +46,7 @@ def backward(
     kernel, k, v = _choose(q, k, v, mask, causal)
     if kernel:
         saved = q, k, v, out, logsumexp[..., 0]
-        dq, dk, dv = internals.fused_attention_backward(kernel, dout, saved, mask, causal, scale)
+        dq, dk, dv = _fused_backward(kernel, dout, saved, mask, causal, scale)[:3]
     else:
         weights = (_scores(q, k, mask, causal, scale) - logsumexp).exp()
         mean = (dout.to(weights.dtype) * out).sum(-1, keepdim=True)
@@ -63,6 +69,33 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) 
     if aligned and cuda.can_use_efficient_attention(cuda.SDPAParams(q, k, v, mask, 0.0, causal, False)):
         return "efficient", k, v
     return None, k, v
+
+
+def _fused_backward(
+    kernel: str, dout: Tensor, saved: Sequence[Tensor], mask: Tensor | None, causal: bool, scale: float
+) -> Any:
+    """Its results begin with the gradients of q, k and v. Without dropout, no kernel reads its seed."""
+    q, k, v, out, logsumexp = saved
+    if kernel == "cpu":
+        return internals.cpu_attention_backward(dout, *saved, 0.0, causal, attn_mask=mask, scale=scale)
+    if kernel == "flash":
+        sizes, seed = (None, None, q.shape[2], k.shape[2]), q.new_empty(2, dtype=torch.uint64)
+        return internals.flash_attention_backward(
+            dout, q, k, v, out, logsumexp.contiguous(), *sizes, 0.0, causal, seed, seed, scale=scale
+        )
+    padded = torch.nn.functional.pad(logsumexp, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
+    wanted, seed = (True, True, True, False), q.new_empty((), dtype=torch.int64)
+    return internals.efficient_attention_backward(
+        dout, q, k, v, _bias(mask, q), out, padded, seed, seed, 0.0, wanted, causal, scale=scale
+    )
+
+
+def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:
+    """A mask as the efficient kernel needs it: for each row and head, and with aligned strides."""
+    if mask is None:
+        return None
+    keys = mask.shape[1]
+    return torch.nn.functional.pad(mask, (0, -keys % 16))[:, :keys].expand(*q.shape[:3], keys)
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
