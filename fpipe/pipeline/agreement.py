@@ -40,6 +40,10 @@ def digest(value: Any) -> str:
     return f"checksum {zlib.crc32(repr(value).encode()):08x}"
 
 
+def describe_tree(paths: Sequence[str]) -> str:
+    return f"{len(paths)} leaves, {digest(paths)}"
+
+
 def describe_stages(stages: Sequence[Stage]) -> str:
     def identity(stage: Stage) -> tuple[Any, ...]:
         fn, bound = stage.fn, []

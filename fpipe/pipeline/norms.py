@@ -1,38 +1,76 @@
 """The norm of gradients that are spread over ranks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fpipe.core import dtensors, internals
-from fpipe.core.leaves import Shard, data_of
-from fpipe.runtime.layout import TreeLayout
+from fpipe.core.leaves import Shard, data_of, differentiable
+from fpipe.errors import Error
+from fpipe.pipeline.agreement import agree, describe_tree
 from fpipe.worlds.world import World
 
+_TOLERANCE = 1e-3  # of the whole norm, for copies of a gradient that kernels have rounded differently
 
-def own_norm(world: World, leaves: Sequence[Any], layout: TreeLayout) -> Tensor:
-    """The norm of the elements that this process counts. Each element of the model is counted by one process."""
-    me, counted = world.members[0], []
-    for leaf, holders in zip(leaves, layout.holders, strict=True):
-        if not isinstance(data := data_of(leaf), Tensor):
-            continue
-        if dtensors.is_dtensor(data):  # a collective of the tensor-parallel processes
-            data = dtensors.whole(torch.linalg.vector_norm(data.detach(), dtype=_norm_dtype(data)))
-        first = holders[:1] in ((), (me.rank,)) and not me.tp_rank and (not me.replica or type(leaf) is Shard)
-        if first or world.processes == 1:
-            counted.append(data)
-    return norm_of(counted)
+
+class _Said(NamedTuple):
+    """The norms of what one process holds."""
+
+    parts: NDArray[np.int64]  # a leaf's place times the number of replicas, plus the replica if it is a shard
+    norms: NDArray[np.floating[Any]]
+
+
+def global_norm(world: World, leaves: Sequence[Any], paths: Sequence[str]) -> Tensor:
+    """A leaf or shard that several processes hold counts once."""
+    held = {
+        place * world.replicas + (world.replica if type(leaf) is Shard else 0): _plain(data_of(leaf))
+        for place, leaf in enumerate(leaves)
+        if differentiable(data_of(leaf))
+    }
+    if world.processes == 1:
+        return norm_of(list(held.values())).to(world.target)
+    parts = sorted(held, key=lambda part: str(held[part].dtype))
+    own = _Said(np.array(parts, np.int64), _norms([held[part] for part in parts]).cpu().numpy())
+    said = agree(world, "global_norm", {"tree": describe_tree(paths)}, own, paths)
+    found = _Said(*map(np.concatenate, zip(*said, strict=True)))
+    largest = np.zeros(len(leaves) * world.replicas)
+    with np.errstate(all="ignore"):
+        np.maximum.at(largest, found.parts, found.norms)
+        norm = np.sqrt(np.square(largest).sum())
+        odd = found.parts[largest[found.parts] - found.norms > _TOLERANCE * norm]
+    if len(odd):
+        raise Error(
+            f"Several processes have the leaf {paths[odd[0] // world.replicas]!r}, with different values, so the tree "
+            "has no one norm. Pass a tree like the parameters, not a list of this rank's leaves, and pass the weights "
+            "before a pipeline through pipe.replicated."
+        )
+    return torch.from_numpy(np.array(norm, found.norms.dtype)).to(world.device)
 
 
 def norm_of(tensors: Sequence[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(_norms(tensors))
+    return norm
+
+
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    """That of each tensor, grouped by dtype."""
     norms: list[Tensor] = []
     with torch.no_grad():
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype is dtype]
             norms += internals.norm_each(alike, _norm_dtype(alike[0]))
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+    return torch.stack(norms) if norms else torch.zeros(0, dtype=torch.float32)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A plain tensor with the same norm. For a DTensor, that takes a collective of the tensor-parallel processes."""
+    if not dtensors.is_dtensor(tensor):
+        return tensor
+    norm: Tensor = dtensors.whole(torch.linalg.vector_norm(tensor.detach(), dtype=_norm_dtype(tensor)))
     return norm
 
 

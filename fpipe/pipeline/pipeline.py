@@ -17,13 +17,13 @@ from fpipe.core.stage import Stage
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline import functions, spread
-from fpipe.pipeline.agreement import agree, digest
+from fpipe.pipeline.agreement import agree, describe_tree, digest
 from fpipe.pipeline.calls import MethodCall, requiring_grad
 from fpipe.pipeline.constants import check_constants
 from fpipe.pipeline.iteration import iterate
 from fpipe.pipeline.layout import check_distinct
 from fpipe.pipeline.metering import Meter
-from fpipe.pipeline.norms import own_norm
+from fpipe.pipeline.norms import global_norm
 from fpipe.pipeline.originals import guard_optimizers
 from fpipe.pipeline.runner import Runner
 from fpipe.pipeline.slots import fit
@@ -257,15 +257,15 @@ class Pipeline:
             return None if wholes is None else self._step.underived.refusing(structure.unflatten(wholes), computed)
 
     def global_norm(self, grads: Tree) -> Tensor:
-        """The 2-norm of the whole model's `grads`, the same on every rank. A tied leaf counts once."""
+        """The 2-norm of the whole of a tree, the same on every rank. A leaf that several ranks hold counts once.
+
+        Args:
+            grads: This rank's part of the gradients. It may also have those of other pipelines and modules.
+        """
         with self.world.guard():
             leaves, structure = flatten(grads)
-            layout = self._step.layout("params", structure)
-            own = own_norm(self.world, leaves, layout)
-            norms = agree(self.world, "global_norm", {"tree": layout.description}, own)
-            norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
-            sources = list(requiring_grad(leaves).values())
-            return self._step.underived.refusing(norm.to(self.world.target or norm.device), sources)
+            norm = global_norm(self.world, leaves, structure.paths())
+            return self._step.underived.refusing(norm, list(requiring_grad(leaves).values()))
 
     def init(
         self,
@@ -325,7 +325,7 @@ class Pipeline:
             return checkpoint.load(path, like, self.world, self.stages)
 
     def _agree(self, call: str, facts: Mapping[str, str], paths: Sequence[str]) -> None:
-        agree(self.world, call, {**facts, "tree": f"{len(paths)} leaves, {digest(paths)}"}, None, paths)
+        agree(self.world, call, {**facts, "tree": describe_tree(paths)}, None, paths)
 
     @contextmanager
     def _together(self, call: str, facts: Mapping[str, str]) -> Iterator[None]:

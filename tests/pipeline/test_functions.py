@@ -139,6 +139,21 @@ def check_two_pipelines(world):
         close(lower.gather(grad(local_loss)(trees[0], lower.replicated)), expected)
 
 
+def check_one_clipping_around_two_pipelines(world):
+    stages, params, _, _ = problem()
+    lower = fp.Pipeline(stages, fp.schedules.zbv(world.size, 2), world, sharded=True)
+    upper = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 2), world)
+    whole = {"lower": params, "upper": fp.tree.map(torch.cos, params), "after": [randn(4).float(), randn(2)]}
+    tree = whole | {"lower": lower.shard(whole["lower"]), "upper": upper.shard(whole["upper"])}
+    norm = torch.cat([x.flatten() for x in fp.tree.leaves(whole)]).norm()
+    optimizer = fp.optim.sgd(1.0, clip=0.5, norm=lower.global_norm)
+    new, _ = optimizer.update(tree, optimizer.init(tree), tree)
+    close(lower.gather(new), fp.tree.map(lambda x: x - 0.5 * x / norm, whole), 1e-6)
+    assert lower.global_norm([torch.tensor(torch.nan if world.process == 1 else 1.0)]).isnan()
+    with pytest.raises(fp.Error, match="not a list of this rank's leaves"):
+        lower.global_norm(fp.tree.leaves(tree["upper"]))
+
+
 def check_idle_replica(world):
     stages, params, x, gain = problem()
     pipe = fp.Pipeline(stages, fp.schedules.zb_h1(world.size, 2), world)
@@ -237,7 +252,9 @@ def test_on_two_ranks_and_on_two_by_two(check):
 
 
 @pytest.mark.multiprocess
-@pytest.mark.parametrize("check", [check_every_reducer, check_two_pipelines, check_idle_replica])
+@pytest.mark.parametrize(
+    "check", [check_every_reducer, check_two_pipelines, check_one_clipping_around_two_pipelines, check_idle_replica]
+)
 def test_on_two_by_two(check):
     job(4).run(check, replicas=2)
 
