@@ -19,7 +19,7 @@ SIXTEEN_BITS = torch.float16, torch.bfloat16
 
 LAST_BITS = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 
-FROZEN = "_fpipe_frozen"  # marks a parameter whose gradient `torch.func` gives as zeros, in place of None
+FROZEN = "_fpipe_frozen"  # marks a frozen parameter, whose gradient may come as zeros in place of None
 
 
 class Elsewhere(NamedTuple):

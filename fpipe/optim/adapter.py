@@ -267,7 +267,7 @@ class _Update(NamedTuple):
 
 
 def _frozen(leaves: list[Any], gradients: list[Any]) -> set[int]:
-    """The leaves that a pipeline has frozen under `torch.func`, unless another term has given them a gradient."""
+    """The leaves that a pipeline has frozen, unless another term has given them a gradient."""
     marked = [at for at, leaf in enumerate(leaves) if has_mark(leaf, FROZEN) and has_data(gradients[at])]
     flags = [local_of(gradients[at]).any() for at in marked]  # all launched before the first is read
     return {at for at, flag in zip(marked, flags, strict=True) if not flag}

@@ -12,7 +12,7 @@ from torch import Tensor
 from fpipe.core import keys
 from fpipe.core.cutting import guessed_fields
 from fpipe.core.hooks import after_hooks, hooked_paths
-from fpipe.core.leaves import Elsewhere, data_of, differentiable, local_of, with_local
+from fpipe.core.leaves import FROZEN, Elsewhere, data_of, differentiable, local_of, mark, with_local
 from fpipe.core.microbatches import Microbatches, deal, flat_batch
 from fpipe.core.stage import Stage
 from fpipe.core.trees import Structure, Tree, flatten
@@ -99,6 +99,8 @@ class Runner:
             given = self._arguments(call, params, batch, state)
             if call.name != "apply":
                 self.underived.note_training(given.params.leaves)
+            if call.name == "value_and_grad":
+                _mark_frozen(given.params)
             wishes = Wishes(self._count_first, self._guesses(given))
             opened = open_step(self._world, self._programs, self.sources, self.facts, call, given, wishes)
             result = self._run(call, given, opened)
@@ -248,6 +250,12 @@ class Runner:
 def with_jit(stages: Sequence[Stage], jit: bool | str) -> list[Stage]:
     """The stages, with the pipeline's setting in those that have none of their own."""
     return [replace(stage, jit=jit) if stage.jit is None else stage for stage in stages]
+
+
+def _mark_frozen(params: FlatTree) -> None:
+    """A sum of gradients that starts from `zeros_like(params)` has zeros for these leaves, which must not decay."""
+    for place, leaf in enumerate(params.leaves):
+        mark(leaf, FROZEN, place in params.layout.frozen)
 
 
 def _new_state(given: FlatTree, outcomes: Sequence[Outcome]) -> Tree:

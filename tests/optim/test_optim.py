@@ -342,6 +342,18 @@ def test_frozen_leaves_cost_no_memory_and_other_leaves_pass_through():
     assert new["w"].max() < 0.9
 
 
+def test_a_sum_of_gradients_that_starts_from_zeros_does_not_decay_a_frozen_leaf():
+    stages = [fp.Stage(lambda p, _, x: fp.Sum((0 * x * p["base"] * p["w"]).sum()), "")]
+    opt, params = optim.sgd(1.0, weight_decay=0.5, donate=True), {"base": torch.ones(2), "w": torch.ones(2)}
+    with fp.local(1) as world:
+        for frozen in (["base"], []):
+            pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 1), world, frozen=frozen)
+            grads = pipe.value_and_grad(params, torch.ones(1))[1]
+            total = fp.tree.map(torch.add, fp.tree.map(torch.zeros_like, params), grads)
+            params, _ = opt.update(total, opt.init(params), params)
+    assert params["base"][0] == 0.5 and params["w"][0] == 0.25
+
+
 def test_schedules_pass_through_their_corners():
     linear, cosine = optim.warmup_linear(2.0, 4, 12, end=1.0), optim.warmup_cosine(2.0, 0, 8)
     assert [linear(step) for step in (0, 1, 4, 8, 12, 99)] == [0, 0.5, 2, 1.5, 1, 1]
