@@ -41,6 +41,7 @@ class MethodCall(NamedTuple):
     tracked: Tracked | None = None  # in a backward, what the call has found
     cotangents: ResultCotangents | None = None  # in a backward
     sources: SourceSamples = SourceSamples()
+    transformed: bool = False  # whether `torch.func` differentiates by any argument of this process
 
     @property
     def has_backward(self) -> bool:

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from fpipe.core import internals
 from fpipe.core.fingerprints import any_differs, any_true, fingerprint, tolerance
@@ -184,6 +185,8 @@ def _prepared(run: Runner, method: MethodCall, params: Tree, batch: Tree, _: Tre
         return method._replace(name="apply")
     if internals.under_transform():
         leaves, structure = flatten(params)
+        tracked = [internals.differentiated(x) for x in _tensors((params, batch))]
+        method = method._replace(transformed=any(x is not None and debug_unwrap(x) is not x for x in tracked))
         with suppress(Error):  # The call raises it, on all ranks.
             frozen = run.layout("params", structure).frozen
             for tensor, places in sources_of(dict(enumerate(leaves))):

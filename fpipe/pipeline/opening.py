@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fpipe.core import keys
 from fpipe.core.trees import flatten
+from fpipe.errors import Error
 from fpipe.pipeline.agreement import agree
 from fpipe.pipeline.batches import describe_batch, is_costly
 from fpipe.pipeline.calls import CALL, Arguments, MethodCall, Tracked, integer_key, requiring_grad
@@ -48,6 +49,7 @@ class _Said(NamedTuple):
     sampled: bool
     wishes: Wishes
     sources: SourceSamples
+    transformed: bool
 
 
 def open_step(
@@ -73,8 +75,9 @@ def open_step(
         facts["batch"] = describe_batch(given.batch, sampled=sampled)
     forests = dict(zip(world.own_replicas, map(programs.forest_of, given.batches), strict=True))
     key = keys.fresh_key() if key is None else key
-    own = _Said(key, forests, copies, tracked, facts.get("batch"), sampled, wishes, call.sources)
+    own = _Said(key, forests, copies, tracked, facts.get("batch"), sampled, wishes, call.sources, call.transformed)
     said: list[_Said] = agree(world, call.name, facts, own, layout.paths)
+    _check_all_take_part(world, [theirs.transformed for theirs in said])
     check_copies(layout, [theirs.copies for theirs in said])
     sources.check([theirs.sources for theirs in said], layout.paths)
     agreed = programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
@@ -91,6 +94,16 @@ def open_step(
         sampled=any(theirs.sampled for theirs in said),
         replicas_share_a_batch=world.replicas > len(world.own_replicas) and len({x.batch for x in said}) == 1,
     )
+
+
+def _check_all_take_part(world: World, transformed: Sequence[bool]) -> None:
+    """`torch.func` runs a backward only on the way to a leaf that it differentiates by."""
+    if any(transformed) and not all(transformed):
+        raise Error(
+            f"torch.func differentiates by no leaf of this call that {world.grid.name(transformed.index(False))} "
+            "holds, so that rank would miss the backward. Add one of its leaves, if only a frozen one, or let the "
+            "leaves require grad and call .backward()."
+        )
 
 
 def _tracked(world: World, said: Sequence[_Said]) -> Tracked:

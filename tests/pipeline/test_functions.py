@@ -173,6 +173,11 @@ def check_ranks_that_differ(world):
     batch = {"x": leaf, "gain": fp.Shared(gain)}
     objective(pipe(params, batch)).backward()
     close(leaf.grad, expected if world.rank else None)
+    for outer in ({}, {"scale": W}):  # Rank 0 holds no leaf, or only one that comes after the call.
+        with pytest.raises(fp.Error, match="no leaf of this call that rank 0 holds"):
+            grad(lambda t: objective(pipe(params | {"c": t["c"]}, batch)) * t.get("scale", 1))(
+                {"c": params["c"]} | outer
+            )
     with pytest.raises(fp.Error, match="disagree on the loss"):
         (objective(pipe(params, batch)) * (1 + world.rank)).backward()
     loss = objective(pipe(params, batch))
