@@ -114,8 +114,9 @@ class _SecondPass:
             )
         raise Error(
             f"The replicas disagree on the loss after {CALL}, whose result is the joined batch's. Compute one loss "
-            "from it, with the same weights and, for dropout, the same torch.manual_seed. To add up a loss of each "
-            "replica's own, pass the result through pipe.replicated first."
+            "from it, with the same weights and, for dropout, the same torch.manual_seed. Where a replica takes its "
+            "own rows for a term or a second pipeline, take them from pipe.replicated(result). Leave the terms that "
+            "all replicas have alike on the result itself, or each replica would add them once."
         )
 
 

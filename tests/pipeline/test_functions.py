@@ -129,6 +129,16 @@ def check_two_pipelines(world):
         with pytest.raises(fp.Error, match="its own rows"):
             grad(lambda t: upper(t[1], lower(t[0], batch)["rows"]))(trees)
 
+        def autoencoder(t, through):
+            rows = lower(t[0], batch)["rows"]
+            return upper.loss(t[1], own(world, through(rows))) + rows.sin().sum()
+
+        with pytest.raises(fp.Error, match="Leave the terms that all replicas have alike"):
+            grad(autoencoder)(trees, lambda rows: rows)
+        penalty = grad(lambda p: plain(p, x, gain)["rows"].sin().sum())(params)
+        expected = fp.tree.map(torch.add, expected[0], penalty), expected[1]
+        close(lower.gather(grad(autoencoder)(trees, lower.replicated)), expected)
+
         def local_loss(params, through):
             rows = through(lower(params, batch)["rows"])
             return (own(world, rows) @ rows.T).sin().sum()
