@@ -129,16 +129,6 @@ def check_two_pipelines(world):
         with pytest.raises(fp.Error, match="its own rows"):
             grad(lambda t: upper(t[1], lower(t[0], batch)["rows"]))(trees)
 
-        def autoencoder(t, through):
-            rows = lower(t[0], batch)["rows"]
-            return upper.loss(t[1], own(world, through(rows))) + rows.sin().sum()
-
-        with pytest.raises(fp.Error, match="Leave the terms that all replicas have alike"):
-            grad(autoencoder)(trees, lambda rows: rows)
-        penalty = grad(lambda p: plain(p, x, gain)["rows"].sin().sum())(params)
-        expected = fp.tree.map(torch.add, expected[0], penalty), expected[1]
-        close(lower.gather(grad(autoencoder)(trees, lower.replicated)), expected)
-
         def local_loss(params, through):
             rows = through(lower(params, batch)["rows"])
             return (own(world, rows) @ rows.T).sin().sum()
@@ -147,6 +137,22 @@ def check_two_pipelines(world):
             grad(local_loss)(trees[0], lambda rows: rows)
         expected = grad(lambda p: ((rows := plain(p, x, gain)["rows"]) @ rows.T).sin().sum())(params)
         close(lower.gather(grad(local_loss)(trees[0], lower.replicated)), expected)
+
+
+def check_a_result_that_is_penalised_and_passed_on(world):
+    stages, params, x, gain = problem()
+    encoder = fp.Pipeline(stages, fp.schedules.zbv(world.size, 2), world)
+    squares = [fp.Stage(lambda _, __, x: x.square()), fp.Stage(lambda _, h, x: fp.Sum(h.sum()))]
+    decoder = fp.Pipeline(squares, fp.schedules.gpipe(world.size, 2), world)
+
+    def loss(params, through):
+        rows = encoder(params, {"x": own(world, x), "gain": fp.Shared(gain)})["rows"]
+        return decoder.loss({}, own(world, through(rows))) + rows.sin().sum()
+
+    with pytest.raises(fp.Error, match="Leave the terms that all replicas have alike"):
+        grad(loss)(encoder.shard(params), lambda rows: rows)
+    expected = grad(lambda p: ((rows := plain(p, x, gain)["rows"]).square() + rows.sin()).sum())(params)
+    close(encoder.gather(grad(loss)(encoder.shard(params), encoder.replicated)), expected)
 
 
 def check_one_clipping_around_two_pipelines(world):
@@ -268,7 +274,14 @@ def test_on_two_ranks_and_on_two_by_two(check):
 
 @pytest.mark.multiprocess
 @pytest.mark.parametrize(
-    "check", [check_every_reducer, check_two_pipelines, check_one_clipping_around_two_pipelines, check_idle_replica]
+    "check",
+    [
+        check_every_reducer,
+        check_two_pipelines,
+        check_a_result_that_is_penalised_and_passed_on,
+        check_one_clipping_around_two_pipelines,
+        check_idle_replica,
+    ],
 )
 def test_on_two_by_two(check):
     job(4).run(check, replicas=2)
