@@ -4,8 +4,8 @@ Every process has an autograd graph of its own. If several compute their argumen
 gets only a part of the gradient.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -134,15 +134,29 @@ class SourceCheck:
         if tuple(computed) in self._checked:
             return {}
         self._checked.add(tuple(computed))
-        found: dict[Hashable, list[tuple[int, int]]] = {}
-        for tensor, places in sources_of(computed):
-            # One that is behind a single leaf among others, or is zero there, belongs to that leaf, as LoRA's B does.
-            if _has_values(tensor) and not has_mark(tensor, _OWN) and (len(places) > 1 or len(computed) == 1):
-                with internals.outside_transforms():
-                    values, parts = sample(tensor), [(place, _start(leaves[place])) for place in places]
-                if len(places) > 1 or any(values):
-                    found[tuple(tensor.shape), *values] = parts
-        return found
+        sources = sources_of(computed)
+        with internals.outside_transforms():
+            return {
+                (tuple(tensor.shape), *sample(tensor)): [(place, _start(leaves[place])) for place in places]
+                for tensor, places in _may_be_shared(sources, computed)
+            }
+
+
+def _may_be_shared(sources: Sequence[Source], computed: Mapping[int, Any]) -> Iterator[Source]:
+    """Leaves out those that belong to one leaf each, and that ranks often have alike, as gains of 1 are."""
+    counts = Counter(place for _, places in sources for place in places)
+    unmarked = [source for source in sources if _has_values(source.tensor) and not has_mark(source.tensor, _OWN)]
+    yield from (source for source in unmarked if len(source.places) > 1)
+
+    def is_cast(tensor: Tensor, places: list[int]) -> bool:
+        return counts[places[0]] == 1 and tensor.shape == data_of(computed[places[0]]).shape
+
+    single = [source for source in unmarked if len(source.places) == 1]
+    suspects = [source for source in single if len(computed) == 1 or not is_cast(*source)]
+    if len({places[0] for _, places in suspects}) == 1:  # Else each leaf has its own, as in LoRA.
+        for source in suspects:
+            if source.tensor.any() or not (source.tensor.ndim > 1 or is_cast(*source)):  # An update begins at zero.
+                yield source
 
 
 def _largest_weight(batch: Tree) -> _Weight | None:

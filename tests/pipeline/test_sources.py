@@ -54,6 +54,21 @@ def test_a_tensor_behind_the_parameters_of_several_processes_is_refused(layers, 
     job(2).run(share_a_scale, layers, replicas > 1, replicas=replicas)
 
 
+def scale_one_leaf_among_casts(world, start):
+    pipe, whole, x = problem(world, 4)
+    masters = fp.tree.map(lambda w: torch.ones_like(w).float().requires_grad_(), pipe.shard(whole))
+    params, gate = fp.tree.map(torch.Tensor.double, masters), torch.full((), start, requires_grad=True)
+    with pytest.raises(fp.Error, match="only its own process's part"):
+        pipe.loss([w if index % 2 else scaled(w, 1 + gate) for index, w in enumerate(params)], x)
+    close(pipe.loss(params, x), plain([torch.ones_like(w) for w in whole], x))
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("start", [0.0, 0.5])
+def test_so_is_one_behind_a_single_leaf_of_each(start):
+    job(2).run(scale_one_leaf_among_casts, start)
+
+
 def compute_from_own_tensors(world, layers):
     """The tensors that begin alike are each process's own."""
     pipe, whole, x = problem(world, layers)
