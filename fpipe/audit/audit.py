@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
+from fpipe.audit.caches import CacheCheck, Fills
 from fpipe.audit.leftovers import Leftovers
 from fpipe.audit.notes import Notes
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
@@ -31,7 +32,7 @@ class Audit:
     If the cheap checks of the other calls find something new, the step runs again, with each call watched and probed.
     """
 
-    def __init__(self, trained: Callable[[], set[int]], leftovers: Leftovers) -> None:
+    def __init__(self, trained: Callable[[], set[int]], leftovers: Leftovers, fills: Fills) -> None:
         """`trained` gives the addresses of the pipeline's trained leaves in this process."""
         self.passed = False
         self.communicates = False
@@ -45,7 +46,8 @@ class Audit:
         self._code: set[Hashable] = set()  # that is custom
         self._opaque = False  # whether some of it leaves no trail
         self._switch_names: set[Hashable] = set()  # those that a probe has met; a log may gain names in every step
-        self._tripwires = Tripwires(leftovers)
+        self._tripwires = Tripwires(leftovers, fills)
+        self._caches = CacheCheck(fills)
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._budget = _MOST_WATCHED
@@ -67,7 +69,7 @@ class Audit:
     @property
     def is_due(self) -> bool:
         """Whether the next call must be watched."""
-        return self._due or self._watches_all or self._has_new_leftovers
+        return self._due or self._watches_all or self._has_new_leftovers or self._caches.is_due
 
     @property
     def is_due_with_partners(self) -> bool:
@@ -187,6 +189,10 @@ class Audit:
             try_leftovers(call, first, self._leftovers, backward=tries_backward and is_unsure)
         if first.is_suspect:
             repeat(call.copied(), first, self._trained(), self._leftovers)
+        if self.communicates:
+            self._caches.skip()
+        else:
+            self._caches.run(call, first)
         if tries_backward:
             self.notes.find(call, first)
 
@@ -195,6 +201,7 @@ class Audit:
 
         So they go by what all know: that this is their first call, or that the step is being run again.
         """
+        self._caches.skip()
         if self._may_try_leftovers:
             try_leftovers(call, first, self._leftovers, backward=True, may_fail=False)
         if not self.passed or aside:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import captures, leftovers
+from fpipe.audit.arrays import NUMPY, HeldArrays
 from fpipe.audit.captures import Captures, slot
 from fpipe.audit.leftovers import Leftover, Leftovers, StandIn, stand_in
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
@@ -62,6 +63,7 @@ class Watched(NamedTuple):
     tape: Tape | None
     size: Size
     observer: Observer
+    captured: Captures
     reaches_leftovers: bool  # any of those that were known
     changes: list[tuple[int, Change]]  # in what it captures, with their stages
     code: set[Hashable]  # in the backward, that is not torch's own
@@ -88,7 +90,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     start = internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
-    dicts = Snapshot(captured).dicts
+    dicts, arrays = Snapshot(captured).dicts, HeldArrays(captured)
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
         with internals.outside_transforms():
@@ -101,14 +103,17 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
         y, tape = call.record(call.x, call.context, call.states, enter)
     size = internals.nodes_made() - start, bool(tape and tape.hooked)
     enter(None)
+    changes += [(call.bounds[-1].number, change) for change in arrays.changes()]
 
     generators = _own([*in_reach, *observer.generators.values()], call.context)
     states = keys.states_of(generators)
     # A known leftover, such as a log's running total, may change in any way as long as no result depends on it.
-    places = {slot(node, leftover.key) for node, leftover in found}
+    places = {slot(node, leftover.key) for node, leftover in found if not leftover.is_fill}
     unknown = [(n, change) for n, change in changes if change.slot not in places]
     totals = [(n, change) for n, change in unknown if known.is_own(change.old)]  # begun in a call that was not watched
-    assigned = [(n, c) for n, c in unknown if c.old is not c.new and not known.is_own(c.old)]
+    assigned = [
+        (n, c) for n, c in unknown if (c.old is not c.new or isinstance(c.new, NUMPY)) and not known.is_own(c.old)
+    ]
     logged = [change.old for _, change in changes if change.slot in places or known.is_own(change.old)]
     logs = {storage_of(old) for old in logged if isinstance(old, Tensor)}
     survey = tape and tape.survey(tape.roots)
@@ -118,7 +123,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     foreign = [leaf for leaf in (survey.foreign if survey else ()) if leaf.numel() and not observer.has_made(leaf)]
     constants = [tensor for tensor in observer.strangers.values() if tape and not tensor.requires_grad]
     return Watched(
-        *(y, tape, size, observer, bool(found), changes, code, generators, states),
+        *(y, tape, size, observer, captured, bool(found), changes, code, generators, states),
         may_draw=states != before or not _ENTROPY.isdisjoint(captured.names),
         written={storage: memory for storage, memory in observer.written().items() if storage not in logs},
         replaced=[change.old for _, change in assigned if id(change.old) in observer.strangers],
@@ -133,8 +138,7 @@ def repeat(call: StageCall, first: Watched, trained: Container[int], known: Left
     with leftovers.restored(call.captures()):
         second = observe(call, trained, known, copies_given=True)
         left = _compare(first, second) if first.is_suspect else []
-        for memory in second.observer.written().values():
-            memory.restore()
+        second.observer.undo_writes()
     known.add(left)
 
 
@@ -161,14 +165,19 @@ def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
         raise _own_generator()
     again = {change.place[:length] for _, change in second.changes for length in range(len(change.place) + 1)}
     left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, c.leaves))]
-    if _differs(first, second.y):
-        if left:
-            raise leftovers.depends_on(Leftover.of(*each) for each in left)
-        raise Error(
-            "A stage gave another result when it ran again. It must be a pure function. If it takes a value from "
-            f"another stage, pass it on in the activation. {_DRAW_SO}"
-        )
+    if differs(first, second.y):
+        raise another_result(left)
     return left
+
+
+def another_result(left: Sequence[tuple[int, Change]]) -> Error:
+    """For a call that did not repeat its result. `left` has the changes that may be the cause."""
+    if left:
+        return leftovers.depends_on(Leftover.of(*each) for each in left)
+    return Error(
+        "A stage gave another result when it ran again. It must be a pure function. If it takes a value from "
+        f"another stage, pass it on in the activation. {_DRAW_SO}"
+    )
 
 
 def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward: bool, may_fail: bool = True) -> None:
@@ -207,13 +216,13 @@ def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward
         except Exception as error:
             failure = error
         else:
-            if not _differs(first, y) and not gradients_differ(expected, grads, first.observer.dtypes):
+            if not differs(first, y) and not gradients_differ(expected, grads, first.observer.dtypes):
                 return
             break
     raise leftovers.depends_on(leftover for _, leftover in found) from failure
 
 
-def _differs(first: Watched, y: Packet) -> bool:
+def differs(first: Watched, y: Packet) -> bool:
     """A fingerprint takes NaN for a number like any other, so NaNs are compared too."""
     outputs = [[*each.tensors, *[t.isnan() for t in each.tensors if t.itemsize > 1]] for each in (first.y, y)]
     ours, theirs = (list(map(fingerprint, tensors)) for tensors in outputs)

@@ -15,10 +15,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fpipe.audit import captures
+from fpipe.audit.arrays import NUMPY, HeldArrays
 from fpipe.audit.captures import MISSING, CapturePath, Captures, Holder
 from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.core.packets import PLAIN
@@ -42,6 +44,14 @@ class _Decoy(NamedTuple):
         return torch.full(self.shape, number if self.dtype.is_floating_point else 0, device=self.device).to(self.dtype)
 
 
+class _ArrayDecoy(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def made(self, number: float) -> Any:
+        return np.full(self.shape, number if self.dtype.kind in "fc" else 0, self.dtype)
+
+
 class Leftover(NamedTuple):
     """A place where a stage leaves a new value in each call, and the form of that value."""
 
@@ -51,6 +61,7 @@ class Leftover(NamedTuple):
     structure: Structure
     leaves: list[Any]
     plain: tuple[Any, Any] | None = None  # a plain value as it was before the call, and after it
+    is_fill: bool = False  # whether it is left only once, in place of the first of `plain`
 
     @staticmethod
     def of(stage: int, change: Change) -> "Leftover":
@@ -115,10 +126,21 @@ class Leftovers:
             if counts and _place(change) not in self.known and self._is_shared(change):
                 self._add(stage, change, (change.old if is_plain(change.old) else MISSING, change.new))
 
-    def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None) -> None:
+    def add_fills(self, stage: int, changes: Sequence[Change]) -> None:
+        """Note the tensors and arrays that a call has put into empty places, and the flags that say so.
+
+        A process whose stages leave such a place empty must not read it, since it would find nothing there.
+        """
+        if any(isinstance(leaf, Tensor | np.ndarray) for change in changes for leaf in change.leaves):
+            for change in changes:
+                was_empty = change.old is MISSING or is_plain(change.old)
+                if was_empty and _place(change) not in self.known and self._is_shared(change):
+                    self._add(stage, change, (change.old, None), is_fill=True)
+
+    def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None, *, is_fill: bool = False) -> None:
         if len(self.known) >= _MOST:
             return
-        leftover = self.known[_place(change)] = Leftover.of(stage, change)._replace(plain=plain)
+        leftover = self.known[_place(change)] = Leftover.of(stage, change)._replace(plain=plain, is_fill=is_fill)
         if self._is_shared(change):
             portable = leftover._replace(path=tuple(map(_portable, leftover.path)), key=_portable(change.key))
             with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
@@ -141,10 +163,15 @@ class Leftovers:
         found: dict[Hashable, tuple[Any, Leftover]] = {}
         for place, leftover in self.known.items():
             node = captures.follow(self._functions, leftover.path)
-            if captured.reaches(node, leftover.key) and (place in self._learnt or not _may_be_set(node, leftover)):
+            if captured.reaches(node, leftover.key) and self._applies(place, node, leftover):
                 # Stages reach one entry by many paths, and its plain stand-ins would take each other for real values.
                 found.setdefault((id(node), leftover.key) if leftover.plain else place, (node, leftover))
         return list(found.values())
+
+    def _applies(self, place: CapturePath, node: Any, leftover: Leftover) -> bool:
+        if leftover.is_fill and leftover.plain:
+            return not node if leftover.key is None else equals(captures.entry(node, leftover.key), leftover.plain[0])
+        return place in self._learnt or not _may_be_set(node, leftover)
 
 
 def depends_on(leftovers: Iterable[Leftover]) -> Error:
@@ -165,8 +192,7 @@ class _Computed(NamedTuple):
 
     def before_stage(self) -> None:
         node, leftover, number = self.node, self.leftover, self.number
-        leaves = [x.made(number) if type(x) is _Decoy else number if type(x) is float else x for x in leftover.leaves]
-        value = leftover.structure.unflatten(leaves)
+        value = leftover.structure.unflatten([_made(leaf, number) for leaf in leftover.leaves])
         if isinstance(node, list | deque) and (type(leftover.key) is not int or leftover.key >= len(node)):
             node.append(value)
         else:
@@ -200,7 +226,7 @@ StandIn = _Computed | _Plain
 
 def stand_in(node: Any, leftover: Leftover, number: float) -> StandIn:
     """A finite `number` shifts a plain value. NaN gives what another process would have there, perhaps nothing."""
-    if leftover.plain is None or leftover.key is None:
+    if leftover.plain is None or leftover.key is None or leftover.is_fill:
         return _Computed(node, leftover, number)
     old, new = leftover.plain
     other = old if equals(captures.entry(node, leftover.key), new) else new
@@ -211,9 +237,11 @@ def stand_in(node: Any, leftover: Leftover, number: float) -> StandIn:
 def restored(captured: Captures) -> Iterator[None]:
     """After this block, each holder has what it had before."""
     before = [(holder, _copy(holder)) for holder in captured.holders.values()]
+    arrays = HeldArrays(captured)
     try:
         yield
     finally:
+        arrays.restore()
         for holder, old in before:
             new = _copy(holder)
             if isinstance(old, dict):
@@ -278,7 +306,15 @@ def shifted(value: Any, by: int) -> Any:
 def _decoy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return _Decoy(leaf.shape, leaf.dtype, leaf.device.type)
+    if isinstance(leaf, NUMPY):
+        return _ArrayDecoy(leaf.shape, leaf.dtype)
     return leaf if isinstance(leaf, PLAIN) else None
+
+
+def _made(leaf: Any, number: float) -> Any:
+    if isinstance(leaf, _Decoy | _ArrayDecoy):
+        return leaf.made(number)
+    return number if type(leaf) is float else leaf
 
 
 def _portable(key: Hashable) -> Hashable:

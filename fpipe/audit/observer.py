@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import derivatives
+from fpipe.audit.arrays import NUMPY
 from fpipe.audit.guards import changed_in_place, named_batch, named_parameters
 from fpipe.audit.spies import operands_of
 from fpipe.core import dtensors, internals, keys
@@ -126,7 +127,7 @@ class Observer:
     def has_computed(self, leaf: Any) -> bool:
         """Whether this value may come from the call's arguments."""
         if not isinstance(leaf, Tensor):
-            return type(leaf) is float and self._read_a_number
+            return isinstance(leaf, NUMPY) or (type(leaf) is float and self._read_a_number)
         return self.was_given(leaf) or self.has_made(leaf) or leaf.grad_fn is not None
 
     def written(self) -> Mapping[UntypedStorage, ForeignStorage]:
@@ -139,6 +140,10 @@ class Observer:
         if given:
             raise changed_in_place(str(given[0].name))
         return changed
+
+    def undo_writes(self) -> None:
+        for memory in self.written().values():
+            memory.restore()
 
     def before(self, func: Any, args: Any, kwargs: Any) -> None:
         operands = list(operands_of([*args, *kwargs.values()]))

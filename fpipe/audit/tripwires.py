@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fpipe.audit.breaches import StageCall
+from fpipe.audit.caches import Fills
 from fpipe.audit.captures import CapturePath, Captures, general, may_change
 from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
 from fpipe.audit.leftovers import Leftovers
@@ -24,8 +25,8 @@ class Tripwires:
     Tensors are compared by value only if the stages' code names a way around their versions. Arrays always are.
     """
 
-    def __init__(self, leftovers: Leftovers) -> None:
-        self._leftovers = leftovers
+    def __init__(self, leftovers: Leftovers, fills: Fills) -> None:
+        self._leftovers, self._fills = leftovers, fills
         self.captured = Captures({}, [], set())
         self.guards_batch = False
         self._objects: set[int] | None = None  # the ids of what the holders held, but for tensors
@@ -100,6 +101,8 @@ class Tripwires:
         if self._captures:
             self._captures.compare()
             written = set(map(general, self._captures.changed())) - self._excused
+        if changes:
+            self._fills.add(self._stage, found)
         self.excuse(changes)
         self._excused |= written
         self._trips_left -= bool(changes or written)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fpipe.audit.audit import Audit
 from fpipe.audit.audited import Audited, Audits, trained_addresses
+from fpipe.audit.caches import Fills
 from fpipe.audit.leftovers import Leftovers
 from fpipe.core import keys
 from fpipe.core.fingerprints import any_true
@@ -30,6 +31,7 @@ class Engines:
 
     def __init__(self, stages: Sequence[Stage] = ()) -> None:
         self.leftovers = Leftovers([stage.fn for stage in stages])
+        self._fills = Fills(self.leftovers)
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
         self._segments: weakref.WeakSet[Audited] = weakref.WeakSet()  # of this step
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
@@ -56,6 +58,8 @@ class Engines:
     def begin(self, news: Sequence[bytes] | None = None) -> None:
         """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
         self.leftovers.learn(news or ())
+        if news is None:
+            self._fills.begin_step()
         self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         for audits in self._audits.values():
             for audit in audits:
@@ -151,9 +155,8 @@ class Engines:
 
     def _audited(self, bounds: Sequence[Bound], without_backward: bool) -> Segment:
         if (key := (bounds[0].number, bounds[-1].number)) not in self._audits:
-            self._audits[key] = Audits(
-                *[Audit(partial(trained_addresses, self._segments), self.leftovers) for _ in Audits._fields]
-            )
+            trained = partial(trained_addresses, self._segments)
+            self._audits[key] = Audits(*[Audit(trained, self.leftovers, self._fills) for _ in Audits._fields])
         # A trace with custom code is checked in its backward.
         option = not (without_backward and self._audits[key].training.has_custom_code) and bounds[0].stage.jit
         if option:

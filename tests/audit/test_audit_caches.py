@@ -1,0 +1,231 @@
+"""Counters and values that are set once are fine until a result depends on them."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from launch import job
+from models import autograd, close
+from test_audit import last, model
+
+import fpipe as fp
+
+pytestmark = pytest.mark.filterwarnings("ignore:jit runs stage")
+REFUSAL = r"another call left|another result"
+
+
+def hidden_states():
+    """By name: a factor that a stage computes from what its earlier calls have left."""
+    space = SimpleNamespace(calls=0, scale=None, is_ready=False, placeholder=torch.ones(()))
+    log, running = [], np.zeros(1)
+
+    def warm_up(h):
+        space.calls += 1
+        return min(1, space.calls / 100)
+
+    def calibrated(convert):
+        def factor(h):
+            if space.scale is None:
+                space.scale = convert(h.detach().std())
+            return float(space.scale)
+
+        return factor
+
+    def over_a_placeholder(h):
+        if not space.is_ready:
+            space.placeholder, space.is_ready = h.detach().std(), True
+        return space.placeholder
+
+    def in_a_list(h):
+        if not log:
+            log.append(h.detach().std())
+        return log[0]
+
+    def in_an_array(h):
+        running[:] = 0.9 * running + 0.1 * h.detach().std().item()
+        return running[0]
+
+    return {
+        "a counter": warm_up,
+        "a log's length": lambda h: log.append("call") or len(log),
+        "a tensor": calibrated(torch.clone),
+        "a number": calibrated(float),
+        "an array": calibrated(torch.Tensor.numpy),
+        "a random tensor": calibrated(torch.rand_like),
+        "over a placeholder": over_a_placeholder,
+        "in a list": in_a_list,
+        "in an array": in_an_array,
+    }
+
+
+def read_own_state(world, name, microbatches=2, start=0, jit=False):
+    factor, step = hidden_states()[name], 0
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * (factor(h) if step >= start else 1.0))
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, microbatches), world, jit=jit)
+    params, batches = pipe.shard(params), [{"x": batch["x"] / (1 + index)} for index in range(start + 2)]
+    with pytest.raises(fp.Error, match=REFUSAL):
+        for step in range(start + 1 + (microbatches == 1)):
+            pipe.value_and_grad(params, batches[step])
+    return pipe, params, batches[-1]
+
+
+@pytest.mark.parametrize("name", hidden_states())
+@pytest.mark.parametrize("options", [{}, {"microbatches": 1}, {"jit": True}], ids=str)
+def test_a_stage_may_not_read_what_an_earlier_call_has_left(name, options):
+    with fp.local(2) as world:
+        pipe, params, batch = read_own_state(world, name, **options)
+        for _ in range(3):
+            with pytest.raises(fp.Error, match=REFUSAL):
+                pipe.value_and_grad(params, batch)
+
+
+@pytest.mark.parametrize("name", ["a tensor", "over a placeholder", "in a list"])
+def test_a_tensor_that_is_set_once_in_a_later_step_is_refused_in_that_step(name):
+    with fp.local(2) as world:
+        read_own_state(world, name, start=3)
+
+
+def read_own_states(world):
+    for name in hidden_states():
+        read_own_state(world, name)
+
+
+@pytest.mark.multiprocess
+def test_replicas_may_not_each_keep_their_own():
+    job(2).run(read_own_states, replicas=2)
+
+
+def channels():
+    """By name: a function that sets a constant once, and one that takes it, or gives 1."""
+    named, masks, space, array = {}, [], SimpleNamespace(is_ready=False, scale=None), np.ones(1)
+
+    def with_a_flag(h):
+        if not space.is_ready:
+            space.scale, space.is_ready = h.new_full((), 2), True
+
+    return {
+        "a dict": (lambda h: named.setdefault("z", h.new_full((), 2)), lambda: named.get("z", 1)),
+        "a list": (lambda h: masks or masks.append(h.new_full((), 2)), lambda: masks[0] if masks else 1),
+        "a flag": (with_a_flag, lambda: space.scale if space.is_ready else 1),
+        "an array": (lambda h: named.setdefault("z", np.full((), 2.0)), lambda: float(named.get("z", 1))),
+        "each call's array": (lambda h: named.update(z=h.detach().numpy()), lambda: float(np.sum(named.get("z", 1)))),
+        "a NumPy number": (lambda h: named.update(z=h.detach().numpy().sum()), lambda: float(named.get("z", 1))),
+        "a write to an array": (lambda h: np.add(array, len(h), out=array), lambda: array[0]),
+    }
+
+
+def read_in_another_stage(world, name):
+    leave, take = channels()[name]
+    stages, params, batch = model(lambda p, h, b: (leave(h), h @ p["w"])[1])
+    stages[2] = fp.Stage(lambda w, h, b: last(w, h * take(), b), "c")
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 2), world, cuts=[2][: world.size - 1])
+    with pytest.raises(fp.Error, match=REFUSAL):
+        pipe.value_and_grad(pipe.shard(params), batch)
+
+
+@pytest.mark.parametrize("name", channels())
+@pytest.mark.multiprocess
+def test_another_stage_may_not_read_it_on_any_layout(name):
+    job(2).run(read_in_another_stage, name)
+    for ranks in (1, 2):
+        with fp.local(ranks) as world:
+            read_in_another_stage(world, name)
+
+
+def caches():
+    """By name: a function that gives `arange(n)` from a cache."""
+    space, named, seen = SimpleNamespace(rows=0, table=None), {}, set()
+    built = SimpleNamespace(rows=2, table=torch.arange(2))
+
+    def grown(space, n):
+        if n > space.rows:
+            space.rows, space.table = n, torch.arange(n)
+        return space.table[:n]
+
+    def the_latest(n):
+        if n != space.rows:
+            space.rows, space.table = n, torch.arange(n)
+        return space.table
+
+    def with_a_set(n):
+        if n not in seen:
+            seen.add(n)
+            named[n] = torch.arange(n)
+        return named[n]
+
+    return {
+        "grown": lambda n: grown(space, n),
+        "grown from a table": lambda n: grown(built, n),
+        "the latest": the_latest,
+        "with a set": with_a_set,
+        "by length": lambda n: named.setdefault(n, torch.arange(n)),
+        "of arrays": lambda n: torch.from_numpy(named.setdefault(n, np.arange(n))),
+    }
+
+
+def share_a_cache(world, name, rows):
+    def stages_with(arange):
+        stages, params, batch = model(lambda p, h, b: h @ p["w"] + arange(len(h))[:, None])
+        stages[2:2] = [fp.Stage(lambda _, h, b: h * arange(2 * len(h)).sum().log())]
+        return stages, params, batch
+
+    stages, params, batch = stages_with(caches()[name])
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(world.size, 3), world, cuts=[2][: world.size - 1])
+    for sizes in rows, rows[::-1], [1, 1, 10]:
+        parts = fp.Microbatches({"x": x} for x in batch["x"].split(sizes))
+        value, grads = pipe.value_and_grad(pipe.shard(params), parts)
+        close((value, pipe.gather(grads)), autograd(stages_with(torch.arange)[0], params, parts))
+
+
+@pytest.mark.parametrize("name", caches())
+@pytest.mark.parametrize("rows", [[4, 4, 4], [2, 4, 6], [6, 3, 3]], ids=str)
+@pytest.mark.multiprocess
+def test_stages_may_share_a_cache(name, rows):
+    job(2).run(share_a_cache, name, rows)
+    for ranks in (1, 2):
+        with fp.local(ranks) as world:
+            share_a_cache(world, name, rows)
+
+
+def test_a_log_in_arrays_has_only_the_real_calls():
+    space = SimpleNamespace(rows=0, features=np.zeros((12, 4)), total=np.zeros(4))
+
+    def middle(p, h, b):
+        space.features[space.rows : space.rows + len(h)] = b["x"].numpy()
+        space.total += b["x"].numpy().sum(0)
+        space.rows += len(h)
+        return h @ p["w"]
+
+    stages, params, batch = model(middle)
+    with fp.local(2) as world:
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 3), world).value_and_grad(params, batch)
+    close([torch.from_numpy(space.features), torch.from_numpy(space.total)], [batch["x"], batch["x"].sum(0)])
+
+
+def test_the_caller_may_update_what_a_stage_has_filled_in():
+    space = SimpleNamespace(center=None)
+
+    def middle(p, h, b):
+        if space.center is None:
+            space.center = h.new_zeros(4)
+        return (h - space.center) @ p["w"]
+
+    stages, params, batch = model(middle)
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world)
+        for _ in range(3):
+            close(pipe.value_and_grad(params, batch), autograd(stages, params, fp.Microbatches([batch])))
+            space.center += 1
+
+
+def test_a_counter_beyond_the_search_is_refused():
+    crowd = [[SimpleNamespace(calls=[0]) for _ in range(100)] for _ in range(100)]
+
+    def middle(p, h, b):
+        crowd[-1][-1].calls[0] += 1
+        return h @ p["w"] * crowd[-1][-1].calls[0]
+
+    stages, params, batch = model(middle)
+    with fp.local(1) as world, pytest.raises(fp.Error, match=REFUSAL):
+        fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world).value_and_grad(params, batch)
