@@ -1,5 +1,6 @@
 """Functions on trees as a pipeline sees them: with dataclasses, shards, leaves of other ranks and frozen leaves."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,16 +15,20 @@ __all__ = ["leaves", "map", "stack", "unstack"]
 
 
 def leaves(tree: Tree) -> list[Any]:
-    """The leaves that this process holds, without None. A shard gives its tensor.
+    """The leaves that this process holds, without None and static fields. A shard gives its tensor.
 
     Args:
         tree: Any tree, such as this rank's parameters.
     """
-    return [data_of(leaf) for leaf in flatten(tree)[0] if not _is_absent(leaf)]
+    found, structure = flatten(tree)
+    static = _static(structure)
+    return [data_of(leaf) for place, leaf in enumerate(found) if not _is_absent(leaf) and place not in static]
 
 
 def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`tree`, with `fn` applied to each leaf. A leaf stays as it is where any tree has None or `Elsewhere()`.
+
+    So does a dataclass's field that has `metadata={"static": True}`.
 
     Args:
         fn: Takes a leaf of each tree. It gets a shard's tensor, and a tensor that it returns is a shard again.
@@ -41,7 +46,8 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         return with_data(column[0], result) if isinstance(result, Tensor) else result
 
     columns, structure = _columns([tree, *others])
-    return structure.unflatten([apply(column) for column in columns])
+    static = _static(structure)
+    return structure.unflatten([column[0] if at in static else apply(column) for at, column in enumerate(columns)])
 
 
 def unstack(tree: Tree) -> list[Tree]:
@@ -54,12 +60,13 @@ def unstack(tree: Tree) -> list[Tree]:
     [{'bias': tensor(1)}, {'bias': tensor(2)}]
     """
     found, structure = flatten(tree)
-    sizes = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for leaf in found if leaf is not None}
+    common = _static(structure) | {place for place, leaf in enumerate(found) if leaf is None}
+    sizes = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for at, leaf in enumerate(found) if at not in common}
     if len(sizes) != 1 or not (size := sizes.pop()):
         shapes = [getattr(leaf, "shape", type(leaf).__name__) for leaf in found]
         listed = dict(zip(structure.paths(), shapes, strict=True))
         raise Error(f"unstack needs whole tensors with the same first size, and got {listed}.")
-    columns = [[None] * size[0] if leaf is None else leaf.unbind() for leaf in found]
+    columns = [[leaf] * size[0] if place in common else leaf.unbind() for place, leaf in enumerate(found)]
     return [structure.unflatten(layer) for layer in zip(*columns, strict=True)]
 
 
@@ -70,17 +77,37 @@ def stack(trees: Sequence[Tree]) -> Tree:
         trees: A whole tree for each layer, as `pipe.gather` returns them.
     """
 
-    def join(column: Sequence[Any]) -> Tensor | None:
+    def join(place: int, column: Sequence[Any]) -> Any:
         if any(isinstance(leaf, Elsewhere | Shard) for leaf in column):
             raise Error("stack needs whole layers, and other processes hold parts of these. Call pipe.gather first.")
         if not (present := [leaf for leaf in column if leaf is not None]):
             return None
+        if place in static:
+            if any(leaf != column[0] for leaf in column):
+                raise Error(
+                    f"The layers differ in the static field {structure.paths()[place]!r}, so they do not stack."
+                )
+            return column[0]
         return torch.stack([torch.zeros_like(present[0]) if leaf is None else leaf for leaf in column])
 
     if not isinstance(trees, list | tuple) or not trees:
         raise Error("stack takes a list with a tree for each layer, and at least one.")
     columns, structure = _columns(trees)
-    return structure.unflatten([join(column) for column in columns])
+    static = _static(structure)
+    return structure.unflatten([join(place, column) for place, column in enumerate(columns)])
+
+
+def _static(structure: Structure) -> set[int]:
+    """The places of the leaves that are in a dataclass's static fields."""
+    places, added = set(), 0
+    for index, cls, inner in structure.records:
+        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        own = _static(inner)
+        if names := {field.name for field in fields if field.metadata.get("static")}:
+            own |= {place for place, keys in enumerate(inner.keys()) if keys[0] in names}
+        places |= {index + added + place for place in own}
+        added += inner.size - 1
+    return places
 
 
 def _is_absent(leaf: Any) -> bool:

@@ -29,15 +29,15 @@ def call(run: Runner, world: World, key: int | None, *args: Tree) -> tuple[Tree,
     """The forwards alone. The backward is a whole step, whose last stage starts from the cotangents."""
     method = _prepared(run, MethodCall(CALL, key), *args)
 
-    def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
-        first = run(method._replace(position=position), params, batch, state)
+    def rule(position: str, key: int | None, params: Tree, batch: Tree, state: Tree) -> Evaluation:
+        first = run(method._replace(position=position, key=key), params, batch, state)
         if not first.tracked.anywhere:
             return Evaluation(first.value, first.state, None)
         _note_composition(first, args[1])
         again = MethodCall(BACKWARD, first.key, tracked=first.tracked)
         return Evaluation(first.value, first.state, _SecondPass(run, world, again, first, params, batch, state))
 
-    return custom_vjp(CALL, rule, *args)
+    return custom_vjp(CALL, rule, key, *args)
 
 
 class _SecondPass:
@@ -124,8 +124,8 @@ def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tr
     """The loss, and the metrics and state. The call is the whole step, so its backward only multiplies."""
     method = _prepared(run, method, *args)
 
-    def rule(position: str, params: Tree, batch: Tree, state: Tree) -> Evaluation:
-        result = run(method._replace(position=position), params, batch, state)
+    def rule(position: str, key: int | None, params: Tree, batch: Tree, state: Tree) -> Evaluation:
+        result = run(method._replace(position=position, key=key), params, batch, state)
         value, metrics = result.value if type(result.value) is tuple else (result.value, {})
         if method.name == "apply":
             return Evaluation(value, (metrics, result.state), None)
@@ -151,7 +151,7 @@ def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tr
 
         return Evaluation(value, (metrics, result.state), pullback)
 
-    return custom_vjp("pipe.loss", rule, *args)
+    return custom_vjp("pipe.loss", rule, method.key, *args)
 
 
 def replicated(world: World, tree: Tree) -> Tree:

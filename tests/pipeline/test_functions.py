@@ -344,6 +344,14 @@ def test_the_backward_has_the_first_passs_state_random_numbers_and_modes(world):
     assert torch.equal(*same) and not same.requires_grad
 
 
+def test_vmap_over_keys(world):
+    pipe = scaling(world, lambda h, x: fp.Sum((h * torch.rand(len(h))).sum()))
+    expected = torch.stack([pipe.value_and_grad(W, X, key=key)[1] for key in range(2)])
+    assert expected[0] != expected[1]
+    for method in (pipe, pipe.loss):
+        close(vmap(lambda key: grad(method)(W, X, key=key))(torch.arange(2)), expected, 1e-6)  # noqa: B023
+
+
 def test_an_empty_mean_adds_nothing(world):
     pipe = scaling(world, lambda h, x: fp.Mean((h * (x > 1)).sum() / (n := (x > 1).sum()) * n, n))
     assert grad(pipe)(W, X) == 2.5
@@ -466,6 +474,7 @@ def test_loss_returns_its_metrics(world):
 class Layer:
     w: torch.Tensor
     b: torch.Tensor
+    activation: str = dataclasses.field(default="tanh", metadata={"static": True})
 
 
 def check_stacked_dataclasses(world):
@@ -473,7 +482,7 @@ def check_stacked_dataclasses(world):
     stacked, x = Layer(randn(4, 3, 3), randn(4, 3)), randn(4, 3)
 
     def layer(p, h, x):
-        return ((x if h is None else h) @ p.w + p.b).tanh()
+        return getattr(torch, p.activation)((x if h is None else h) @ p.w + p.b)
 
     def whole(w, b):
         h = None
@@ -490,9 +499,11 @@ def check_stacked_dataclasses(world):
     dw, db = grad(whole, (0, 1))(stacked.w, stacked.b)
     db[0] = 0
     close([new.w, new.b, fp.tree.stack(pipe.gather(grads)).b], [stacked.w - dw, stacked.b - db, db])
+    assert new.activation == fp.tree.map(torch.clone, pipe.gather(params))[3].activation == "tanh"
     for mistake, message in (
+        (lambda: fp.tree.stack([Layer(x, x), Layer(x, x, "sin")]), "differ in the static field 'activation'"),
         (lambda: fp.tree.stack(params), "pipe.gather first"),
-        (lambda: fp.tree.map(torch.add, params, params[1:]), "only some have a leaf at '3.b'"),
+        (lambda: fp.tree.map(torch.add, params, params[1:]), "only some have a leaf at '3.activation'"),
         (lambda: fp.tree.unstack(Layer(x, x.T)), "the same first size"),
     ):
         with pytest.raises(fp.Error, match=message):
