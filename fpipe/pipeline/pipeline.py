@@ -307,16 +307,19 @@ class Pipeline:
                 save or load waits too, and so does the end of the world.
         """
         facts = {"options": f"omit_frozen={omit_frozen}, background={background}"}
-        with self._together("save", facts), ExitStack() as claim:
+        with self.world.guard(), ExitStack() as claim:
+            agree(self.world, "save", facts)
             self.world.background.close()
             left_out = dict.fromkeys(self._frozen(tree) if omit_frozen else (), self._summaries)
             draft = checkpoint.begin(path, tree, self.world, left_out, claim)
-            if not background:
-                draft.save()
-                return None
-            handle = checkpoint.BackgroundSave(draft, self._snapshot)
-            self.world.background.push(handle.close)
-            return handle
+            if background:  # No exchange follows: it would wait for a core that another rank's thread has taken.
+                handle = checkpoint.BackgroundSave(draft, self._snapshot)
+                self.world.background.push(handle.close)
+                return handle
+            draft.save()
+            claim.close()
+            self.world.exchange(None, "the end of save")
+            return None
 
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves that `like`, this rank's tree, has, from the folder `path`. Any layout may have saved them."""
