@@ -1,8 +1,9 @@
 """Leaves that a checkpoint leaves out. It keeps a few values and sums, by which a load knows the base weights."""
 
 import math
+import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fpipe.checkpoint.blocks import Box, blocks, whole_box
 from fpipe.checkpoint.manifest import Entry
+from fpipe.checkpoint.together import exchange
 from fpipe.core import internals
-from fpipe.core.leaves import Shard, address_of, alike, data_of, inner_tensors, local_of, shape_of
+from fpipe.core.leaves import Elsewhere, Shard, address_of, alike, data_of, has_data, inner_tensors, local_of, shape_of
+from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 
 _SAMPLES = 64
@@ -58,6 +61,30 @@ class Summaries:
             self._known[data] = stamp, summarise(path, leaf)
         summary: Summary = self._known[data][1]
         return summary
+
+
+def bases(tree: Tree, frozen: Sequence[Sequence[int]], summaries: Summaries, world: Any) -> dict[int, Summaries]:
+    """The positions to leave out. `frozen` has, for each frozen leaf, its positions in the trees like the parameters.
+
+    Where these trees differ, one may be another model's, which has trained the leaf. Nothing says which, so all stay.
+    """
+    kept: set[int] = set()
+    if any(len(places) > 1 for places in frozen):
+        leaves, structure = flatten(tree)
+        paths = structure.paths()
+        for places in frozen:
+            held = [at for at in places if has_data(leaves[at]) and not local_of(leaves[at]).is_meta]
+            found = [summaries(paths[at], leaves[at]) for at in held]
+            is_spread = any(type(leaves[at]) is Elsewhere for at in places)  # by pipelines with different cuts
+            if found and (is_spread or any(each != found[0] for each in found)):
+                kept.update(places)
+        if kept := set().union(*exchange(world, kept, "the frozen leaves of a save")):
+            warnings.warn(
+                f"omit_frozen stores {len(kept)} frozen leaves, such as {paths[min(kept)]!r}, since the trees like the "
+                "parameters differ there. Save another model by its own pipeline, and keep an average with `lerp`.",
+                stacklevel=3,
+            )
+    return {place: summaries for places in frozen for place in places if place not in kept}
 
 
 def summarised(entry: Entry, summaries: Iterable[Summary]) -> Entry:

@@ -1,6 +1,7 @@
 """The public face: checks a call, has the ranks agree on it, and runs it in the world."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -310,7 +311,7 @@ class Pipeline:
         with self.world.guard(), ExitStack() as claim:
             agree(self.world, "save", facts)
             self.world.background.close()
-            left_out = dict.fromkeys(self._frozen(tree) if omit_frozen else (), self._summaries)
+            left_out = checkpoint.bases(tree, self._frozen(tree), self._summaries, self.world) if omit_frozen else {}
             draft = checkpoint.begin(path, tree, self.world, left_out, claim)
             if background:  # No exchange follows: it would wait for a core that another rank's thread has taken.
                 handle = checkpoint.BackgroundSave(draft, self._snapshot)
@@ -350,15 +351,17 @@ class Pipeline:
             holders += layout.holders if alike else [()]
         return holders
 
-    def _frozen(self, tree: Tree) -> set[int]:
-        """The positions of frozen leaves in the trees like the parameters. An optimizer's slots have no base."""
-        frozen, start = set(), 0
+    def _frozen(self, tree: Tree) -> list[list[int]]:
+        """For each frozen leaf, its positions in the trees like the parameters. An optimizer's slots have no base."""
+        frozen, start = defaultdict(list), 0
         for part in flatten(tree, lambda node: checkpoint.is_optimizer_state(node) or self._is_like_params(node))[0]:
             structure = flatten(part)[1]
             if self._is_like_params(part):
-                frozen |= {start + index for index in self._step.layout("params", structure).frozen}
+                layout = self._step.layout("params", structure)
+                for index in sorted(layout.frozen):
+                    frozen[layout.paths[index]].append(start + index)
             start += structure.size
-        return frozen
+        return list(frozen.values())
 
     def _is_like_params(self, tree: Tree) -> bool:
         finder = Finder(tree)

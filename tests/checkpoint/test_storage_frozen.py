@@ -76,6 +76,21 @@ def test_the_base_is_known_under_any_layout(tmp_path):
     launch.job(4).run(load_over_one_other_element, tmp_path, True, replicas=2)
 
 
+def save_two_models(world, folder):
+    """The critic has trained one element of a leaf that the actor freezes, and only one shard has that element."""
+    pipe, critic = pipeline(world, sharded=True), whole()
+    critic["base"]["w"][29, 7] += 1
+    with pytest.warns(UserWarning, match="stores 2 frozen leaves, such as 'actor.base.w'"):
+        pipe.save(folder, pipe.shard({"actor": whole(), "critic": critic}), omit_frozen=True)
+    loaded = pipe.load(folder, pipe.shard({"actor": whole(), "critic": whole()}))
+    assert_same(pipe.gather(loaded), {"actor": whole(), "critic": critic})
+
+
+@pytest.mark.multiprocess
+def test_a_leaf_that_a_second_model_has_trained_is_stored(tmp_path):
+    launch.job(4).run(save_two_models, tmp_path, replicas=2)
+
+
 def test_a_checkpoint_of_the_third_format_loads():
     """`save_adapter` wrote the fixture, on two ranks and two replicas."""
     with fp.local(2) as world:
