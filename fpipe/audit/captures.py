@@ -4,31 +4,25 @@ No mode sees a draw from a generator of NumPy's or Python's, or an assignment to
 """
 
 import random
-import sys
-import threading
-import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from functools import partial
 from itertools import islice
 from queue import Queue
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import keys
+from fpipe.core import keys, places, search
+from fpipe.core.places import MISSING as MISSING
 
 CapturePath = tuple[Hashable, ...]  # a stage's number, and the keys that lead on from its function
-MISSING: Any = ...  # in place of an entry that is not there
-_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_GENERATORS = torch.Generator, *keys.PYTHON_GENERATORS
 CHANGEABLE = Tensor, *_GENERATORS
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
 _CALLED_FOR_YOU = (
     *("__call__", "__enter__", "__exit__", "__next__", "__setitem__", "forward", "backward"),
     *("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
@@ -70,9 +64,8 @@ class Captures(NamedTuple):
 
 def find(roots: Mapping[Any, Any]) -> Captures:
     """Follow closures and containers, and those globals and attributes whose names the code that is found uses."""
-    queue: deque[tuple[CapturePath, Any]] = deque(((key,), root) for key, root in roots.items())
-    names, holders = set(_CALLED_FOR_YOU), dict[int, Holder]()
-    unnamed = defaultdict[str, list[tuple[CapturePath, Any]]](list)  # attributes that no code has named yet
+    frontier = search.Frontier((((key,), root) for key, root in roots.items()), _CALLED_FOR_YOU)
+    queue, names, holders = frontier.queue, frontier.names, dict[int, Holder]()
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         path, node = queue.popleft()
@@ -81,11 +74,10 @@ def find(roots: Mapping[Any, Any]) -> Captures:
         seen[id(node)] = node
         # Of a property, only the attributes are followed. Its globals would lead through much of a library.
         fn = node.fget if type(node) is property else node
-        if type(fn) is FunctionType and _package(fn.__module__) not in _LIBRARIES:
-            used, scope = set(_names(fn.__code__)), fn.__globals__
+        if type(fn) is FunctionType and not search.is_trusted(fn.__module__):
+            used, scope = _names(fn.__code__), fn.__globals__
             queue += [((*path, "__globals__", name), scope[name]) for name in used & scope.keys() if fn is node]
-            queue += [entry for name in used - names for entry in unnamed.pop(name, ())]
-            names |= used
+            frontier.mention(used - names)
             holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
         contents = _contents(node)
         queue += [((*path, key), child) for key, child in contents.items()]
@@ -94,11 +86,11 @@ def find(roots: Mapping[Any, Any]) -> Captures:
         if (attributes := _attributes(node)) is not None:
             holders.setdefault(id(attributes), Holder(attributes, (*path, "__dict__"), names))
             for name, value in list(_mapping(attributes).items()):
-                (queue if name in names else unnamed[name]).append(((*path, "__dict__", name), value))
+                frontier.add_attribute(name, ((*path, "__dict__", name), value))
     defaults = keys.python_generators()
     generators = [node for node in seen.values() if issubclass(type(node), _GENERATORS) and node not in defaults]
     system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
-    packages = {_package(type(node).__module__) for node in seen.values()}
+    packages = {search.package(type(node).__module__) for node in seen.values()}
     return Captures(holders, generators, names | system | packages, is_whole=not queue)
 
 
@@ -114,8 +106,7 @@ def slot(node: Any, key: Hashable) -> tuple[Hashable, ...]:
 
 def entry(node: Any, key: Hashable) -> Any:
     """What a holder has there now, or MISSING."""
-    is_container = issubclass(type(node), (list, deque, CellType, ContextVar))
-    return (_contents(node) if is_container else _mapping(node)).get(key, MISSING)
+    return (_contents(node) if issubclass(type(node), (list, deque)) else _mapping(node)).get(key, MISSING)
 
 
 def general(path: CapturePath) -> CapturePath:
@@ -141,17 +132,12 @@ def _is_text(node: Any) -> bool:
     return type(node) is list and len(node) > _FEW and set(map(type, node[-_MOST_ITEMS:])) in ({int}, {str})
 
 
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str) and not {"getattr", "setattr"}.isdisjoint(code.co_names):
-            yield constant
+def _names(code: CodeType) -> set[str]:
+    """Strings count where `getattr` or `setattr` may be given them."""
+    found: set[str] = set()
+    for each in search.codes(code):
+        found.update(search.names_and_strings(each) if {"getattr", "setattr"} & set(each.co_names) else each.co_names)
+    return found
 
 
 def _contents(node: Any) -> dict[Any, Any]:
@@ -165,59 +151,24 @@ def _contents(node: Any) -> dict[Any, Any]:
         if issubclass(kind, base):
             start = length - _FEW if (length := base.__len__(node)) > _MOST_ITEMS else 0
             return dict(enumerate(base.__getitem__(node, slice(start, None)), start))
-    if kind is CellType:
-        with suppress(ValueError):  # not assigned yet
-            return {"cell_contents": node.cell_contents}
-        return {}
+    if kind is CellType or kind is ContextVar:
+        return places.read(node)
     if kind is FunctionType:
-        cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
-        return {0: node.__defaults__, 1: node.__kwdefaults__, **dict(cells)}
-    if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod):
-        return {name: getattr(node, name, None) for name in ("__self__", "__func__")}
-    if kind is ContextVar:
-        with suppress(LookupError):  # not set, and without a default
-            return {node.name: node.get()}
-        return {}
-    if kind is weakref.ref:
-        return {0: node()}
-    if issubclass(kind, partial):
-        return dict(enumerate([node.func, node.args, node.keywords]))
-    return dict(enumerate(node.__bases__ if issubclass(kind, type) else [kind]))
+        return {0: node.__defaults__, 1: node.__kwdefaults__, **search.cells(node)}
+    return dict(enumerate(node.__bases__ if issubclass(kind, type) else search.wrapped(node) or [kind]))
 
 
 def _attributes(node: Any) -> Any:
     """The dict that holds an object's attributes. A class holds its own, and so does an object with slots."""
-    if issubclass(type(node), type):
-        return None if _package(node.__module__) in _LIBRARIES else node
-    if issubclass(type(node), Queue):  # which another thread reads
+    if issubclass(kind := type(node), type):
+        return None if search.is_trusted(node.__module__) else node
+    if issubclass(kind, Queue):  # which another thread reads
         return None
-    if issubclass(type(node), threading.local):
-        return vars(node)
-    if _slots(type(node)) and not issubclass(type(node), (dict, list, tuple)):
+    has_slots = any(not search.is_trusted(x.__objclass__.__module__) for x in places.slots(kind).values())
+    if has_slots and not issubclass(kind, (dict, list, tuple, set, deque)):
         return node
-    return _own_dict(node)
-
-
-def _own_dict(node: Any) -> Any:
-    try:
-        found = object.__getattribute__(node, "__dict__")  # runs none of the object's own code
-    except AttributeError:
-        return None
-    return None if type(node) is ModuleType and _package(found.get("__name__")) in _LIBRARIES else found
-
-
-def _slots(kind: type) -> dict[str, Any]:
-    classes = [cls for cls in kind.__mro__ if "__slots__" in vars(cls) and _package(cls.__module__) not in _LIBRARIES]
-    return {name: x for cls in classes for name, x in vars(cls).items() if type(x) is MemberDescriptorType}
+    return None if kind is ModuleType and search.is_trusted(vars(node).get("__name__")) else places.own_dict(node)
 
 
 def _mapping(namespace: Any) -> Mapping[Any, Any]:
-    if type(namespace) is dict:
-        return namespace
-    if issubclass(type(namespace), (dict, type)):
-        return dict(dict.items(namespace) if isinstance(namespace, dict) else vars(namespace))
-    found = dict(_own_dict(namespace) or {})
-    for name, member in _slots(type(namespace)).items():
-        with suppress(AttributeError):  # not assigned yet
-            found[name] = member.__get__(namespace)
-    return found
+    return namespace if type(namespace) is dict else places.read(namespace)

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpipe.audit.captures import ATOMS, CHANGEABLE, MISSING, CapturePath, Captures, Holder, general, slot
+from fpipe.audit.captures import ATOMS, CHANGEABLE, CapturePath, Captures, Holder, general, slot
 from fpipe.core import internals, keys
+from fpipe.core.places import MISSING
 from fpipe.core.trees import flatten
 
 Entries = list[tuple[Holder, dict[Hashable, Any]]]
-_GONE = object()
 
 
 class Change(NamedTuple):
@@ -67,10 +67,10 @@ class FlatDicts:
         """The values, or None if the keys are no longer these."""
         if list(map(len, self._views)) != self._sizes:
             return None
-        if any(next(reversed(dict.keys(node)), _GONE) is not last for node, last in self._ends):
+        if any(next(reversed(dict.keys(node)), MISSING) is not last for node, last in self._ends):
             return None
-        values = list(map(operator.call, self._getters, self._keys, repeat(_GONE)))
-        return None if any(map(operator.is_, values, repeat(_GONE))) else values
+        values = list(map(operator.call, self._getters, self._keys, repeat(MISSING)))
+        return None if any(map(operator.is_, values, repeat(MISSING))) else values
 
 
 class Snapshot:

@@ -13,6 +13,8 @@ import torch
 from fpipe.core import internals
 from fpipe.errors import Error
 
+PYTHON_GENERATORS = random.Random, np.random.RandomState, np.random.Generator  # classes
+
 
 def fresh_key() -> int:
     """A key from the caller's generator, so that `torch.manual_seed` fixes a run that passes none."""

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, jit, nn
 
 from fpipe.core import internals
+from fpipe.core.places import identical
 from fpipe.errors import Error
 from fpipe.modules.calls import FORWARD, Handler, SharedHook, label, rebound, stand_ins
 from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
-from fpipe.modules.variables import Namespace, Values, Variable, attributes, container, differences, identical
+from fpipe.modules.variables import Namespace, Values, Variable, attributes, differences
 
 
 class _NoHooks(OrderedDict[Any, Any]):
@@ -172,7 +173,7 @@ def _kept_tensors(module: nn.Module) -> Iterator[tuple[int, Any]]:
 def containers_in(name: str, value: Any) -> Iterator[Namespace]:
     value = (value.args, value.keywords) if type(value) is partial else value
     if type(value) in _CONTAINERS:
-        yield container(name, value)
+        yield Namespace(name, value)
     if type(value) in _CONTAINERS or type(value) is tuple:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from containers_in(f"{name}[{key!r}]", item)

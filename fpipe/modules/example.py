@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpipe.core import internals, keys
 from fpipe.core.leaves import address_of, differentiable
 from fpipe.core.packets import PLAIN
+from fpipe.core.places import MISSING
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error, nearest
 from fpipe.modules.calls import ADDED, FORWARD
@@ -24,7 +25,7 @@ from fpipe.modules.flow import DataFlow, Provenance, function_inputs
 from fpipe.modules.reach import Reach, is_installed, named_by_this_thread
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
-from fpipe.modules.variables import MISSING, Baseline, Values, Variable, assign, assigned, is_empty
+from fpipe.modules.variables import Baseline, Values, Variable, assign, assigned, is_empty
 
 Cuts = str | Iterable[str] | None
 

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from fpipe.core.keys import PYTHON_GENERATORS
+from fpipe.core.places import CONTENTS, MISSING
 from fpipe.errors import Error
 from fpipe.modules.calls import label
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.flow import Provenance
-from fpipe.modules.reach import GENERATORS, Reach, is_installed
+from fpipe.modules.reach import Reach, is_installed
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, Unusable, altered, larger, numbers, smaller, tensors_in
-from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, is_empty
+from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assign, is_empty
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
 _UNSET = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
@@ -106,7 +108,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
 
     read: list[Variable] = []
     if is_repeated:
-        for generator in (variable for variable in unstable if type(variable.namespace.target) in GENERATORS):
+        for generator in (variable for variable in unstable if type(variable.namespace.target) in PYTHON_GENERATORS):
             raise Error(
                 f"The forward draws from {generator.name!r}, a generator that outlives the call and that no `key` "
                 "sets. Draw from the default generators of torch, `random` or `np.random`."

@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.places import CONTENTS, MISSING
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.example import Example
 from fpipe.modules.hidden_state import Allowance
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, altered, are_real, numbers
-from fpipe.modules.variables import CONTENTS, MISSING, Baseline, Namespace, Values, Variable, assign, assigned, undone
+from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assign, assigned, undone
 
 
 class Libraries:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.places import identical
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
@@ -18,7 +19,7 @@ from fpipe.modules.libraries import Libraries
 from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import ANOTHER_EXAMPLE, ReadAhead, are_real, tensors_in
-from fpipe.modules.variables import identical, undone
+from fpipe.modules.variables import undone
 
 
 @dataclass(frozen=True)

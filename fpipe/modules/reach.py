@@ -1,49 +1,30 @@
 """Finds the variables that a module's code can reach: in globals, closures, classes and helper objects."""
 
 import dis
-import random
 import sys
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, partial, partialmethod
-from itertools import chain, count, islice
+from functools import cached_property
+from itertools import count, islice
 from operator import length_hint
 from queue import Queue
 from threading import Lock, RLock, Thread, active_count
-from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from fpipe.core import internals, keys
+from fpipe.core import internals, keys, places, search
 from fpipe.core.packets import PLAIN
+from fpipe.core.search import package
 from fpipe.modules.calls import SharedHook
 from fpipe.modules.values import Absent
-from fpipe.modules.variables import (
-    Array,
-    ClassVariables,
-    ContextVariable,
-    Fields,
-    Marked,
-    Namespace,
-    Variable,
-    attributes,
-    container,
-    last_word,
-)
+from fpipe.modules.variables import Array, Marked, Namespace, Slots, Variable, attributes, last_word
 from fpipe.modules.writes import changed_names
 
-GENERATORS = random.Random, np.random.RandomState, np.random.Generator
-_TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "fpipe"})
-_WRAPPERS = {  # callables, and the attributes in which they keep what they call
-    (MethodType, staticmethod, classmethod): ("__func__", "__self__"),
-    (partial, partialmethod, cached_property): ("func", "args", "keywords"),
-    (property,): ("fget", "fset"),
-}
-_CELL = {"value": vars(CellType)["cell_contents"]}
 _CONTAINERS = dict, list, set, deque, tuple, frozenset, np.ndarray
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _FOR_THREADS = Thread, Queue, type(Lock()), type(RLock())
@@ -53,7 +34,7 @@ _HUGE = 1 << 20  # items. Only the length of a larger one is watched.
 
 
 def is_installed(module: str) -> bool:
-    file = str(getattr(sys.modules.get(_package(module)), "__file__", ""))
+    file = str(getattr(sys.modules.get(package(module)), "__file__", ""))
     return "site-packages" in file or "dist-packages" in file
 
 
@@ -67,8 +48,8 @@ class Reach:
     def __init__(self, roots: Iterable[tuple[str, Any]], skips: Callable[[str], bool] = lambda _: False) -> None:
         self.namespaces: dict[int, Namespace] = {}  # by the id of their target
         self.asks_for_class = False  # whether a function may test `type(x) is Parameter`
-        self._skips, self._pending, self._mentioned = skips, deque(roots), {"forward"}
-        self._unmentioned: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        self._skips, self._frontier = skips, search.Frontier(roots, ["forward"])
+        self._pending = self._frontier.queue
         self._scopes: set[int] = set()  # the ids of the functions' globals and cells
         self._codes: set[CodeType] = set()
         self._large: dict[int, list[str]] = {}  # by id, the names of each large container that has not been entered
@@ -98,7 +79,7 @@ class Reach:
     def names(self, variable: Variable) -> bool:
         """Whether the code may read or set a variable, which another `Reach` has found."""
         key = id(variable.namespace.target)
-        is_named = not variable.namespace.has_attributes or variable.key in self._mentioned
+        is_named = not variable.namespace.has_attributes or variable.key in self._frontier.names
         return is_named and (key in self.namespaces or key in self._scopes)
 
     def _visit(self, name: str, value: Any) -> None:
@@ -109,15 +90,15 @@ class Reach:
             self._hold(Marked(name, value, mark=mark))
         elif kind is FunctionType:
             self._function(value)
-        elif fields := next((fields for kinds, fields in _WRAPPERS.items() if issubclass(kind, kinds)), None):
-            self._pending.extend((name, getattr(value, field, None)) for field in fields)
+        elif parts := search.wrapped(value) or _accessors(value):
+            self._pending.extend((name, part) for part in parts)
         elif kind is ContextVar:
-            self._mentioned.add("value")
-            self._namespace(ContextVariable(name, value, "{}"))
+            self._hold(Namespace(name, value, "{}"))
+            self._pending.append((name, places.read(value)["value"]))
         elif issubclass(kind, type) and not self._is_closed(value.__module__):
             # A module's constructor does not run in a forward, and leads to most of a library.
             ignored = "__init__" if issubclass(value, nn.Module) else ""
-            self._namespace(ClassVariables(value.__name__, value, "{}.{}"), ignored)
+            self._namespace(Namespace(value.__name__, value, "{}.{}"), ignored)
             self._pending.extend((base.__name__, base) for base in value.__bases__)
         elif issubclass(kind, ModuleType) and not self._is_closed(vars(value).get("__name__")):
             self._namespace(attributes(name, value))
@@ -130,14 +111,13 @@ class Reach:
             self._container(name, value, is_changed=False)
         if issubclass(kind, nn.Module):
             self._pending.extend((f"{name}.{key}", child) for key, child in vars(value).get("_modules", {}).items())
-        elif _package(kind.__module__) in ("logging", "fpipe") or self._skips(kind.__module__) or _is_service(value):
+        elif package(kind.__module__) in ("logging", "fpipe") or self._skips(kind.__module__) or _is_service(value):
             return
         self._pending.append((kind.__name__, kind))
-        if kind.__dictoffset__ and type(getattr(value, "__dict__", None)) is dict:  # a proxy may show another's
-            self._namespace(attributes(name, value))
-        members = chain.from_iterable(vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-        if slots := {key: member for key, member in members if type(member) is MemberDescriptorType}:
-            self._namespace(Fields(name, value, "{}.{}", descriptors=slots))
+        if (own := places.own_dict(value)) is not None:
+            self._namespace(Namespace(name, own, "{}.{}"))
+        if slots := places.slots(kind):
+            self._namespace(Slots(name, value, "{}.{}", descriptors=slots))
 
     def _container(self, name: str, value: Any, *, is_changed: bool) -> None:
         kind = type(value)
@@ -145,7 +125,7 @@ class Reach:
         if size > _HUGE and not is_changed:
             self._hold(Marked(name, value, mark=len))
         elif not issubclass(kind, tuple | frozenset):
-            self._hold(Array(name, value) if kind is np.ndarray else container(name, value))
+            self._hold(Array(name, value) if kind is np.ndarray else Namespace(name, value))
         items: Any = () if kind is np.ndarray else dict.items(value) if issubclass(kind, dict) else enumerate(value)
         if size > _LARGE and not is_changed:  # The methods of its items may be what changes them.
             self._large[id(value)] = [name]
@@ -155,8 +135,7 @@ class Reach:
 
     def _function(self, fn: FunctionType) -> None:
         """Of a trusted function, such as a decorator's wrapper, only the functions in its closure are followed."""
-        closure = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-        cells = [Fields(name, cell, "{}", descriptors=_CELL) for name, cell in closure]
+        cells = [Namespace(name, cell, "{}") for name, cell in search.cells(fn).items()]
         is_closed = self._is_closed(fn.__globals__.get("__name__"))
         contents = ((cell.name, value) for cell in cells for value in cell.read().values())
         self._pending.extend((name, value) for name, value in contents if callable(value) or not is_closed)
@@ -167,8 +146,8 @@ class Reach:
         if vars(fn) or _names_itself(fn) or not is_installed(fn.__module__):
             self._namespace(attributes(fn.__name__, fn))
         if not is_installed(fn.__module__):  # A library changes something under every common name.
-            self._codes.update(_codes(fn.__code__))
-        for code in _codes(fn.__code__):
+            self._codes.update(search.codes(fn.__code__))
+        for code in search.codes(fn.__code__):
             self.asks_for_class |= "Parameter" in code.co_names and not {"type", "__class__"}.isdisjoint(code.co_names)
             operations = set(code.co_code[::2])
             if dis.opmap["STORE_GLOBAL"] in operations or "globals" in code.co_names:
@@ -177,9 +156,7 @@ class Reach:
                 if dis.opmap["STORE_DEREF"] in operations and cell.name in code.co_freevars:
                     self._hold(cell)
             self._pending.extend((name, fn.__globals__[name]) for name in code.co_names if name in fn.__globals__)
-            for name in _mentions(code):
-                self._mentioned.add(name)
-                self._pending.extend(self._unmentioned.pop(name, ()))
+            self._frontier.mention(search.names_and_strings(code))
 
     def _hold(self, namespace: Namespace) -> None:
         self.namespaces.setdefault(id(namespace.target), namespace)
@@ -188,11 +165,14 @@ class Reach:
         self._hold(namespace)
         for key, value in namespace.read().items():
             if type(key) is str and key not in (ignored, "__dataclass_fields__"):
-                is_used = key in self._mentioned or (key.startswith("__") and callable(value))
-                (self._pending if is_used else self._unmentioned[key]).append((Variable(namespace, key).name, value))
+                found = Variable(namespace, key).name, value
+                if key.startswith("__") and callable(value):
+                    self._pending.append(found)
+                else:
+                    self._frontier.add_attribute(key, found)
 
     def _is_closed(self, module: Any) -> bool:
-        return _package(module) in _TRUSTED or self._skips(str(module))
+        return search.is_trusted(module) or self._skips(str(module))
 
 
 @contextmanager
@@ -208,8 +188,9 @@ def named_by_this_thread() -> Iterator[Callable[[Variable], bool]]:
             modules[frame.f_code] = frame.f_globals.get("__name__")
 
     def is_named(variable: Variable) -> bool:
-        codes = [code for code, module in modules.copy().items() if _package(module) not in _TRUSTED]
-        return any(last_word(variable.name) in (code.co_name, *code.co_freevars, *_mentions(code)) for code in codes)
+        codes = [code for code, module in modules.copy().items() if not search.is_trusted(module)]
+        word = last_word(variable.name)
+        return any(word in (code.co_name, *code.co_freevars, *search.names_and_strings(code)) for code in codes)
 
     sys.setprofile(note)
     try:
@@ -218,8 +199,10 @@ def named_by_this_thread() -> Iterator[Callable[[Variable], bool]]:
         sys.setprofile(None)
 
 
-def _mentions(code: CodeType) -> Iterator[str]:
-    return chain(code.co_names, (value for value in code.co_consts if type(value) is str))
+def _accessors(value: Any) -> list[Any]:
+    if issubclass(type(value), property):
+        return [value.fget, value.fset]
+    return [value.func] if issubclass(type(value), cached_property) else []
 
 
 def _mark_of(value: Any) -> Callable[[Any], int] | None:
@@ -227,7 +210,7 @@ def _mark_of(value: Any) -> Callable[[Any], int] | None:
     kind = type(value)
     if issubclass(kind, Tensor):
         return None if issubclass(kind, Absent) else internals.version
-    if kind in GENERATORS and value not in keys.python_generators():  # the step's key sets those
+    if kind in keys.PYTHON_GENERATORS and value not in keys.python_generators():  # the step's key sets those
         return lambda generator: hash(keys.states_of([generator])[id(generator)])
     if kind is count:
         return lambda counter: hash(repr(counter))
@@ -243,17 +226,5 @@ def _names_itself(fn: FunctionType) -> bool:
 
 def _is_service(value: Any) -> bool:
     """Whether this is a library's object that other threads use, such as a writer of logs."""
-    own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    uses_threads = type(own) is dict and any(issubclass(type(x), _FOR_THREADS) for x in own.values())
+    uses_threads = any(issubclass(type(x), _FOR_THREADS) for x in (places.own_dict(value) or {}).values())
     return uses_threads and is_installed(type(value).__module__)
-
-
-def _package(module: Any) -> str:
-    return str(module).partition(".")[0]
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)

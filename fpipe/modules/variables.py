@@ -4,22 +4,23 @@ import gc
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MISSING: Any = object()  # the value of a variable that does not exist
-CONTENTS: Any = object()  # the key of a list's, a set's or an array's only variable
+from fpipe.core import places
+from fpipe.core.places import CONTENTS, MISSING, identical
+
 _LONG = 4096  # items
 
 
 @dataclass(eq=False)
 class Namespace:
-    """An object that holds variables. This base class is for a dict. `form` makes a name from `name` and a key."""
+    """An object that holds variables. `form` makes a name from `name` and a key."""
 
     name: str
     target: Any
@@ -31,26 +32,15 @@ class Namespace:
 
     def referrer(self) -> Any:
         """The object for which `gc.get_referents` lists the values, if there is one."""
-        return self.target if type(self) in (Namespace, Items, Fields) else None
+        if issubclass(kind := type(self.target), type):
+            return gc.get_referents(vars(self.target))[0]
+        return self.target if type(self) in (Namespace, Slots) and kind is not ContextVar else None
 
     def read(self) -> dict[Any, Any]:
-        # A subclass's own methods may do anything.
-        return self.target.copy() if type(self.target) is dict else dict(dict.items(self.target))
+        return self.target.copy() if type(self.target) is dict else places.read(self.target)
 
     def write(self, key: Any, value: Any) -> None:
-        base: Any = OrderedDict if isinstance(self.target, OrderedDict) else dict
-        base.__delitem__(self.target, key) if value is MISSING else base.__setitem__(self.target, key, value)
-
-
-class Items(Namespace):
-    """A list, a set or a deque."""
-
-    def read(self) -> dict[Any, Any]:
-        return {CONTENTS: tuple(self.target)}
-
-    def write(self, key: Any, value: Any) -> None:
-        self.target.clear()
-        (self.target.update if isinstance(self.target, set) else self.target.extend)(value)
+        places.write(self.target, key, value)
 
 
 class _Length(Namespace):
@@ -71,45 +61,12 @@ class Array(Namespace):
         self.target[...] = value
 
 
-class ClassVariables(Namespace):
-    def referrer(self) -> Any:
-        return gc.get_referents(vars(self.target))[0]
-
-    def read(self) -> dict[Any, Any]:
-        return dict(vars(self.target).copy())
-
-    def write(self, key: Any, value: Any) -> None:
-        delattr(self.target, key) if value is MISSING else setattr(self.target, key, value)
-
-
 @dataclass(eq=False, kw_only=True)
-class Fields(Namespace):
-    """An object without a dict: a closure's cell, or an instance with `__slots__`."""
-
+class Slots(Namespace):
     descriptors: Mapping[str, Any]
 
     def read(self) -> dict[Any, Any]:
-        found = {}
-        for key, field in self.descriptors.items():
-            with suppress(AttributeError, ValueError):  # it is not set
-                found[key] = field.__get__(self.target)
-        return found
-
-    def write(self, key: Any, value: Any) -> None:
-        field = self.descriptors[key]
-        field.__delete__(self.target) if value is MISSING else field.__set__(self.target, value)
-
-
-class ContextVariable(Namespace):
-    """It cannot be unset, so it goes back to its default, or to None."""
-
-    def read(self) -> dict[Any, Any]:
-        with suppress(LookupError):
-            return {"value": self.target.get()}
-        return {"value": None}
-
-    def write(self, key: Any, value: Any) -> None:
-        self.target.set(value)
+        return places.read_slots(self.target, self.descriptors)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -123,10 +80,6 @@ class Marked(Namespace):
 
     def write(self, key: Any, value: Any) -> None:
         pass
-
-
-def container(name: str, target: Any) -> Namespace:
-    return Namespace(name, target) if isinstance(target, dict) else Items(name, target)
 
 
 def is_empty(value: Any) -> bool:
@@ -155,9 +108,8 @@ class Variable(NamedTuple):
     @property
     def place(self) -> tuple[int, Any]:
         """The entries of a table, such as a cache by shape, count as one place."""
-        return id(self.namespace.target), self.key if isinstance(
-            self.key, str
-        ) and self.key.isidentifier() else CONTENTS
+        is_name = isinstance(self.key, str) and self.key.isidentifier()
+        return id(self.namespace.target), self.key if is_name else CONTENTS
 
     def get(self) -> Any:
         return self.namespace.read().get(self.key, MISSING)
@@ -168,8 +120,7 @@ Values = Mapping[Variable, Any]
 
 def assign(values: Values) -> None:
     for variable, value in values.items():
-        if value is not MISSING or variable.get() is not MISSING:
-            variable.namespace.write(variable.key, value)
+        variable.namespace.write(variable.key, value)
 
 
 @contextmanager
@@ -208,33 +159,24 @@ def undone(variables: Sequence[Variable]) -> Iterator[None]:
     def cheap(x: Namespace) -> Namespace:
         return _Length(x.name, x.target) if type(x.target) is list and len(x.target) > _LONG else x
 
-    places, own = {x.place for x in variables}, Baseline(map(cheap, {x.namespace for x in variables}))
+    wanted, own = {x.place for x in variables}, Baseline(map(cheap, {x.namespace for x in variables}))
     values = (
-        x for each, found in own.values.items() for key, x in found.items() if Variable(each, key).place in places
+        x for each, found in own.values.items() for key, x in found.items() if Variable(each, key).place in wanted
     )
-    held = Baseline(cheap(container("", value)) for value in values if type(value) in (list, dict))
+    held = Baseline(cheap(Namespace("", value)) for value in values if type(value) in (list, dict))
     try:
         yield
     finally:
-        assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if x.place in places))
-
-
-def identical(these: Any, those: Any) -> bool:
-    """Whether two sequences have the same objects."""
-    return len(these) == len(those) and all(map(is_, these, those))
+        assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if x.place in wanted))
 
 
 def differences(before: dict[Any, Any], now: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """The keys and new values that differ between two results of `Namespace.read`."""
-    if identical(before.values(), now.values()):
-        return []
-    pairs = ((key, before.get(key, MISSING), now.get(key, MISSING)) for key in before | now)
-    return [(key, new) for key, old, new in pairs if old is not new and not _same(key, old, new)]
+    found = [] if identical(before.values(), now.values()) else places.differences(before, now)
+    return found and [(key, new) for key, new in found if not _same(key, before.get(key, MISSING), new)]
 
 
 def _same(key: Any, old: Any, new: Any) -> bool:
     if key is not CONTENTS:  # Python itself adds such variables, when it warns, imports or copies.
         return old is MISSING and (isinstance(new, ModuleType) or (isinstance(key, str) and key.startswith("__")))
-    if isinstance(old, np.ndarray):
-        return bool(old.tobytes() == new.tobytes())
-    return identical(old, new) if isinstance(old, tuple) else bool(old == new)
+    return bool(old.tobytes() == new.tobytes() if isinstance(old, np.ndarray) else type(old) is int and old == new)
