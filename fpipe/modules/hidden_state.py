@@ -25,6 +25,7 @@ from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assig
 
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
 _UNSET = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
+_MANY = 1024  # entries of a list that each call adds to
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,13 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         trials.append({x: altered(first.left[x], lambda number: number + FAR) for x in variables if x in unstable})
         return any(not repeats({**first.left, **trial}) for trial in trials if trial)
 
+    def wait_to_fill(variables: Sequence[Variable]) -> bool:
+        """Whether the result is another once these lists are long. To report a log's mean by then is no fault."""
+        with suppress(Exception):
+            long = {x: first.left[x] * (_MANY // len(first.left[x]) + 1) for x in variables}
+            return example.run({**first.left, **long}, first).outcome != first.outcome
+        return False
+
     def are_replaced(variables: Sequence[Variable]) -> bool:
         """Whether the example sets these without reading them first."""
         with suppress(Exception):
@@ -116,6 +124,9 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         plain = [variable for variable, value in first.left.items() if numbers(value)]
         read = _chosen(_chosen(plain, matters, by_table=True), matters) if plain and matters(plain) else []
         _refuse([variable for variable in read if variable in unstable])
+        lists = [x for x in unstable if isinstance(x.namespace.target, list | deque) and first.left.get(x)]
+        if lists and wait_to_fill(lists):
+            _refuse(_chosen(lists, wait_to_fill) or lists)
     elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
         _refuse(_chosen(first.left, lambda some: not repeats({x: first.left[x] for x in some})) or list(first.left))
 

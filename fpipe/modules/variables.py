@@ -172,7 +172,9 @@ def undone(variables: Sequence[Variable]) -> Iterator[None]:
 
 def differences(before: dict[Any, Any], now: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """The keys and new values that differ between two results of `Namespace.read`."""
-    found = [] if identical(before.values(), now.values()) else places.differences(before, now)
+    if identical(before.values(), now.values()) and next(reversed(before), None) is next(reversed(now), None):
+        return []  # A new key would be the last.
+    found = places.differences(before, now)
     return found and [(key, new) for key, new in found if not _same(key, before.get(key, MISSING), new)]
 
 

@@ -5,8 +5,9 @@ import importlib
 import itertools
 import queue
 import random
+import threading
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -148,7 +149,38 @@ def with_helper(body, **attributes):
     return lambda: block(body, helper=types.SimpleNamespace(**attributes))
 
 
+def once_full(memory):
+    add = memory.append
+
+    def body(_, y):
+        add(y.detach().mean(0))
+        return y + sum(memory) if len(memory) >= 20 else y
+
+    return block(body)
+
+
+def with_a_count_of_its_thread():
+    own = threading.local()
+
+    def body(_, y):
+        own.calls = getattr(own, "calls", 0) + 1
+        return y * (own.calls < 50)
+
+    return block(body)
+
+
+def replaces_a_key(self, y):
+    (rows,) = self.helper.last
+    self.helper.last.clear()
+    self.helper.last[len(y)] = True
+    return y * rows
+
+
 HIDDEN_STATE = {
+    "a list that is read once long": (lambda: once_full([]), "memory|add"),
+    "a queue that is read once full": (lambda: once_full(deque(maxlen=20)), "memory|add"),
+    "a thread's counter": (with_a_count_of_its_thread, r"own\.calls"),
+    "a dict's key": (with_helper(replaces_a_key, last={3: True}), r"helper\.last"),
     "the example's flag in a helper": (with_helper(sticks_in_a_helper, small=False), "small' before this call"),
     "a global flag for the example": (lambda: block(sticks_globally), r"small'\]\" before this call has set"),
     "a long list": (with_helper(counts_in_a_table, seen=[0] * 5000), r"helper\.seen"),
@@ -261,6 +293,20 @@ def test_a_log_gets_one_entry_for_each_microbatch_and_none_for_the_example():
 
     piped(fp.from_module(Net(chain, b=Block(logs)), loss_fn, batches()[0], cuts=CUTS), batches())
     assert (log, counts) == ([3, 5, 2, 4], {"calls": 4})
+
+
+def test_a_log_may_be_reported_and_emptied_once_it_is_long(capsys):
+    log = []
+
+    def logs(_, y):
+        log.append(y.detach().new_tensor(len(y)))
+        if len(log) >= 3:
+            print(torch.stack(log).sum().item())
+            log.clear()
+        return y
+
+    piped(fp.from_module(Net(chain, d=Block(logs)), loss_fn, batches()[0], cuts=CUTS), batches())
+    assert (capsys.readouterr().out.split()[-1], log) == ("10.0", [4])
 
 
 def test_a_list_keeps_what_the_layers_of_each_stage_have_logged():
