@@ -12,11 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from fpipe.core import internals
+from fpipe.core.leaves import differentiable
 from fpipe.core.places import CONTENTS, MISSING
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.modules.example import Example
 from fpipe.modules.hidden_state import Allowance
+from fpipe.modules.reruns import Rerun, are_alike
 from fpipe.modules.values import ANOTHER_EXAMPLE, FAR, altered, are_real, numbers
 from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assign, assigned, undone
 
@@ -33,8 +35,8 @@ class Libraries:
         self._demote([x for x in example.far if x not in self._quiet or id(x.target) in changed])
 
     @contextmanager
-    def checked(self, batch: Tree, *, begins_step: bool) -> Iterator[None]:
-        """Around a call."""
+    def checked(self, batch: Tree, again: Rerun, *, begins_step: bool) -> Iterator[None]:
+        """Around a call, which `again` repeats."""
         if begins_step:
             self._quiet_changes()  # which the caller has made
         baseline = Baseline(self._busy)
@@ -42,7 +44,7 @@ class Libraries:
         earlier = baseline.earlier(baseline.changes()) | self._quiet_changes()
         if earlier := {x: value for x, value in earlier.items() if _place(x, value) not in self._harmless}:
             with internals.outside_modes(), undone(self._logs):
-                culprits = self._culprits(earlier, batch)
+                culprits = self._culprits(earlier, batch) or self._culprits_of_call(earlier, again)
             if culprits:
                 assign(culprits)
                 raise Error(
@@ -73,6 +75,21 @@ class Libraries:
                 may_use = example.run().may_use
                 if (used := {x: value for x, value in earlier.items() if may_use(x)}) and _matters(example, used):
                     return used
+        return {}
+
+    def _culprits_of_call(self, earlier: Values, again: Rerun) -> Values:
+        """Likewise for the call itself. It has real weights, which may take it another way than zeros.
+
+        Only floats of like shapes are compared: a call that fills a cache has more on its tape.
+        """
+        with suppress(Exception):
+            with self._example.restored() as variables:
+                after = list(filter(differentiable, again()))
+            used = {x: value for x, value in earlier.items() if variables.counts(x)}
+            with assigned(used), self._example.restored():
+                before = list(filter(differentiable, again())) if used else after
+            if [x.shape for x in before] == [x.shape for x in after] and not are_alike(before, after):
+                return used
         return {}
 
 

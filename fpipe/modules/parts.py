@@ -16,6 +16,7 @@ from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.hidden_state import Allowance
 from fpipe.modules.libraries import Libraries
+from fpipe.modules.reruns import run_alone
 from fpipe.modules.scratch import Scratch
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import ANOTHER_EXAMPLE, ReadAhead, are_real, tensors_in
@@ -93,7 +94,8 @@ class JoinedParts:
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
     ) -> tuple[Tree, dict[int, Tree]]:
         libraries, scratch = self._model.libraries, self._model.scratch
-        with libraries.checked(batch, begins_step=self._is_new) if libraries else nullcontext():
+        again = partial(self._again, params, batch, (x, states))
+        with libraries.checked(batch, again, begins_step=self._is_new) if libraries else nullcontext():
             self._is_new = False
             before = scratch and scratch.values(self._stages)
             if not (scratch and before and are_real(flatten((params, x))[0])):
@@ -101,14 +103,16 @@ class JoinedParts:
             with internals.outside_modes():
                 spare = _cloned((x, states))
             result = self._call(begin, params, x, batch, states)
-
-            def again() -> Tree:
-                x, states = _cloned(spare)
-                return JoinedParts(self._model, self._stages)._call(lambda _: None, params, x, batch, states)
-
             with internals.outside_modes():
-                scratch.check(self._stages, before, again, self.run.device)
+                scratch.check(self._stages, before, batch, partial(self._again, params, batch, spare))
             return result
+
+    def _again(self, params: Sequence[Tree], batch: Tree, inputs: tuple[Tree, dict[int, Tree]]) -> list[Any]:
+        """Another call like the latest, on clones of its activation and states. Nothing in a trace or a plan."""
+        if not are_real(flatten((params, batch, inputs))[0]):
+            return []
+        (x, states), other = _cloned(inputs), JoinedParts(self._model, self._stages)
+        return run_alone(lambda: other._call(lambda _: None, params, x, batch, states), self.run.device)
 
     def _call(
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]

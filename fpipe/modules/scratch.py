@@ -1,22 +1,23 @@
 """Arrays and sets that the example overwrites. They cannot hold a stand-in that would tell of a read.
 
 So a call that leaves such values as they were runs twice more, once with other values there, and must compute the same.
+A call that changes some entries of an array, as each one does in a log by example, is tried only a few times.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fpipe.core import keys
-from fpipe.core.leaves import differentiable
 from fpipe.core.trees import Tree, flatten
 from fpipe.modules.hidden_state import left_earlier
-from fpipe.modules.values import altered, larger
+from fpipe.modules.reruns import Rerun, are_alike
+from fpipe.modules.values import altered, larger, tensors_in
 from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assign, assigned
+
+_FOR_A_SHAPE, _IN_ALL = 4, 64  # trials of calls that change some entries
 
 
 @dataclass(frozen=True)
@@ -24,52 +25,51 @@ class Scratch:
     # By stage: each variable that the example overwrote there, with its values before and after.
     written: Mapping[int, Mapping[Variable, tuple[Any, Any]]]
     others: Sequence[Namespace]  # what the further runs may change
+    _tried: Counter[Any] = field(default_factory=Counter)  # by the stages and the shapes of the batch
 
     def values(self, stages: Iterable[int]) -> dict[Variable, Any]:
         """The present values of those that these stages overwrite."""
         return {variable: variable.get() for stage in stages for variable in self.written.get(stage, ())}
 
-    def check(self, stages: Iterable[int], before: Values, call: Callable[[], Tree], device: torch.device) -> None:
+    def check(self, stages: range, before: Values, batch: Tree, again: Rerun) -> None:
         """After a call that began with `before`."""
+        kind = stages, *(tensor.shape for tensor in tensors_in(flatten(batch)[0]))
+        in_part = self._tried[kind] < _FOR_A_SHAPE and self._tried.total() < _IN_ALL
         trials = {
             variable: other
             for stage in stages
             for variable, example in self.written.get(stage, {}).items()
-            if (other := _other_value(before[variable], variable.get(), *example)) is not None
+            if (other := _other_value(before[variable], variable.get(), *example, in_part=in_part)) is not None
         }
-        if trials and not _alike(self._result(call, before, device), self._result(call, {**before, **trials}, device)):
+        if trials and in_part:
+            self._tried[kind] += 1
+        if trials and not are_alike(self._result(again, before), self._result(again, {**before, **trials})):
             raise left_earlier(next(iter(trials)))
 
-    def _result(self, call: Callable[[], Tree], values: Values, device: torch.device) -> list[Any]:
+    def _result(self, again: Rerun, values: Values) -> list[Any]:
         baseline = Baseline(self.others)
         try:
-            with assigned(values), keys.borrowed(device) as generators:
-                keys.seed_all(generators, 0)
-                return flatten(call())[0]
+            with assigned(values):
+                return again()
         except Exception as error:
             return [type(error)]
         finally:
             assign(baseline.earlier(baseline.changes()))
 
 
-def _other_value(before: Any, now: Any, initial: Any, example: Any) -> Any:
-    """`before`, with other values where the example wrote. None if this call has changed it."""
-    if isinstance(now, np.ndarray):
-        if before.tobytes() != now.tobytes():
-            return None
-        return np.where(initial != example, altered(before, larger), before).astype(now.dtype)
-    return tuple(set(before) ^ set(initial) ^ set(example)) if set(before) == set(now) else None
+def _other_value(before: Any, now: Any, initial: Any, example: Any, *, in_part: bool) -> Any:
+    """`before`, with other values where an earlier call wrote and this one did not. None if there is no such place.
+
+    Unless `in_part`, it is None too if this call has changed anything.
+    """
+    if not isinstance(now, np.ndarray):
+        return tuple(set(before) ^ set(initial) ^ set(example)) if set(before) == set(now) else None
+    if not in_part and before.tobytes() != now.tobytes():
+        return None
+    stale = (_differ(initial, example) | _differ(initial, before)) & ~_differ(before, now)
+    return np.where(stale, altered(before, larger), before).astype(now.dtype) if stale.any() else None
 
 
-def _alike(these: list[Any], those: list[Any]) -> bool:
-    """Kernels may round differently from one run to the next."""
-
-    def alike(a: Any, b: Any) -> bool:
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-            return repr(a) == repr(b)
-        if a.shape != b.shape or not differentiable(a) or not a.numel():
-            return torch.equal(a, b)
-        tolerance = max(1e-4, 4 * torch.finfo(a.dtype).eps) * float(a.detach().nan_to_num(0, 0, 0).abs().max())
-        return torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
-
-    return len(these) == len(those) and all(map(alike, these, those))
+def _differ(a: Any, b: Any) -> Any:
+    """For each entry. Bytes are compared, since an entry may be NaN or any object."""
+    return (np.frombuffer(a.tobytes(), np.uint8) != np.frombuffer(b.tobytes(), np.uint8)).reshape(*a.shape, -1).any(-1)

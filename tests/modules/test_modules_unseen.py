@@ -42,6 +42,16 @@ def backs_off_by_the_values(y):
         SCALE /= 2
     return y * SCALE
 
+def backs_off_from_large_values(y):
+    global SCALE
+    if len(y) == 5 and y.abs().max() > 0.1:
+        SCALE /= 2
+        return y * SCALE
+    return y
+
+def backs_off_and_inverts(y):
+    return backs_off(y) * torch.linalg.inv(y[:1, :1].detach()).sign()
+
 def sticks(y):
     Settings.large |= len(y) == 5
     return y * (1 + Settings.large)
@@ -120,6 +130,8 @@ def step(module, **options):
     [
         ("backs_off", "SCALE"),
         ("backs_off_by_the_values", "SCALE"),
+        ("backs_off_from_large_values", "SCALE"),
+        ("backs_off_and_inverts", "SCALE"),
         ("sticks", "Settings.large"),
         ("counts", "CALLS"),
         ("keeps_the_first", "NOTES"),
@@ -140,6 +152,17 @@ def test_an_installed_package_may_warn_cache_and_count(library, name):
     found = step(module)
     assert (name == "counts_for_nothing", name == "warns_once") == (library.CALLS, library.WARNED)
     torch.testing.assert_close(found, piped(check(module, loss_fn, batches(), CUTS), batches()))
+
+
+def test_it_may_fill_a_cache_between_the_submodules(library):
+    """Another process would fill its own."""
+    module, long = Net(lambda m, x: chain(m, library.caches(x))), batches()[1]
+    module(batches()[0]["x"])
+    split, x = fp.from_module(module, loss_fn, batches()[0], cuts=CUTS), None
+    for stage in split.stages:
+        library.RAMPS.pop(5, None)
+        x = stage.fn({name: split.params[name] for name in stage.params}, x, long)
+    torch.testing.assert_close(x.total, loss_fn(module, long).total)
 
 
 def test_an_installed_package_may_set_itself_up_late(library):
@@ -186,11 +209,13 @@ def test_a_loader_of_an_installed_package_goes_on_in_its_thread(library):
 
 
 def a_cache_grows_in_one_replica(world):
-    """einops notes each new kind of array."""
+    """einops notes each new kind of array. And only one replica's second batch leaves an entry of `sizes` stale."""
+    sizes = np.zeros(8)
 
     def shared(module, batch):
         if len(batch["x"]) == 5:
             einops.rearrange(batch["x"].numpy(), "a b -> b a")
+        sizes[: len(batch["x"])] = len(batch["x"])
         dist.all_reduce(rows := torch.tensor(float(len(batch["x"]))))
         return fp.Sum(loss_fn(module, batch).total / rows)
 
@@ -347,6 +372,38 @@ def test_a_batch_may_not_read_what_only_the_example_overwrites(name, jit):
     with pytest.raises(fp.Error, match="'store' before this call has set it"):
         step(Net(chain, b=layer([3])), jit=jit)
     check(Net(chain, b=layer([2, 3, 5])), loss_fn, batches([3, 3, 5, 2]), CUTS, ["1f1b"], jit=jit)
+
+
+@pytest.mark.parametrize("layer", "bd")
+@pytest.mark.parametrize("name", ["the end of a longer batch", "another batch's row"])
+def test_a_batch_that_writes_some_entries_may_not_read_the_others(name, layer):
+    store = np.zeros(8, np.float32)
+
+    def scale(y):
+        if name == "another batch's row":
+            store[len(y)] = len(y)
+            return y * float(store[len(y) if len(y) != 2 else 5])
+        store[: len(y)] = len(y)
+        return y * float(store[:3].mean())
+
+    with pytest.raises(fp.Error, match="'store' before this call has set it"):
+        step(Net(chain, **{layer: calling(scale)}))
+
+
+def test_a_log_by_example_keeps_its_entries_and_is_tried_only_at_first(capsys):
+    means, rows = np.zeros(12), [{"x": batch["x"], "index": i} for i, batch in enumerate(batches([3] * 12))]
+
+    def logs(module, batch):
+        print("call")
+        means[batch["index"]] = batch["x"].mean()
+        return loss_fn(module, batch)
+
+    split = fp.from_module(Net(chain), logs, rows[0], cuts=[])
+    piped(split, rows)
+    assert means.tolist() == [row["x"].mean().item() for row in rows]
+    means[:], _ = -1, capsys.readouterr()
+    piped(split, rows)
+    assert capsys.readouterr().out.count("call") == len(rows)
 
 
 def test_a_batch_may_use_a_part_of_a_scratch_array():
