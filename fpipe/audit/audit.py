@@ -7,7 +7,8 @@ from operator import itemgetter
 from typing import Any
 
 from fpipe.audit.breaches import Size, StageCall, Watched, examine_backward, observe, repeat, try_leftovers
-from fpipe.audit.caches import CacheCheck, Fills
+from fpipe.audit.caches import CacheCheck
+from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftovers
 from fpipe.audit.notes import Notes
 from fpipe.audit.probes import UNKNOWN, Conduct, custom_code, is_opaque
@@ -133,6 +134,7 @@ class Audit:
             y, tape = self.watch(call, aside=False)
             self._again |= self._conduct.draws  # which needs each stage to run on its own
             return y, tape
+        self._tripwires.note_call()
         start, compiled = internals.nodes_made(), internals.graphs_compiled()
         y, tape = call.record(call.x, call.context, call.states, None)
         self._due = internals.graphs_compiled() != compiled
@@ -153,7 +155,9 @@ class Audit:
             raise
 
     def _watch(self, call: StageCall, *, aside: bool) -> tuple[Packet, Tape | None]:
-        self._leftovers.note_own(change for snapshot in self._leftovers.snapshots for change in snapshot.changes())
+        self._tripwires.note_call()  # for the backwards since the last one
+        self._leftovers.catch_up()
+        self._tripwires.note_call()
         # A search for a new size watches amid a step, when the gradient sums leave no room for copies of parameters.
         spare, first = call.copied(), observe(call, self._trained(), self._leftovers, copies_given=self.is_due)
         self._sizes.add(first.size)
@@ -162,6 +166,8 @@ class Audit:
         self.communicates |= first.observer.communicates
         self.draws_in_python |= first.observer.python_drew()
         self._tripwires.excuse(change for _, change in first.changes)
+        if first.written:
+            self._leftovers.flags.update(change.slot for _, change in first.changes)
         is_new = not first.code <= self._code
         self._code |= first.code
         names_kernel = not _KERNELS.isdisjoint(self._tripwires.captured.names)
@@ -194,7 +200,7 @@ class Audit:
         else:
             self._caches.run(call, first)
         if tries_backward:
-            self.notes.find(call, first)
+            self.notes.find(call, first, self._leftovers.flags)
 
     def _settle_together(self, call: StageCall, first: Watched, *, is_new: bool, aside: bool) -> None:
         """Partners in a collective must run again alike, although one alone may keep a log or have a hook.

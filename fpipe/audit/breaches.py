@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import captures, leftovers
-from fpipe.audit.arrays import NUMPY, HeldArrays
+from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.captures import Captures, slot
 from fpipe.audit.leftovers import Leftover, Leftovers, StandIn, stand_in
 from fpipe.audit.observer import ForeignStorage, Observer, storage_of
@@ -90,7 +90,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     start = internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
-    dicts, arrays = Snapshot(captured).dicts, HeldArrays(captured)
+    dicts, arrays = Snapshot(captured).dicts, HeldArrays(captured.holders.values())
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
         with internals.outside_transforms():
@@ -108,12 +108,10 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     generators = _own([*in_reach, *observer.generators.values()], call.context)
     states = keys.states_of(generators)
     # A known leftover, such as a log's running total, may change in any way as long as no result depends on it.
-    places = {slot(node, leftover.key) for node, leftover in found if not leftover.is_fill}
+    places = {slot(node, leftover.key) for node, leftover in found}
     unknown = [(n, change) for n, change in changes if change.slot not in places]
     totals = [(n, change) for n, change in unknown if known.is_own(change.old)]  # begun in a call that was not watched
-    assigned = [
-        (n, c) for n, c in unknown if (c.old is not c.new or isinstance(c.new, NUMPY)) and not known.is_own(c.old)
-    ]
+    assigned = [(n, c) for n, c in unknown if c.old is not c.new and not known.is_own(c.old)]
     logged = [change.old for _, change in changes if change.slot in places or known.is_own(change.old)]
     logs = {storage_of(old) for old in logged if isinstance(old, Tensor)}
     survey = tape and tape.survey(tape.roots)
@@ -135,7 +133,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
 
 def repeat(call: StageCall, first: Watched, trained: Container[int], known: Leftovers) -> None:
     """Make a call like `first`, to settle its suspicions, and take back what that does to the things it captures."""
-    with leftovers.restored(call.captures()):
+    with restored(call.captures()):
         second = observe(call, trained, known, copies_given=True)
         left = _compare(first, second) if first.is_suspect else []
         second.observer.undo_writes()
@@ -194,7 +192,7 @@ def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward
                 each.before_stage()
 
         _, record, x, context, states = call.copied()
-        with leftovers.restored(captured):
+        with restored(captured):
             y, tape = record(x, context, states, before_stage)
             for each in stand_ins if in_backward else ():
                 each.before_backward()
@@ -222,11 +220,17 @@ def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward
     raise leftovers.depends_on(leftover for _, leftover in found) from failure
 
 
-def differs(first: Watched, y: Packet) -> bool:
-    """A fingerprint takes NaN for a number like any other, so NaNs are compared too."""
+def differs(first: Watched, y: Packet, *, closely: bool = False) -> bool:
+    """A fingerprint takes NaN for a number like any other, so NaNs are compared too.
+
+    `closely` is for a call that has run the same kernels. On the host they repeat their sums, so a slow decay shows.
+    """
+    relative = 10 * tolerance(first.observer.dtypes)
+    if closely and relative <= 1e-2 and all(tensor.is_cpu for tensor in y.tensors):
+        relative = 1e-5
     outputs = [[*each.tensors, *[t.isnan() for t in each.tensors if t.itemsize > 1]] for each in (first.y, y)]
     ours, theirs = (list(map(fingerprint, tensors)) for tensors in outputs)
-    return any_differs(ours, theirs, 10 * tolerance(first.observer.dtypes))
+    return any_differs(ours, theirs, relative)
 
 
 class Probed(NamedTuple):
@@ -273,7 +277,7 @@ def examine_backward(call: StageCall, first: Watched, trail: Trail, known: Lefto
         if len(writes) > 1:
             _refuse_writes(writes.pop(0), writes[0])
 
-    with leftovers.restored(captured):
+    with restored(captured):
         conduct = probe(forward, watching, first.y, call.context, first.observer.dtypes)
     places = {slot(node, leftover.key) for node, leftover in known.within(captured)}
     computed = [change for change in left if any(isinstance(leaf, Tensor | float) for leaf in change.leaves)]

@@ -1,84 +1,29 @@
 """Tells caches and counters, on which no result depends, from hidden state.
 
 A counter changes again when its call is repeated, and the result must not. What stays as the first call left it must
-be a cache: the next call of each stage that can reach it must give the same result without it.
+be a cache: the next call of each stage that can reach it must give the same result without it. In a process that has
+left the place empty, that call must give the same result with it.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
-from itertools import groupby
-from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fpipe.audit import captures, leftovers
+from fpipe.audit import leftovers
+from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
-from fpipe.audit.leftovers import Leftover, Leftovers
+from fpipe.audit.fills import Fills
+from fpipe.audit.leftovers import Leftover
 from fpipe.audit.observer import Observer
+from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.audit.spies import Spy
-from fpipe.core import internals
 from fpipe.core.trees import Tree
 from fpipe.vjp.segments import Bound
 
 _MOST_TRIALS = 8  # calls that change new places, as a log with a name for each step does
-
-
-class Fill(NamedTuple):
-    """An assignment that a call has made once."""
-
-    stage: int
-    change: Change
-    versions: list[int]  # of its tensors
-    length: int  # of a list, before the call appended to it
-
-    @property
-    def is_intact(self) -> bool:
-        """Whether it is as the call left it."""
-        holder, key, _, new = self.change
-        if key is None:
-            return bool(holder.node) and holder.node[-1] is new
-        now = captures.entry(holder.node, key)
-        is_same = leftovers.equals(now, new) if leftovers.is_plain(new) else now is new
-        return is_same and _versions(self.change) == self.versions
-
-    def undo(self) -> None:
-        holder, key, old, _ = self.change
-        if key is not None:
-            leftovers.assign(holder.node, key, old)
-        while key is None and len(holder.node) > self.length:
-            holder.node.pop()
-
-
-class Fills:
-    """Those of one pipeline in this process. Each is kept for its own step and the next, in which it is tried."""
-
-    def __init__(self, known: Leftovers) -> None:
-        self.count = 0  # of all so far
-        self._known = known
-        self._latest: dict[int, Fill] = {}  # by number
-        self._earlier: dict[int, Fill] = {}
-
-    def begin_step(self) -> None:
-        self._earlier, self._latest = self._latest, {}
-
-    def add(self, stage: int, changes: Iterable[Change]) -> None:
-        assigned = [change for change in changes if change.old is not change.new]
-        self._known.add_fills(stage, assigned)
-        appended = Counter(change.slot for change in assigned if change.key is None)
-        for change in assigned:
-            length = len(change.holder.node) - appended[change.slot] if change.key is None else 0
-            self._latest[self.count] = Fill(stage, change, _versions(change), length)
-            self.count += 1
-
-    def keep(self) -> None:
-        """Keep all for one more step."""
-        self._latest |= self._earlier
-
-    def since(self, count: int) -> list[Fill]:
-        return [fill for number, fill in (self._earlier | self._latest).items() if number >= count and fill.is_intact]
 
 
 class CacheCheck:
@@ -100,22 +45,30 @@ class CacheCheck:
         self._fills_met = self._fills.count
 
     def run(self, call: StageCall, first: Watched) -> None:
-        """Make calls like `first`: without what others have filled, and after its own changes."""
+        """Make calls like `first`: without what others have filled, with what is filled elsewhere, and after it."""
         captured, count = first.captured, self._fills.count
-        fills = [f for f in self._fills.since(self._fills_met) if captured.reaches(f.change.holder.node, f.change.key)]
-        if fills and _trial(call, first, fills).differs:
-            self._fills.keep()  # in case the caller goes on
-            raise leftovers.depends_on(Leftover.of(fill.stage, fill.change) for fill in fills)
+        for fills in self._fills.to_try(self._fills_met, captured):
+            if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
+                self._fills.keep()  # in case the caller goes on
+                raise leftovers.depends_on(fill.leftover for fill in fills)
         kinds = {(stage, change.kind) for stage, change in first.changes}
         if self._trials_left and (kinds - self._kinds or not (captured.is_whole or self._has_run)):
-            trial = _trial(call, first, [])
-            if trial.differs:
-                raise another_result(first.changes)
-            for stage, changes in groupby(first.changes, itemgetter(0)):
-                self._fills.add(stage, [change for _, change in changes if change.slot not in trial.slots])
+            self._repeat(call, first)
             self._kinds |= kinds
             self._trials_left -= 1
+        elif self._trials_left:
+            self._trials_left -= self._fills.renew(self._fills_met, first.changes)
         self._fills_met, self._has_run = count, True
+
+    def _repeat(self, call: StageCall, first: Watched) -> None:
+        trial = _trial(call, first, [], closely=True)
+        if trial.differs:
+            raise another_result(first.changes)
+        counters = [(n, c) for n, c in first.changes if c.slot in trial.slots and _has_counted(c.old, c.new)]
+        if counters and first.code and _gradients_move(call, first):
+            raise leftovers.depends_on(Leftover.of(*each) for each in counters)
+        self._fills.logs |= trial.slots
+        self._fills.add(first.changes)
 
 
 class _Trial(NamedTuple):
@@ -123,18 +76,18 @@ class _Trial(NamedTuple):
     slots: set[Hashable]  # that it changed
 
 
-def _trial(call: StageCall, first: Watched, undone: Sequence[Fill]) -> _Trial:
+def _trial(call: StageCall, first: Watched, edits: Sequence[Callable[[], None]], *, closely: bool = False) -> _Trial:
     """A failure is no evidence: a set-up may refuse to run twice, and a log may be full."""
 
     def before_stage(bound: Bound, activation: Tree) -> None:
-        for fill in reversed(undone):
-            fill.undo()
+        for edit in edits:
+            edit()
         observer.enter(bound, activation)
 
     _, record, x, context, states = call.copied()
     captured, observer = call.captures(), Observer(call.bounds, context)
-    with leftovers.restored(captured):
-        snapshot = Snapshot(captured)
+    with restored(captured):
+        snapshot, arrays = Snapshot(captured), HeldArrays(captured.holders.values())
         try:
             with Spy(observer):
                 y, _ = copy_context().run(record, x, context, states, before_stage)
@@ -142,8 +95,32 @@ def _trial(call: StageCall, first: Watched, undone: Sequence[Fill]) -> _Trial:
             return _Trial(False, {change.slot for _, change in first.changes})
         finally:
             observer.undo_writes()
-        return _Trial(differs(first, y), {change.slot for change in snapshot.changes()})
+        changes = [c for c in (*snapshot.changes(), *arrays.changes()) if not _is_idle(c)]
+        return _Trial(differs(first, y, closely=closely), {change.slot for change in changes})
 
 
-def _versions(change: Change) -> list[int]:
-    return [internals.version(leaf) for leaf in change.leaves if isinstance(leaf, Tensor)]
+def _is_idle(change: Change) -> bool:
+    return leftovers.is_plain(change.new) and leftovers.equals(change.old, change.new)
+
+
+def _has_counted(old: Any, new: Any) -> bool:
+    return isinstance(new, int | float) and not leftovers.equals(old, new)
+
+
+def _gradients_move(call: StageCall, first: Watched) -> bool:
+    """Whether two calls in a row have different backwards, as when gradient reversal warms up."""
+
+    def run() -> list[Tensor]:
+        _, record, x, context, states = call.copied()
+        y, tape = record(x, context, states, None)
+        return gradients(y, tape, context) if tape else []
+
+    observer = Observer(call.bounds, call.context)
+    with restored(call.captures()):
+        try:
+            with Spy(observer):
+                return gradients_differ(copy_context().run(run), copy_context().run(run), first.observer.dtypes)
+        except Exception:  # It may refuse these cotangents.
+            return False
+        finally:
+            observer.undo_writes()

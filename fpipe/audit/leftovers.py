@@ -5,14 +5,13 @@ empty list. So all processes are told of the place, and each stage that can reac
 A plain value, such as an integer, has no NaN and may be a cache. There the stage finds what another process would.
 """
 
+import copy
 import math
-import operator
 import pickle
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +19,16 @@ import torch
 from torch import Tensor
 
 from fpipe.audit import captures
-from fpipe.audit.arrays import NUMPY, HeldArrays
-from fpipe.audit.captures import MISSING, CapturePath, Captures, Holder
+from fpipe.audit.backups import Backup
+from fpipe.audit.captures import MISSING, CapturePath, Captures
+from fpipe.audit.observer import storage_of
 from fpipe.audit.snapshots import Change, Snapshot
+from fpipe.core import places
 from fpipe.core.packets import PLAIN
 from fpipe.core.trees import Structure, flatten
 from fpipe.errors import Error
 
-_PLAIN_TYPES = type(None), bool, int, float, str
+_PLAIN_TYPES = type(None), bool, int, float, str, np.float32, np.float64, np.int32, np.int64
 _MOST = 1024  # each new one may make a step run again
 _MOST_CALLS = 3  # that add places to one dict. If more do, its keys are steps or examples.
 _MOST_PLAIN = 8  # calls of a stage that leave plain values in new places, as a log with a name for each step does
@@ -49,7 +50,23 @@ class _ArrayDecoy(NamedTuple):
     dtype: Any
 
     def made(self, number: float) -> Any:
-        return np.full(self.shape, number if self.dtype.kind in "fc" else 0, self.dtype)
+        return np.full(self.shape, number if self.dtype.kind in "fc" else 0, self.dtype)[()]
+
+
+class _Exact(NamedTuple):
+    """Stands for a value with a copy, which can travel."""
+
+    value: Any
+    device: str | None = None
+
+    @staticmethod
+    def of(leaf: Any) -> "_Exact":
+        return (
+            _Exact(leaf.detach().to("cpu", copy=True), leaf.device.type) if isinstance(leaf, Tensor) else _Exact(leaf)
+        )
+
+    def made(self, number: float) -> Any:
+        return self.value.to(self.device, copy=True) if self.device else copy.copy(self.value)
 
 
 class Leftover(NamedTuple):
@@ -61,12 +78,24 @@ class Leftover(NamedTuple):
     structure: Structure
     leaves: list[Any]
     plain: tuple[Any, Any] | None = None  # a plain value as it was before the call, and after it
-    is_fill: bool = False  # whether it is left only once, in place of the first of `plain`
 
     @staticmethod
-    def of(stage: int, change: Change) -> "Leftover":
+    def of(stage: int, change: Change, *, exact: bool = False) -> "Leftover":
         leaves, structure = flatten(change.new)
-        return Leftover(stage, change.holder.path, change.key, structure, list(map(_decoy, leaves)))
+        return Leftover(
+            stage, change.holder.path, change.key, structure, list(map(_Exact.of if exact else _decoy, leaves))
+        )
+
+    def portable(self) -> "Leftover":
+        return self._replace(path=tuple(map(_portable, self.path)), key=_portable(self.key))
+
+    def put(self, node: Any, number: float) -> None:
+        """Give a holder a value of this form, which has `number` for all of its own."""
+        value = self.structure.unflatten([_made(leaf, number) for leaf in self.leaves])
+        if isinstance(node, list | deque) and (type(self.key) is not int or self.key >= len(node)):
+            node.append(value)
+        else:
+            places.write(node, self.key, value)
 
     @property
     def name(self) -> str:
@@ -82,7 +111,9 @@ class Leftovers:
         self._functions = dict(enumerate(functions))
         self.known: dict[CapturePath, Leftover] = {}  # by the holder's path and the key, which is None for a whole list
         self.news: list[bytes] = []  # what the other processes have yet to `learn`
-        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of each segment, as it began this step
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of segments that have run since `catch_up`
+        # The slots of what has changed along with a write in place. Without its flag, a set-up would write again.
+        self.flags: set[Hashable] = set()
         self._calls: Counter[tuple[int, CapturePath]] = Counter()  # by stage and dict: those that have added places
         self._plain: set[Hashable] = set()  # the kinds of the changes that `add_plain` has met
         self._plain_calls: Counter[int] = Counter()  # by stage: those that had new kinds
@@ -95,6 +126,11 @@ class Leftovers:
         for change in changes:
             if isinstance(change.new, Tensor) and (not isinstance(change.old, Tensor) or self.is_own(change.old)):
                 self._own[id(change.new)] = change.new
+
+    def catch_up(self) -> None:
+        """Note those of the calls so far in this step."""
+        self.note_own(change for snapshot in self.snapshots for change in snapshot.changes())
+        self.snapshots.clear()
 
     def is_own(self, value: Any) -> bool:
         return id(value) in self._own
@@ -118,60 +154,61 @@ class Leftovers:
             return
         self._plain |= new.keys()
         self._plain_calls[stage] += 1
-        if not all(is_plain(change.new) or change.key is None for change in new.values()):
+        if not all(change.key is None or (is_plain(change.new) and is_empty(change.old)) for change in new.values()):
             return  # A plain value may be the key of a cache, and must not change without it.
         for change in new.values():
             is_counter = type(change.new) is int and change.new - 1 == (0 if change.old is MISSING else change.old)
-            counts = appended and type(change.new) is float if change.key is None else not is_counter
-            if counts and _place(change) not in self.known and self._is_shared(change):
-                self._add(stage, change, (change.old if is_plain(change.old) else MISSING, change.new))
+            counts = appended and isinstance(change.new, float | np.floating) if change.key is None else not is_counter
+            if counts and change.slot not in self.flags and _place(change) not in self.known and self.is_shared(change):
+                self._add(stage, change, (change.old, change.new))
 
-    def add_fills(self, stage: int, changes: Sequence[Change]) -> None:
-        """Note the tensors and arrays that a call has put into empty places, and the flags that say so.
-
-        A process whose stages leave such a place empty must not read it, since it would find nothing there.
-        """
-        if any(isinstance(leaf, Tensor | np.ndarray) for change in changes for leaf in change.leaves):
-            for change in changes:
-                was_empty = change.old is MISSING or is_plain(change.old)
-                if was_empty and _place(change) not in self.known and self._is_shared(change):
-                    self._add(stage, change, (change.old, None), is_fill=True)
-
-    def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None, *, is_fill: bool = False) -> None:
+    def _add(self, stage: int, change: Change, plain: tuple[Any, Any] | None = None) -> None:
         if len(self.known) >= _MOST:
             return
-        leftover = self.known[_place(change)] = Leftover.of(stage, change)._replace(plain=plain, is_fill=is_fill)
-        if self._is_shared(change):
-            portable = leftover._replace(path=tuple(map(_portable, leftover.path)), key=_portable(change.key))
-            with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
-                self.news.append(pickle.dumps((tuple(map(_portable, _place(change))), portable)))
+        leftover = self.known[_place(change)] = Leftover.of(stage, change)._replace(plain=plain)
+        if self.is_shared(change):
+            self.tell({tuple(map(_portable, _place(change))): leftover.portable()})
 
-    def _is_shared(self, change: Change) -> bool:
+    def tell(self, item: Any) -> None:
+        """Have the step run again, once all processes have learnt this."""
+        with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
+            self.news.append(pickle.dumps(item))
+
+    def is_shared(self, change: Change) -> bool:
         """Whether several stages can reach the place."""
         node, key = change.holder.node, change.key
         if not any(captured.reaches(node, key) for captured in self._captured):  # not even the one that changed it
             self._captured = [captures.find({0: fn}) for fn in self._functions.values()]
         return sum(captured.reaches(node, key) for captured in self._captured) > 1
 
-    def learn(self, news: Sequence[bytes]) -> None:
-        self._captured = []
-        self._learnt = learnt = dict(map(pickle.loads, news))
+    def learn(self, news: Sequence[bytes]) -> list[Any]:
+        """Returns what else the other processes have told."""
+        told, own = {item: pickle.loads(item) for item in news}, set(self.news)
+        learnt = {place: x for each in told.values() if type(each) is dict for place, x in each.items()}
+        self._captured, self._learnt = [], learnt
         self.known, self.news = learnt | self.known, [] if news else self.news
+        return [each for item, each in told.items() if type(each) is not dict and item not in own]
+
+    def backup(self, stages: Iterable[int]) -> Backup:
+        """Of what these stages capture."""
+        found = [captures.find({0: self._functions[stage]}) for stage in stages if stage in self._functions]
+        names = set[str]().union(*(captured.names for captured in found))
+        holders = {key: x._replace(names=x.names and names) for each in found for key, x in each.holders.items()}
+        return Backup(holders.values(), self.is_own)
+
+    def follow(self, leftover: Leftover) -> Any:
+        """Its holder in this process, or None."""
+        return captures.follow(self._functions, leftover.path)
 
     def within(self, captured: Captures) -> list[tuple[Any, Leftover]]:
         """Those that some code can reach, with their holders."""
         found: dict[Hashable, tuple[Any, Leftover]] = {}
         for place, leftover in self.known.items():
-            node = captures.follow(self._functions, leftover.path)
-            if captured.reaches(node, leftover.key) and self._applies(place, node, leftover):
+            node = self.follow(leftover)
+            if captured.reaches(node, leftover.key) and (place in self._learnt or not _may_be_set(node, leftover)):
                 # Stages reach one entry by many paths, and its plain stand-ins would take each other for real values.
                 found.setdefault((id(node), leftover.key) if leftover.plain else place, (node, leftover))
         return list(found.values())
-
-    def _applies(self, place: CapturePath, node: Any, leftover: Leftover) -> bool:
-        if leftover.is_fill and leftover.plain:
-            return not node if leftover.key is None else equals(captures.entry(node, leftover.key), leftover.plain[0])
-        return place in self._learnt or not _may_be_set(node, leftover)
 
 
 def depends_on(leftovers: Iterable[Leftover]) -> Error:
@@ -191,12 +228,7 @@ class _Computed(NamedTuple):
     number: float
 
     def before_stage(self) -> None:
-        node, leftover, number = self.node, self.leftover, self.number
-        value = leftover.structure.unflatten([_made(leaf, number) for leaf in leftover.leaves])
-        if isinstance(node, list | deque) and (type(leftover.key) is not int or leftover.key >= len(node)):
-            node.append(value)
-        else:
-            assign(node, leftover.key, value)
+        self.leftover.put(self.node, self.number)
 
     def before_backward(self) -> None:
         self.before_stage()
@@ -214,11 +246,11 @@ class _Plain:
         if self._has_begun and (now := captures.entry(self._node, self._key)) is not self._value:
             self._own = now
         self._has_begun = True
-        assign(self._node, self._key, self._value)
+        places.write(self._node, self._key, self._value)
 
     def before_backward(self) -> None:
         self.before_stage()
-        assign(self._node, self._key, self._own)
+        places.write(self._node, self._key, self._own)
 
 
 StandIn = _Computed | _Plain
@@ -226,53 +258,11 @@ StandIn = _Computed | _Plain
 
 def stand_in(node: Any, leftover: Leftover, number: float) -> StandIn:
     """A finite `number` shifts a plain value. NaN gives what another process would have there, perhaps nothing."""
-    if leftover.plain is None or leftover.key is None or leftover.is_fill:
+    if leftover.plain is None or leftover.key is None:
         return _Computed(node, leftover, number)
     old, new = leftover.plain
     other = old if equals(captures.entry(node, leftover.key), new) else new
     return _Plain(node, leftover.key, other if math.isnan(number) else shifted(new, int(number)))
-
-
-@contextmanager
-def restored(captured: Captures) -> Iterator[None]:
-    """After this block, each holder has what it had before."""
-    before = [(holder, _copy(holder)) for holder in captured.holders.values()]
-    arrays = HeldArrays(captured)
-    try:
-        yield
-    finally:
-        arrays.restore()
-        for holder, old in before:
-            new = _copy(holder)
-            if isinstance(old, dict):
-                for key in new | old:
-                    if (value := old.get(key, MISSING)) is not new.get(key, MISSING):
-                        assign(holder.node, key, value)
-            elif len(old) != len(new) or any(map(operator.is_not, old, new)):
-                holder.node.clear()
-                holder.node.extend(old)
-
-
-def _copy(holder: Holder) -> Any:
-    """All of a holder's entries, also if there are many."""
-    if isinstance(holder.node, list | deque):
-        return list(holder.node)
-    is_dict = isinstance(holder.node, dict) and holder.names is None
-    return dict(dict.items(holder.node)) if is_dict else holder.entries()
-
-
-def assign(node: Any, key: Any, value: Any) -> None:
-    """Set an entry of a holder's node, or remove it for MISSING."""
-    is_container = isinstance(node, dict | list | deque)
-    if type(node) is ContextVar:  # which cannot be unset
-        node.set(None if value is MISSING else value)
-    elif value is MISSING:
-        with suppress(KeyError, AttributeError):
-            node.__delitem__(key) if is_container else delattr(node, key)
-    elif is_container:
-        node[key] = value
-    else:  # past the guard of a frozen class
-        (setattr if isinstance(node, type) else object.__setattr__)(node, key, value)
 
 
 def _place(change: Change) -> CapturePath:
@@ -284,9 +274,14 @@ def is_plain(value: Any) -> bool:
     return all(map(is_plain, value)) if type(value) in (tuple, torch.Size) else type(value) in _PLAIN_TYPES
 
 
-def equals(value: Any, plain: Any) -> bool:
-    """As `==`, which it spares a tensor or an array."""
-    return value is plain or (is_plain(value) and value == plain)
+def is_empty(value: Any) -> bool:
+    """Whether a place with this value holds no tensor or other object."""
+    return value is MISSING or is_plain(value)
+
+
+def equals(first: Any, second: Any) -> bool:
+    """As `==` for plain values, and as `is` for others."""
+    return first is second or (is_plain(first) and is_plain(second) and bool(first == second))
 
 
 def _may_be_set(node: Any, leftover: Leftover) -> bool:
@@ -300,19 +295,26 @@ def shifted(value: Any, by: int) -> Any:
     """A plain value, with `by` added to each of its numbers."""
     if isinstance(value, tuple):
         return type(value)(shifted(part, by) for part in value)
-    return value + by if type(value) in (int, float) else value
+    return value + by if type(value) in (int, float) or isinstance(value, np.number) else value
+
+
+def can_travel(leaf: Any) -> bool:
+    """Whether another process can be given this value."""
+    if type(leaf) in (Tensor, torch.nn.Parameter):
+        return storage_of(leaf) is not None
+    return not leaf.dtype.hasobject if isinstance(leaf, np.ndarray) else isinstance(leaf, PLAIN)
 
 
 def _decoy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return _Decoy(leaf.shape, leaf.dtype, leaf.device.type)
-    if isinstance(leaf, NUMPY):
+    if isinstance(leaf, np.ndarray | np.number):
         return _ArrayDecoy(leaf.shape, leaf.dtype)
     return leaf if isinstance(leaf, PLAIN) else None
 
 
 def _made(leaf: Any, number: float) -> Any:
-    if isinstance(leaf, _Decoy | _ArrayDecoy):
+    if isinstance(leaf, _Decoy | _ArrayDecoy | _Exact):
         return leaf.made(number)
     return number if type(leaf) is float else leaf
 

@@ -3,17 +3,19 @@
 That is right as long as no other forward puts another value there in between.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fpipe.audit import captures, leftovers
+from fpipe.audit.backups import restored
 from fpipe.audit.breaches import StageCall, Watched
 from fpipe.audit.leftovers import Leftover
 from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change
+from fpipe.core import places
 from fpipe.vjp.sums import GradAccumulator
 from fpipe.vjp.tape import Cotangents, InputPass, WeightPass
 
@@ -25,9 +27,10 @@ class Notes:
         self._read: list[tuple[int, Change]] = []  # with their stages
         self._tried: set[Hashable] = set()
 
-    def find(self, call: StageCall, first: Watched) -> None:
-        """Run the backward of a call like `first` with other values than its forward has left."""
-        plain = {c.kind: (n, c) for n, c in first.changes if c.key is not None and leftovers.is_plain(c.new)}
+    def find(self, call: StageCall, first: Watched, flags: Container[Hashable]) -> None:
+        """Run the backward of a call like `first` with other values than its forward has left, `flags` apart."""
+        changes = [(n, c) for n, c in first.changes if c.slot not in flags]
+        plain = {c.kind: (n, c) for n, c in changes if c.key is not None and leftovers.is_plain(c.new)}
         new = [each for kind, each in plain.items() if kind not in self._tried]
         self._tried |= plain.keys()
         if not new or (expected := _gradients(call, [])) is None:
@@ -58,10 +61,10 @@ class Notes:
 def _gradients(call: StageCall, changes: Sequence[Change]) -> list[Tensor] | None:
     """With other values for those of `changes`; None if the backward then fails, as a log may."""
     _, record, x, context, states = call.copied()
-    with leftovers.restored(call.captures()):
+    with restored(call.captures()):
         y, tape = record(x, context, states, None)
         for change in changes:
-            leftovers.assign(change.holder.node, change.key, _other(change))
+            places.write(change.holder.node, change.key, _other(change))
         try:
             return gradients(y, tape, context) if tape else None
         except Exception:

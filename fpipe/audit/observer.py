@@ -5,11 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 from fpipe.audit import derivatives
-from fpipe.audit.arrays import NUMPY
 from fpipe.audit.guards import changed_in_place, named_batch, named_parameters
 from fpipe.audit.spies import operands_of
 from fpipe.core import dtensors, internals, keys
@@ -127,7 +127,7 @@ class Observer:
     def has_computed(self, leaf: Any) -> bool:
         """Whether this value may come from the call's arguments."""
         if not isinstance(leaf, Tensor):
-            return isinstance(leaf, NUMPY) or (type(leaf) is float and self._read_a_number)
+            return isinstance(leaf, np.ndarray) or (type(leaf) is float and self._read_a_number)
         return self.was_given(leaf) or self.has_made(leaf) or leaf.grad_fn is not None
 
     def written(self) -> Mapping[UntypedStorage, ForeignStorage]:

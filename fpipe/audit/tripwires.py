@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fpipe.audit.breaches import StageCall
-from fpipe.audit.caches import Fills
 from fpipe.audit.captures import CapturePath, Captures, general, may_change
+from fpipe.audit.fills import Fills
 from fpipe.audit.guards import Guard, changed_in_place, named_batch, named_parameters
 from fpipe.audit.leftovers import Leftovers
 from fpipe.audit.snapshots import Change, FlatDicts, Snapshot
@@ -53,13 +53,17 @@ class Tripwires:
                 self._snapshot = Snapshot(self.captured)
                 self._objects, self._by_value = self._snapshot.objects(), bool(_UNVERSIONED & self.captured.names)
             self._dicts = self._snapshot.dicts
-            self._leftovers.snapshots.add(self._snapshot)
             if self._by_value:
                 self._captures = Guard(dict(self.entries(_is_worth_reading)), by_norm=True)
         if thorough or self.guards_batch or self._by_value:
             if is_first:
                 self._guard(named_parameters(call.bounds), thorough, by_norm=True)
             self._guard(named_batch(call.context.batch), thorough, by_norm=False)
+
+    def note_call(self) -> None:
+        """It may begin a running total, which the next watched call of any stage must know of."""
+        if self._snapshot:
+            self._leftovers.snapshots.add(self._snapshot)
 
     def compare_parameters(self) -> None:
         """After a step's first call. Gathered shards are gone when the step ends."""
@@ -93,16 +97,16 @@ class Tripwires:
         """Whether a tensor or a generator has changed in a new place."""
         found = list(self._snapshot.changes()) if self._snapshot else []
         self._leftovers.note_own(found)
-        self._leftovers.add_plain(self._stage, found, appended=True)
-        news = [change for change in found if change.kind not in self._excused]
-        if not self._trips_left:
-            return False
+        news = [change for change in found if change.kind not in self._excused and self._trips_left]
         changes, written = [change for change in news if any(map(may_change, change.leaves))], set[CapturePath]()
-        if self._captures:
+        if self._captures and self._trips_left:
             self._captures.compare()
             written = set(map(general, self._captures.changed())) - self._excused
+        if written or any(change.old is change.new for change in changes):
+            self._leftovers.flags.update(change.slot for change in found)
+        self._leftovers.add_plain(self._stage, found, appended=True)
         if changes:
-            self._fills.add(self._stage, found)
+            self._fills.add((self._stage, change) for change in found)
         self.excuse(changes)
         self._excused |= written
         self._trips_left -= bool(changes or written)

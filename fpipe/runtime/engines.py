@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fpipe.audit.audit import Audit
 from fpipe.audit.audited import Audited, Audits, trained_addresses
-from fpipe.audit.caches import Fills
+from fpipe.audit.backups import Backup
+from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftovers
 from fpipe.core import keys
 from fpipe.core.fingerprints import any_true
@@ -32,6 +33,7 @@ class Engines:
     def __init__(self, stages: Sequence[Stage] = ()) -> None:
         self.leftovers = Leftovers([stage.fn for stage in stages])
         self._fills = Fills(self.leftovers)
+        self._backup: Backup | None = None  # of what stages capture, while a step runs again
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
         self._segments: weakref.WeakSet[Audited] = weakref.WeakSet()  # of this step
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
@@ -57,9 +59,12 @@ class Engines:
 
     def begin(self, news: Sequence[bytes] | None = None) -> None:
         """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
-        self.leftovers.learn(news or ())
+        self._fills.learn(self.leftovers.learn(news or ()))
         if news is None:
             self._fills.begin_step()
+            self._backup = None
+        elif self._backup is None:
+            self._backup = self.leftovers.backup(n for first, last in self._audits for n in range(first, last + 1))
         self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         for audits in self._audits.values():
             for audit in audits:
@@ -81,6 +86,12 @@ class Engines:
         )
         self._has_run = True
         return drew_unseeded or any(again) or bool(self.leftovers.news)
+
+    def conclude(self) -> None:
+        """End a step that need not run again. Logs keep what its first run has added, and no more."""
+        backup, self._backup = self._backup, None
+        if backup:
+            backup.restore()
 
     def forward_only(self, stages: Sequence[Bound], *, parents: bool) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.

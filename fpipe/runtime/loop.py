@@ -88,6 +88,8 @@ def _conclude(step: Step, *, again: bool) -> Effects[Outcome]:
 
     requests = [news for key, news in shared.items() if key[0] == "again"]
     news = [item for request in requests for item in request] if requests else None
+    if news is None:
+        context.engines.conclude()
     working = [replica for replica in replicas if ("metrics", replica) in shared]  # the others had no microbatches
     metrics = reduce(MetricAccumulator.merge, (shared["metrics", replica] for replica in working))
     if grid.replicas > 1:

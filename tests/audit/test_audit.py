@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -215,11 +216,10 @@ def test_a_derivative_that_begins_in_a_later_step_is_refused():
 
 
 def test_remat_notices_a_change_to_a_few_values():
-    calls = []
+    calls = count(1)
 
     def masked(p, h, b):
-        calls.append(None)
-        return h.repeat(1, 1000).index_fill(1, torch.tensor([len(calls) * 7]), 0)
+        return h.repeat(1, 1000).index_fill(1, torch.tensor([next(calls) * 7]), 0)
 
     stages, params, batch = model(masked, remat=True)
     stages[2] = fp.Stage(lambda w, h, b: fp.Sum(h.sum()), "c")

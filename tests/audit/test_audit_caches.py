@@ -7,7 +7,8 @@ import pytest
 import torch
 from launch import job
 from models import autograd, close
-from test_audit import last, model
+from test_audit import hooked, last, model
+from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
 
@@ -17,12 +18,16 @@ REFUSAL = r"another call left|another result"
 
 def hidden_states():
     """By name: a factor that a stage computes from what its earlier calls have left."""
-    space = SimpleNamespace(calls=0, scale=None, is_ready=False, placeholder=torch.ones(()))
+    space = SimpleNamespace(calls=0, scale=None, is_ready=False, placeholder=torch.ones(()), heat=2.0)
     log, running = [], np.zeros(1)
 
     def warm_up(h):
         space.calls += 1
         return min(1, space.calls / 100)
+
+    def annealed(h):
+        space.heat *= 0.999
+        return space.heat
 
     def calibrated(convert):
         def factor(h):
@@ -48,6 +53,7 @@ def hidden_states():
 
     return {
         "a counter": warm_up,
+        "a slow decay": annealed,
         "a log's length": lambda h: log.append("call") or len(log),
         "a tensor": calibrated(torch.clone),
         "a number": calibrated(float),
@@ -135,7 +141,8 @@ def test_another_stage_may_not_read_it_on_any_layout(name):
 
 def caches():
     """By name: a function that gives `arange(n)` from a cache."""
-    space, named, seen = SimpleNamespace(rows=0, table=None), {}, set()
+    space, named, seen = SimpleNamespace(rows=0, table=None, is_shifted=False), {}, set()
+    rows, large = [], torch.arange(1, 100_000)
     built = SimpleNamespace(rows=2, table=torch.arange(2))
 
     def grown(space, n):
@@ -154,7 +161,34 @@ def caches():
             named[n] = torch.arange(n)
         return named[n]
 
+    def or_none(n):
+        if n != space.rows:
+            space.table = torch.arange(n) if n % 4 else None
+        space.rows = n
+        return torch.arange(n) if n % 4 == 0 else space.table
+
+    def kept_by_one_stage(n):
+        if (table := named.get("table")) is None:
+            table = torch.arange(20)
+            named.update({"table": table} if n < 8 else {})
+        return table[:n]
+
+    def appended(n):
+        while len(rows) < n:
+            rows.append(torch.tensor(len(rows)))
+        return torch.stack(rows[:n])
+
+    def shifted_once(n):
+        if not space.is_shifted:
+            large.sub_(1)
+            space.is_shifted = True
+        return large[:n]
+
     return {
+        "or none": or_none,
+        "kept by one stage": kept_by_one_stage,
+        "appended": appended,
+        "shifted once, in place": shifted_once,
         "grown": lambda n: grown(space, n),
         "grown from a table": lambda n: grown(built, n),
         "the latest": the_latest,
@@ -229,3 +263,85 @@ def test_a_counter_beyond_the_search_is_refused():
     stages, params, batch = model(middle)
     with fp.local(1) as world, pytest.raises(fp.Error, match=REFUSAL):
         fp.Pipeline(stages, fp.schedules.gpipe(1, 2), world).value_and_grad(params, batch)
+
+
+def test_a_running_maximum_is_refused_although_it_grows_at_first():
+    space = SimpleNamespace(most=0.0)
+
+    def middle(p, h, b):
+        space.most = max(space.most, b["x"].max().item())
+        return h @ p["w"] / space.most
+
+    stages, params, batch = model(middle)
+    parts = fp.Microbatches({"x": batch["x"] * scale} for scale in (1, 2, 3, 1))
+    with fp.local(2) as world, pytest.raises(fp.Error, match=REFUSAL):
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 4), world).value_and_grad(params, parts)
+
+
+def test_a_backward_may_not_follow_a_counter():
+    space = SimpleNamespace(calls=0)
+
+    def middle(p, h, b):
+        space.calls += 1
+        strength = space.calls / 100
+        return hooked(lambda g: -strength * g)(h @ p["w"])
+
+    stages, params, batch = model(middle)
+    with fp.local(2) as world, pytest.raises(fp.Error, match=REFUSAL):
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).value_and_grad(params, batch)
+
+
+def test_a_set_up_within_a_checkpoint_works_in_place_only_once():
+    space = SimpleNamespace(scale=torch.ones(100_000), is_halved=False)
+
+    def halved(h):
+        if not space.is_halved:
+            space.scale, space.is_halved = space.scale.div_(2), True
+        return h * space.scale[:4]
+
+    stages, params, batch = model(lambda p, h, b: checkpoint(halved, h @ p["w"], use_reentrant=False))
+    with fp.local(2) as world:
+        found = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).value_and_grad(params, batch)
+    close(found, autograd(model(lambda p, h, b: h @ p["w"] / 2)[0], params, fp.Microbatches([batch])))
+
+
+def test_numpys_numbers_are_numbers():
+    space = SimpleNamespace(mean=np.float64(0), text="")
+
+    def middle(p, h, b):
+        space.text, space.strength = str(round(space.mean, 2)), np.exp(-1)
+        space.mean = (space.mean + h.detach().numpy().mean()) / 2
+        return hooked(lambda g: g * space.strength)(h @ p["w"])
+
+    stages, params, batch = model(middle)
+    with fp.local(2) as world:
+        found = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).value_and_grad(params, batch)
+    close(found, autograd(stages, params, fp.Microbatches([batch])))
+
+
+def log_beside_a_shared_cache(world):
+    arange, lengths, seen, pair = caches()["grown"], [0] * 10, set(), (np.zeros(1), np.zeros(1))
+    meter = SimpleNamespace(calls=0, rows=0, matrix=np.zeros((2, 2), int))
+
+    def logged(w, h, b):
+        meter.calls += 1
+        meter.rows += torch.tensor(len(h))
+        meter.matrix[0, 1] += 1
+        pair[1][0] += 1
+        lengths.append(len(h))
+        seen.add(len(seen))
+        return last(w, h + arange(len(h))[:, None], b)
+
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] + arange(len(h))[:, None])
+    pipe = fp.Pipeline([*stages[:2], fp.Stage(logged, "c")], fp.schedules.gpipe(2, 3), world, cuts=[2])
+    for _ in range(2):
+        pipe.value_and_grad(pipe.shard(params), batch)
+    counts = [meter.calls, int(meter.rows) // 4, meter.matrix.sum(), pair[1][0], len(lengths) - 10, len(seen)]
+    assert world.exchange(counts)[-1] == [6] * 6
+
+
+@pytest.mark.multiprocess
+def test_a_step_that_runs_again_adds_nothing_to_logs():
+    job(2).run(log_beside_a_shared_cache)
+    with fp.local(2) as world:
+        log_beside_a_shared_cache(world)
