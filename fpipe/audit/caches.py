@@ -1,8 +1,8 @@
 """Tells caches and counters, on which no result depends, from hidden state.
 
-A counter changes again when its call is repeated, and the result must not. What stays as the first call left it must
-be a cache: the next call of each stage that can reach it must give the same result without it. In a process that has
-left the place empty, that call must give the same result with it.
+A counter changes again when its call is repeated, and no stage's result may follow it. What stays as the first call
+left it must be a cache: the next call of each stage that can reach it must give the same result without it. In a
+process that has left the place empty, that call must give the same result with it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 from fpipe.audit import leftovers
 from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
+from fpipe.audit.captures import slot
 from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftover
 from fpipe.audit.observer import Observer
@@ -47,7 +48,9 @@ class CacheCheck:
     def run(self, call: StageCall, first: Watched) -> None:
         """Make calls like `first`: without what others have filled, with what is filled elsewhere, and after it."""
         captured, count = first.captured, self._fills.count
-        for fills in self._fills.to_try(self._fills_met, captured):
+        own, foreign, counts = self._fills.to_try(self._fills_met, captured)
+        slots = {change.slot for _, change in first.changes}
+        for fills in own, foreign, [x for x in counts if slot(x.node, x.leftover.key) not in slots]:
             if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
                 self._fills.keep()  # in case the caller goes on
                 raise leftovers.depends_on(fill.leftover for fill in fills)
@@ -69,6 +72,7 @@ class CacheCheck:
             raise leftovers.depends_on(Leftover.of(*each) for each in counters)
         self._fills.logs |= trial.slots
         self._fills.add(first.changes)
+        self._fills.add_counters(counters)
 
 
 class _Trial(NamedTuple):

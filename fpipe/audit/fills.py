@@ -73,6 +73,21 @@ class _Report(NamedTuple):
     is_exact: bool  # whether they have their values, or stand-ins
 
 
+class _Count(NamedTuple):
+    """A counter that several stages can reach, in any process. `apply` counts on."""
+
+    leftover: Leftover
+    step: int
+    node: Any = None  # in this process
+
+    def apply(self) -> None:
+        if type(now := captures.entry(self.node, self.leftover.key)) is int:
+            places.write(self.node, self.leftover.key, now + self.step)
+
+
+_News = list[_Own] | _Report | _Count
+
+
 class Fills:
     """Those of one pipeline, by call: a table and the length that it is for make sense only together.
 
@@ -83,8 +98,8 @@ class Fills:
         self.count = 0  # of the calls so far
         self.logs: set[Hashable] = set()  # the slots that a call has changed again when it was repeated
         self._known, self._bytes_left = known, _MOST_BYTES
-        self._latest: dict[int, list[_Own] | _Report] = {}  # by number
-        self._earlier: dict[int, list[_Own] | _Report] = {}
+        self._latest: dict[int, _News] = {}  # by number
+        self._earlier: dict[int, _News] = {}
 
     def begin_step(self) -> None:
         self._earlier, self._latest = self._latest, {}
@@ -96,6 +111,13 @@ class Fills:
         if any(fill.stamps for fill in fills):
             self._report([fill for fill in fills if self._known.is_shared(fill.change)])
 
+    def add_counters(self, changes: Iterable[tuple[int, Change]]) -> None:
+        for stage, change in changes:
+            if type(change.old) is type(change.new) is int and self._known.is_shared(change):
+                count = _Count(Leftover.of(stage, change).portable(), change.new - change.old)
+                self.learn([count])
+                self._known.tell(count)
+
     def renew(self, count: int, changes: Sequence[tuple[int, Change]]) -> bool:
         """Have those tried later that a call has replaced before their trial, as a running maximum may be."""
         slots = {change.slot for _, change in changes if not leftovers.equals(change.old, change.new)}
@@ -104,7 +126,7 @@ class Fills:
             self.learn([fills])
         return bool(earlier)
 
-    def learn(self, news: Sequence[list[_Own] | _Report]) -> None:
+    def learn(self, news: Sequence[_News]) -> None:
         self._latest |= enumerate(news, self.count)
         self.count += len(news)
 
@@ -112,19 +134,23 @@ class Fills:
         """Keep all for one more step."""
         self._latest |= self._earlier
 
-    def to_try(self, count: int, captured: Captures) -> tuple[list[_Own], list[_Foreign]]:
+    def to_try(self, count: int, captured: Captures) -> tuple[list[_Own], list[_Foreign], list[_Count]]:
         """Those from this number on that some code can reach, in the order in which to apply them."""
         own: list[_Own] = []
         foreign: list[_Foreign] = []
+        counts: list[_Count] = []
         for each in self._since(count):
             if isinstance(each, _Report):
                 foreign += self._missed(each, captured)
-                continue
-            reached = [fill for fill in each if captured.reaches(fill.change.holder.node, fill.change.key)]
-            own += reached if all(fill.is_intact for fill in reached) else []
-        return own[::-1], foreign
+            elif isinstance(each, _Count):
+                node = self._known.follow(each.leftover)
+                counts += [each._replace(node=node)] if captured.reaches(node, each.leftover.key) else []
+            else:
+                reached = [fill for fill in each if captured.reaches(fill.change.holder.node, fill.change.key)]
+                own += reached if all(fill.is_intact for fill in reached) else []
+        return own[::-1], foreign, counts
 
-    def _since(self, count: int) -> list[list[_Own] | _Report]:
+    def _since(self, count: int) -> list[_News]:
         return [each for number, each in (self._earlier | self._latest).items() if number >= count]
 
     def _fills(self, changes: Iterable[tuple[int, Change]]) -> list[_Own]:

@@ -104,13 +104,14 @@ def test_replicas_may_not_each_keep_their_own():
 
 def channels():
     """By name: a function that sets a constant once, and one that takes it, or gives 1."""
-    named, masks, space, array = {}, [], SimpleNamespace(is_ready=False, scale=None), np.ones(1)
+    named, masks, space, array = {}, [], SimpleNamespace(is_ready=False, scale=None, calls=0), np.ones(1)
 
     def with_a_flag(h):
         if not space.is_ready:
             space.scale, space.is_ready = h.new_full((), 2), True
 
     return {
+        "a counter": (lambda h: setattr(space, "calls", space.calls + 1), lambda: 1 + space.calls),
         "a dict": (lambda h: named.setdefault("z", h.new_full((), 2)), lambda: named.get("z", 1)),
         "a list": (lambda h: masks or masks.append(h.new_full((), 2)), lambda: masks[0] if masks else 1),
         "a flag": (with_a_flag, lambda: space.scale if space.is_ready else 1),
