@@ -15,6 +15,7 @@ from fpipe.audit.snapshots import Change
 from fpipe.core import internals, places
 
 _MOST_BYTES = 1 << 20  # of values that a process tells the others. Beyond that, they learn only shapes.
+_READ = 1 << 20  # elements of an array, which may be a data set
 
 
 class _Own(NamedTuple):
@@ -199,4 +200,7 @@ def _shorten(items: Any, length: int) -> None:
 
 def _stamps(change: Change) -> list[int]:
     leaves = [leaf for leaf in change.leaves if isinstance(leaf, Tensor | np.ndarray)]
-    return [internals.version(leaf) if isinstance(leaf, Tensor) else zlib.crc32(leaf.tobytes()) for leaf in leaves]
+    return [
+        internals.version(leaf) if isinstance(leaf, Tensor) else zlib.crc32(leaf.flat[:_READ].tobytes())
+        for leaf in leaves
+    ]

@@ -54,19 +54,22 @@ class _ArrayDecoy(NamedTuple):
 
 
 class _Exact(NamedTuple):
-    """Stands for a value with a copy, which can travel."""
+    """Stands for a value with a copy. That of a tensor is its bytes, since not every dtype can be unpickled."""
 
     value: Any
-    device: str | None = None
+    form: _Decoy | None = None
 
     @staticmethod
     def of(leaf: Any) -> "_Exact":
-        return (
-            _Exact(leaf.detach().to("cpu", copy=True), leaf.device.type) if isinstance(leaf, Tensor) else _Exact(leaf)
-        )
+        if not isinstance(leaf, Tensor):
+            return _Exact(leaf)
+        host = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
+        return _Exact(host.view(-1).view(torch.uint8), _decoy(leaf))
 
     def made(self, number: float) -> Any:
-        return self.value.to(self.device, copy=True) if self.device else copy.copy(self.value)
+        if self.form is None:
+            return copy.copy(self.value)
+        return self.value.to(self.form.device, copy=True).view(self.form.dtype).view(self.form.shape)
 
 
 class Leftover(NamedTuple):
@@ -171,7 +174,7 @@ class Leftovers:
 
     def tell(self, item: Any) -> None:
         """Have the step run again, once all processes have learnt this."""
-        with suppress(pickle.PickleError, AttributeError):  # a class that only this process has
+        with suppress(pickle.PickleError, AttributeError, TypeError):  # a class that only this process has
             self.news.append(pickle.dumps(item))
 
     def is_shared(self, change: Change) -> bool:

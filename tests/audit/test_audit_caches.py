@@ -189,6 +189,7 @@ def caches():
         "or none": or_none,
         "kept by one stage": kept_by_one_stage,
         "appended": appended,
+        "in float8": lambda n: named.setdefault(n, torch.ones(n).to(torch.float8_e4m3fn)).long().cumsum(0) - 1,
         "shifted once, in place": shifted_once,
         "grown": lambda n: grown(space, n),
         "grown from a table": lambda n: grown(built, n),
