@@ -6,9 +6,11 @@ No mode sees a draw from a generator of NumPy's or Python's, or an assignment to
 import random
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from itertools import islice
 from queue import Queue
+from threading import Thread
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -162,12 +164,19 @@ def _attributes(node: Any) -> Any:
     """The dict that holds an object's attributes. A class holds its own, and so does an object with slots."""
     if issubclass(kind := type(node), type):
         return None if search.is_trusted(node.__module__) else node
-    if issubclass(kind, Queue):  # which another thread reads
+    if issubclass(kind, Queue) or _prefetches(node):  # What another thread does there must not be set back.
         return None
     has_slots = any(not search.is_trusted(x.__objclass__.__module__) for x in places.slots(kind).values())
     if has_slots and not issubclass(kind, (dict, list, tuple, set, deque)):
         return node
     return None if kind is ModuleType and search.is_trusted(vars(node).get("__name__")) else places.own_dict(node)
+
+
+def _prefetches(node: Any) -> bool:
+    """Whether this is an iterable with a thread of its own."""
+    if not any("__next__" in vars(cls) or "__iter__" in vars(cls) for cls in type(node).__mro__):
+        return False
+    return any(issubclass(type(x), (Thread, Executor)) for x in (node, *(places.own_dict(node) or {}).values()))
 
 
 def _mapping(namespace: Any) -> Mapping[Any, Any]:

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -253,3 +254,27 @@ def test_a_new_entry_is_seen_in_a_long_dict_that_keeps_its_size():
     assert not list(snapshot.changes())
     table["new"] = table.pop(0)
     assert [change.key for change in snapshot.changes()] == ["new"]
+
+
+def test_what_a_loaders_thread_fetches_during_an_extra_run_stays():
+    class Loader:
+        def __init__(self, pool):
+            self.pool, self.ready, self.source = pool, collections.deque(), itertools.count()
+
+        def __next__(self):
+            return self.ready.popleft()
+
+        def let_it_work(self):
+            self.pool.submit(lambda: self.ready.append(next(self.source))).result()
+
+    with ThreadPoolExecutor(1) as pool, fp.local(2) as world:
+        loader, meter = Loader(pool), SimpleNamespace(calls=0)
+
+        def middle(p, h, b):
+            meter.calls += 1
+            loader.let_it_work()
+            return h @ p["w"]
+
+        stages, params, batch = model(middle)
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 3), world).value_and_grad(params, batch)
+    assert list(loader.ready) == list(range(next(loader.source)))
