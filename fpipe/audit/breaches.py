@@ -163,7 +163,7 @@ def _compare(first: Watched, second: Watched) -> list[tuple[int, Change]]:
         raise _own_generator()
     again = {change.place[:length] for _, change in second.changes for length in range(len(change.place) + 1)}
     left = [(n, c) for n, c in first.left if c.place in again or any(map(first.observer.was_given, c.leaves))]
-    if differs(first, second.y):
+    if differs(first, second.y, closely=first.may_draw):
         raise another_result(left)
     return left
 
