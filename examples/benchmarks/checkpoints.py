@@ -58,7 +58,7 @@ def compare(world, folder, count, size):
         lambda: dcp.load(own, checkpoint_id=folder / "peer"),
     ]
     background = partial(held_up, world, pipe, folder / "background", params)
-    rounds = [[*(seconds(world, call) for call in calls), background()] for _ in range(5)]
+    rounds = [[*(seconds(world, call) for call in calls), background()] for _ in range(11)]
     save, peer_save, load, peer_load, held = map(statistics.median, zip(*rounds[1:], strict=True))
     blocking = f"{save / peer_save:.2f} ({peer_save:.2f} s) | {load / peer_load:.2f} ({peer_load:.2f} s)"
     return f"{blocking} | {held / save:.2f} ({save:.2f} s) | {rounds[0][-1] / save:.2f}"

@@ -21,6 +21,7 @@ from fpipe.audit.trails import Trail
 from fpipe.core import internals, keys
 from fpipe.core.fingerprints import any_differs, fingerprint, tolerance
 from fpipe.core.packets import Packet
+from fpipe.core.settings import Settings, settings
 from fpipe.core.trees import Tree
 from fpipe.errors import Error
 from fpipe.vjp.segments import Bound, MicrobatchContext, RecordingSegment, States
@@ -91,8 +92,10 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
     dicts, arrays = Snapshot(captured).dicts, HeldArrays(captured.holders.values())
+    callers = settings()
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
+        _refuse_other_settings(callers)
         with internals.outside_transforms():
             changes.extend((number, change) for number, snapshot in running for change in snapshot.changes())
             running[:] = [(bound.number, Snapshot(captured, dicts))] if bound else []
@@ -300,6 +303,19 @@ def _own_generator() -> Error:
         "A stage draws from a random generator of its own, which no `key` sets, so it gave another result when it ran "
         f"again, and would under another schedule. {_DRAW_SO}"
     )
+
+
+def _refuse_other_settings(callers: Settings) -> None:
+    if (now := settings()).default_dtype != callers.default_dtype or now.autocast != callers.autocast:
+        torch.set_default_dtype(callers.default_dtype)
+        for device in now.autocast | callers.autocast:
+            torch.set_autocast_enabled(device, device in callers.autocast)
+        for device, dtype in callers.autocast.items():
+            torch.set_autocast_dtype(device, dtype)
+        raise Error(
+            "A stage has left torch's default dtype or autocast changed, which stages on other ranks would not see. "
+            "Set it back before the stage ends, or set it around the pipeline's call."
+        )
 
 
 def _refuse_writes(first: _Written, second: _Written) -> None:

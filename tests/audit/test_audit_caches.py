@@ -11,6 +11,7 @@ from test_audit import hooked, last, model
 from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
+from fpipe.core.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:jit runs stage")
 REFUSAL = r"another call left|another result"
@@ -253,6 +254,29 @@ def test_the_caller_may_update_what_a_stage_has_filled_in():
         for _ in range(3):
             close(pipe.value_and_grad(params, batch), autograd(stages, params, fp.Microbatches([batch])))
             space.center += 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("through_module", [False, True])
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda on: torch.set_default_dtype(torch.float64 if on else torch.float32),
+        lambda on: torch.set_autocast_enabled("cpu", on),
+    ],
+    ids=["the default dtype", "autocast"],
+)
+def test_a_stage_may_not_leave_a_setting_for_the_next(switch, through_module, ranks):
+    net, x = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity()), torch.ones(4, 4)
+    stages = [fp.Stage(lambda _, h, x: switch(True) or x), fp.Stage(lambda _, h, x: switch(False) or fp.Sum(h.sum()))]
+    params, before = {}, settings()
+    if through_module:
+        net[0].forward, net[1].forward = (lambda h, on=on: switch(on) or h * 2 for on in (True, False))
+        split = fp.from_module(net, lambda net, x: fp.Sum(net(x).sum()), x)
+        stages, params = split.stages, split.params
+    with fp.local(ranks) as world, pytest.raises(fp.Error, match="default dtype or autocast"):
+        fp.Pipeline(stages, fp.schedules.gpipe(ranks, 2), world).apply(params, x)
+    assert settings() == before
 
 
 def test_a_counter_beyond_the_search_is_refused():
