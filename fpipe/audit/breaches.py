@@ -95,7 +95,6 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     callers = settings()
 
     def enter(bound: Bound | None, activation: Tree = None) -> None:
-        _refuse_other_settings(callers)
         with internals.outside_transforms():
             changes.extend((number, change) for number, snapshot in running for change in snapshot.changes())
             running[:] = [(bound.number, Snapshot(captured, dicts))] if bound else []
@@ -104,6 +103,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
 
     with Spy(observer):
         y, tape = call.record(call.x, call.context, call.states, enter)
+    _refuse_other_settings(callers)  # Not between the stages, where a module's `with` block stays open.
     size = internals.nodes_made() - start, bool(tape and tape.hooked)
     enter(None)
     changes += [(call.bounds[-1].number, change) for change in arrays.changes()]

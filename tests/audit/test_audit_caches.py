@@ -256,7 +256,6 @@ def test_the_caller_may_update_what_a_stage_has_filled_in():
             space.center += 1
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("through_module", [False, True])
 @pytest.mark.parametrize(
     "switch",
@@ -266,7 +265,7 @@ def test_the_caller_may_update_what_a_stage_has_filled_in():
     ],
     ids=["the default dtype", "autocast"],
 )
-def test_a_stage_may_not_leave_a_setting_for_the_next(switch, through_module, ranks):
+def test_a_stage_may_not_leave_a_setting_for_another_rank(switch, through_module):
     net, x = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity()), torch.ones(4, 4)
     stages = [fp.Stage(lambda _, h, x: switch(True) or x), fp.Stage(lambda _, h, x: switch(False) or fp.Sum(h.sum()))]
     params, before = {}, settings()
@@ -274,9 +273,23 @@ def test_a_stage_may_not_leave_a_setting_for_the_next(switch, through_module, ra
         net[0].forward, net[1].forward = (lambda h, on=on: switch(on) or h * 2 for on in (True, False))
         split = fp.from_module(net, lambda net, x: fp.Sum(net(x).sum()), x)
         stages, params = split.stages, split.params
-    with fp.local(ranks) as world, pytest.raises(fp.Error, match="default dtype or autocast"):
-        fp.Pipeline(stages, fp.schedules.gpipe(ranks, 2), world).apply(params, x)
+    with fp.local(2) as world, pytest.raises(fp.Error, match="default dtype or autocast"):
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).apply(params, x)
     assert settings() == before
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("on", [False, True])
+def test_a_modules_autocast_may_span_the_cuts_within_a_rank(on, ranks):
+    def loss(net, x):
+        with torch.autocast("cpu", enabled=on):
+            return fp.Sum(net(x).float().square().sum())
+
+    net, x = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(4)]), torch.randn(4, 4)
+    split = fp.from_module(net, loss, x)
+    with fp.local(ranks) as world, torch.autocast("cpu", enabled=not on):
+        value, _ = fp.Pipeline(split.stages, fp.schedules.gpipe(ranks, 2), world).value_and_grad(split.params, x)
+    torch.testing.assert_close(value, loss(net, x).total)
 
 
 def test_a_counter_beyond_the_search_is_refused():
