@@ -32,6 +32,7 @@ _Written = Mapping[UntypedStorage, ForeignStorage]
 
 # Names for ways to make a generator, which may be left unseeded.
 _ENTROPY = frozenset({"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "uuid4"})
+_FULL = IndexError, ValueError  # from an array for a log, in which the real call has taken the last place
 _FINITE = 7.0  # stands in for NaN where that makes a stage fail, as in `round(total)` for a log
 _RANDOM_CHECKPOINT = "a checkpoint, in a stage that draws from Python's or NumPy's generator"
 _DRAW_SO = (
@@ -137,9 +138,15 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
 def repeat(call: StageCall, first: Watched, trained: Container[int], known: Leftovers) -> None:
     """Make a call like `first`, to settle its suspicions, and take back what that does to the things it captures."""
     with restored(call.captures()):
-        second = observe(call, trained, known, copies_given=True)
-        left = _compare(first, second) if first.is_suspect else []
-        second.observer.undo_writes()
+        try:
+            second = observe(call, trained, known, copies_given=True)
+        except _FULL:
+            if first.observer.communicates or first._replace(left=[]).is_suspect:
+                raise
+            left = first.left
+        else:
+            left = _compare(first, second) if first.is_suspect else []
+            second.observer.undo_writes()
     known.add(left)
 
 
@@ -201,6 +208,13 @@ def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward
                 each.before_backward()
             return y, gradients(y, tape, context) if backward and tape else []
 
+    def fails_anyway() -> bool:
+        try:
+            copy_context().run(run, [], in_backward=False)
+        except Exception as error:
+            return isinstance(error, _FULL)
+        return False
+
     expected: list[Tensor] = []
     if backward:  # It has stand-ins too, since a running total may be changed in place.
         try:
@@ -220,6 +234,9 @@ def try_leftovers(call: StageCall, first: Watched, known: Leftovers, *, backward
             if not differs(first, y) and not gradients_differ(expected, grads, first.observer.dtypes):
                 return
             break
+    else:
+        if may_fail and fails_anyway():
+            return
     raise leftovers.depends_on(leftover for _, leftover in found) from failure
 
 

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpipe.audit import captures, leftovers
 from fpipe.audit.captures import Captures
 from fpipe.audit.leftovers import Leftover, Leftovers
 from fpipe.audit.snapshots import Change
 from fpipe.core import internals, places
+from fpipe.core.packets import PLAIN
 
 _MOST_BYTES = 1 << 20  # of values that a process tells the others. Beyond that, they learn only shapes.
 _READ = 1 << 20  # elements of an array, which may be a data set
@@ -36,6 +37,11 @@ class _Own(NamedTuple):
         holder, key, _, new = self.change
         now = captures.entry(holder.node, self.length if key is None else key)
         return leftovers.equals(now, new) and _stamps(self.change) == self.stamps
+
+    @property
+    def is_data(self) -> bool:
+        """Another object may have opened a file or started a thread, which a trial would do again."""
+        return all(isinstance(leaf, (Tensor, nn.Module, *PLAIN)) for leaf in self.change.leaves)
 
     def apply(self) -> None:
         holder, key, old, _ = self.change
@@ -148,7 +154,7 @@ class Fills:
                 counts += [each._replace(node=node)] if captured.reaches(node, each.leftover.key) else []
             else:
                 reached = [fill for fill in each if captured.reaches(fill.change.holder.node, fill.change.key)]
-                own += reached if all(fill.is_intact for fill in reached) else []
+                own += reached if all(fill.is_intact and fill.is_data for fill in reached) else []
         return own[::-1], foreign, counts
 
     def _since(self, count: int) -> list[_News]:

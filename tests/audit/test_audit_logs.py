@@ -8,6 +8,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from launch import job
@@ -278,3 +279,33 @@ def test_what_a_loaders_thread_fetches_during_an_extra_run_stays():
         stages, params, batch = model(middle)
         fp.Pipeline(stages, fp.schedules.gpipe(2, 3), world).value_and_grad(params, batch)
     assert list(loader.ready) == list(range(next(loader.source)))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_log_may_open_its_file_at_its_first_line(start, tmp_path):
+    files, path = {}, tmp_path / "log"
+
+    def log(step, h, b):
+        if step >= start:
+            if not files:
+                files["log"] = path.open("w")
+            print(step, file=files["log"], flush=True)
+
+    calls = train(log, 3)
+    files["log"].close()
+    assert path.read_text().split() == [str(step) for step in range(start, 3) for _ in range(calls[step])]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 4])
+def test_a_step_may_fill_an_array_to_its_end(microbatches):
+    x, log = torch.randn(8, 4), SimpleNamespace(rows=np.zeros((8, 4), np.float32), end=0)
+
+    def collect(_, h, b):
+        log.rows[log.end : log.end + len(h)] = h.detach().numpy()
+        log.end += len(h)
+        return fp.Sum(h.sum())
+
+    with fp.local(2) as world:
+        stages = [fp.Stage(lambda _, h, b: b * 2), fp.Stage(collect)]
+        fp.Pipeline(stages, fp.schedules.gpipe(2, microbatches), world).apply({}, x)
+    assert log.end == 8 and np.array_equal(log.rows, x * 2)
