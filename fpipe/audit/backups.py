@@ -13,8 +13,7 @@ from fpipe.audit.captures import Captures, Holder
 from fpipe.audit.snapshots import Change
 from fpipe.core import internals, places
 
-_MOST_BYTES = 1 << 26  # beyond which the arrays are a data set
-_SMALL = 1 << 16  # elements of a running total
+_MOST_BYTES = 1 << 26  # of arrays, which may be a data set, and likewise of running totals
 
 
 class HeldArrays:
@@ -23,9 +22,7 @@ class HeldArrays:
     def __init__(self, holders: Iterable[Holder]) -> None:
         entries = [(holder, *entry) for holder in holders for entry in holder.entries().items()]
         found = [(array, *entry) for entry in entries for array in _within(entry[-1]) if _may_be_written(array)]
-        found.sort(key=lambda each: each[0].nbytes)
-        totals = accumulate(each[0].nbytes for each in found)
-        self._held = [(x[0].copy(), *x) for x, total in zip(found, totals, strict=True) if total <= _MOST_BYTES]
+        self._held = [(x[0].copy(), *x) for x in _affordable(found, lambda each: each[0].nbytes)]
 
     def changes(self) -> list[Change]:
         """Each write, as if the array had been assigned in place of one with its earlier values."""
@@ -52,7 +49,7 @@ class Backup:
         sets = {id(value): Holder(value, ()) for value in values if type(value) is set}
         self._held += [(holder, _read(holder)) for holder in sets.values()]
         self._lengths = [(value, len(value)) for value in values if type(value) is list]  # of lists of tokens too
-        totals = [value for value in values if is_total(value) and value.numel() <= _SMALL]
+        totals = _affordable(filter(is_total, values), lambda total: total.numel() * total.itemsize)
         self._totals: list[tuple[Tensor, int, Tensor]] = [(x, internals.version(x), x.detach().clone()) for x in totals]
 
     def restore(self) -> None:
@@ -68,13 +65,20 @@ class Backup:
 
 
 @contextmanager
-def restored(captured: Captures) -> Iterator[None]:
-    """After this block, each holder has what it had before."""
-    backup = Backup(captured.holders.values())
+def restored(captured: Captures, changes: Iterable[tuple[int, Change]] = ()) -> Iterator[None]:
+    """After this block, each holder has what it had before. The tensors in a call's `changes` may be totals."""
+    totals = {id(change.new) for _, change in changes if type(change.new) is Tensor}
+    backup = Backup(captured.holders.values(), lambda value: id(value) in totals)
     try:
         yield
     finally:
         backup.restore()
+
+
+def _affordable(items: Iterable[Any], size: Callable[[Any], int]) -> list[Any]:
+    """The smallest, as long as their bytes are worth a copy."""
+    ordered = sorted(items, key=size)
+    return [item for item, total in zip(ordered, accumulate(map(size, ordered)), strict=True) if total <= _MOST_BYTES]
 
 
 def _read(holder: Holder) -> dict[Any, Any]:

@@ -137,7 +137,7 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
 
 def repeat(call: StageCall, first: Watched, trained: Container[int], known: Leftovers) -> None:
     """Make a call like `first`, to settle its suspicions, and take back what that does to the things it captures."""
-    with restored(call.captures()):
+    with restored(call.captures(), first.left):
         try:
             second = observe(call, trained, known, copies_given=True)
         except _FULL:

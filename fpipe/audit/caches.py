@@ -90,7 +90,7 @@ def _trial(call: StageCall, first: Watched, edits: Sequence[Callable[[], None]],
 
     _, record, x, context, states = call.copied()
     captured, observer = call.captures(), Observer(call.bounds, context)
-    with restored(captured):
+    with restored(captured, first.changes):
         snapshot, arrays = Snapshot(captured), HeldArrays(captured.holders.values())
         try:
             with Spy(observer):
@@ -120,7 +120,7 @@ def _gradients_move(call: StageCall, first: Watched) -> bool:
         return gradients(y, tape, context) if tape else []
 
     observer = Observer(call.bounds, call.context)
-    with restored(call.captures()):
+    with restored(call.captures(), first.changes):
         try:
             with Spy(observer):
                 return gradients_differ(copy_context().run(run), copy_context().run(run), first.observer.dtypes)

@@ -309,3 +309,15 @@ def test_a_step_may_fill_an_array_to_its_end(microbatches):
         stages = [fp.Stage(lambda _, h, b: b * 2), fp.Stage(collect)]
         fp.Pipeline(stages, fp.schedules.gpipe(2, microbatches), world).apply({}, x)
     assert log.end == 8 and np.array_equal(log.rows, x * 2)
+
+
+@pytest.mark.parametrize("size", [2, 300])
+def test_a_running_total_stays_in_step_with_its_count(size):
+    meter = SimpleNamespace(total=0, count=0)
+
+    def log(step, h, b):
+        meter.total += h.new_ones(size, size)
+        meter.count += 1
+
+    train(log, 2)
+    assert meter.total[0, 0] == meter.count
