@@ -1,7 +1,7 @@
 """Takes back what an extra run does to the things that stages capture."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fpipe.audit.captures import Captures, Holder
+from fpipe.audit.captures import Captures, Holder, slot
 from fpipe.audit.snapshots import Change
 from fpipe.core import internals, places
 
@@ -48,11 +48,14 @@ class Backup:
         values = [value for holder, _ in self._held for value in holder.entries().values()]
         sets = {id(value): Holder(value, ()) for value in values if type(value) is set}
         self._held += [(holder, _read(holder)) for holder in sets.values()]
-        self._lengths = [(value, len(value)) for value in values if type(value) is list]  # of lists of tokens too
+        held = {id(holder.node) for holder, _ in self._held}
+        self._lengths = [(x, len(x)) for x in values if type(x) is list and id(x) not in held]  # of lists of tokens
         totals = _affordable(filter(is_total, values), lambda total: total.numel() * total.itemsize)
         self._totals: list[tuple[Tensor, int, Tensor]] = [(x, internals.version(x), x.detach().clone()) for x in totals]
 
-    def restore(self) -> None:
+    def restore(self, only: set[tuple[Hashable, ...]] | None = None) -> None:
+        """With `only`, a holder's entries are set back only in these slots, and where they are new beside them."""
+        nodes = {node for node, *_ in only or ()}
         self._arrays.restore()
         for items, length in self._lengths:
             del items[length:]
@@ -61,7 +64,9 @@ class Backup:
                 total.data.copy_(copy)
         for holder, before in self._held:
             for key, old in places.differences(_read(holder), before):
-                places.write(holder.node, key, old)
+                is_new = old is places.MISSING and id(holder.node) in nodes
+                if only is None or is_new or type(holder.node) is set or slot(holder.node, key) in only:
+                    places.write(holder.node, key, old)
 
 
 @contextmanager

@@ -117,6 +117,7 @@ class Leftovers:
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()  # of segments that have run since `catch_up`
         # The slots of what has changed along with a write in place. Without its flag, a set-up would write again.
         self.flags: set[Hashable] = set()
+        self.changed: set[tuple[Hashable, ...]] = set()  # the slots that have changed in this run of the step
         self._calls: Counter[tuple[int, CapturePath]] = Counter()  # by stage and dict: those that have added places
         self._plain: set[Hashable] = set()  # the kinds of the changes that `add_plain` has met
         self._plain_calls: Counter[int] = Counter()  # by stage: those that had new kinds
@@ -188,7 +189,7 @@ class Leftovers:
         """Returns what else the other processes have told."""
         told, own = {item: pickle.loads(item) for item in news}, set(self.news)
         learnt = {place: x for each in told.values() if type(each) is dict for place, x in each.items()}
-        self._captured, self._learnt = [], learnt
+        self._captured, self._learnt, self.changed = [], learnt, set()
         self.known, self.news = learnt | self.known, [] if news else self.news
         return [each for item, each in told.items() if type(each) is not dict and item not in own]
 

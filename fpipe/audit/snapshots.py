@@ -47,7 +47,7 @@ class Change(NamedTuple):
         return []
 
     @property
-    def slot(self) -> Hashable:
+    def slot(self) -> tuple[Hashable, ...]:
         return slot(self.holder.node, self.key)
 
 

@@ -97,6 +97,7 @@ class Tripwires:
         """Whether a tensor or a generator has changed in a new place."""
         found = list(self._snapshot.changes()) if self._snapshot else []
         self._leftovers.note_own(found)
+        self._leftovers.changed.update(change.slot for change in found)
         news = [change for change in found if change.kind not in self._excused and self._trips_left]
         changes, written = [change for change in news if any(map(may_change, change.leaves))], set[CapturePath]()
         if self._captures and self._trips_left:

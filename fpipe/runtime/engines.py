@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fpipe.audit.audit import Audit
 from fpipe.audit.audited import Audited, Audits, trained_addresses
-from fpipe.audit.backups import Backup
 from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftovers
 from fpipe.core import keys
@@ -33,7 +32,7 @@ class Engines:
     def __init__(self, stages: Sequence[Stage] = ()) -> None:
         self.leftovers = Leftovers([stage.fn for stage in stages])
         self._fills = Fills(self.leftovers)
-        self._backup: Backup | None = None  # of what stages capture, while a step runs again
+        self._undo_reruns: Callable[[], None] | None = None  # in what stages capture, while a step runs again
         self._audits: dict[tuple[int, int], Audits] = {}  # by first and last stage
         self._segments: weakref.WeakSet[Audited] = weakref.WeakSet()  # of this step
         self._read: set[tuple[int, int]] = set()  # (a segment's first stage, the place of a leaf of the batch)
@@ -59,12 +58,14 @@ class Engines:
 
     def begin(self, news: Sequence[bytes] | None = None) -> None:
         """Begin a step. If it is one that runs again, `news` has the leftovers that all processes have found."""
-        self._fills.learn(self.leftovers.learn(news or ()))
         if news is None:
             self._fills.begin_step()
-            self._backup = None
-        elif self._backup is None:
-            self._backup = self.leftovers.backup(n for first, last in self._audits for n in range(first, last + 1))
+            self._undo_reruns = None
+        elif self._undo_reruns is None:
+            backup = self.leftovers.backup(n for first, last in self._audits for n in range(first, last + 1))
+            # What the first run has left alone is no log. A signal handler may set it meanwhile.
+            self._undo_reruns = partial(backup.restore, only=self.leftovers.changed)
+        self._fills.learn(self.leftovers.learn(news or ()))
         self._python_state = keys.python_state() if self._has_run and not self._needs_python_seeded else None
         for audits in self._audits.values():
             for audit in audits:
@@ -89,9 +90,9 @@ class Engines:
 
     def conclude(self) -> None:
         """End a step that need not run again. Logs keep what its first run has added, and no more."""
-        backup, self._backup = self._backup, None
-        if backup:
-            backup.restore()
+        undo, self._undo_reruns = self._undo_reruns, None
+        if undo:
+            undo()
 
     def forward_only(self, stages: Sequence[Bound], *, parents: bool) -> Segment:
         """A segment that runs as in training, where a stage may register hooks or differentiate, and drops its graph.

@@ -7,6 +7,7 @@ import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from test_audit import function, hooked, model
 import fpipe as fp
 from fpipe.audit import captures
 from fpipe.audit.snapshots import Snapshot
+from fpipe.runtime.engines import Engines
 
 
 def train(log, steps):
@@ -321,3 +323,24 @@ def test_a_running_total_stays_in_step_with_its_count(size):
 
     train(log, 2)
     assert meter.total[0, 0] == meter.count
+
+
+def test_a_step_that_runs_again_keeps_its_logs_once_and_a_flag_from_outside():
+    run, stop, runs = {"calls": 0, "stop": False}, [], itertools.count()
+
+    def middle(p, h, b):
+        run["calls"] += 1 + 0 * len(stop)
+        return h @ p["w"]
+
+    def begin(engines, news=None, begin=Engines.begin):
+        begin(engines, news)
+        if news is not None:  # as a signal handler may
+            next(runs)
+            run["stop"] = True
+            stop.append(True)
+
+    stages, params, batch = model(middle)
+    stages.insert(1, stages[1])
+    with fp.local(2) as world, mock.patch.object(Engines, "begin", begin):
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world).apply(params, batch)
+    assert next(runs) and run == {"calls": 4, "stop": True} and stop
