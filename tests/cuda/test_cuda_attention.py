@@ -43,6 +43,7 @@ def test_the_fused_kernels_are_chosen_and_accept_their_arguments():
 
 
 if __name__ == "__main__":
+    torch.autograd.set_multithreading_enabled(False)  # A thread that lets go of the mode while Python exits aborts it.
     flash, efficient = ({f"{kernel}_attention", f"{kernel}_attention_backward"} for kernel in ("flash", "efficient"))
     assert kernels_used("a parent of one row", torch.bfloat16) == flash
     assert kernels_used("a parent of one row", torch.float32) == efficient
