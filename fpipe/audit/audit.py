@@ -68,6 +68,11 @@ class Audit:
         return bool(self._code) or self._unprobed
 
     @property
+    def branches_on_counter(self) -> bool:
+        """Whether the stages may change course after a number of calls, which replays of a trace would not count."""
+        return self._caches.branches_on_counter
+
+    @property
     def is_due(self) -> bool:
         """Whether the next call must be watched."""
         return self._due or self._watches_all or self._has_new_leftovers or self._caches.is_due

@@ -88,8 +88,8 @@ def observe(call: StageCall, trained: Container[int], known: Leftovers, *, copie
     captured = call.captures()
     found = known.within(captured)
     in_reach = _own([*captured.generators, *captures.find({0: call.context.batch}).generators], call.context)
-    before, observer = keys.states_of(in_reach), Observer(call.bounds, call.context, copies_given=copies_given)
-    start = internals.nodes_made()
+    observer = Observer(call.bounds, call.context, call.x.tensors, copies_given=copies_given)
+    before, start = keys.states_of(in_reach), internals.nodes_made()
     changes: list[tuple[int, Change]] = []
     running: list[tuple[int, Snapshot]] = []
     dicts, arrays = Snapshot(captured).dicts, HeldArrays(captured.holders.values())

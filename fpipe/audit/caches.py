@@ -7,6 +7,7 @@ process that has left the place empty, that call must give the same result with 
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,12 +16,14 @@ from fpipe.audit import leftovers
 from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
 from fpipe.audit.captures import slot
+from fpipe.audit.counts import SpiedCount
 from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftover
 from fpipe.audit.observer import Observer
 from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.audit.spies import Spy
+from fpipe.core import jitted, places
 from fpipe.core.trees import Tree
 from fpipe.vjp.segments import Bound
 
@@ -31,6 +34,7 @@ class CacheCheck:
     """That of some neighbouring stages."""
 
     def __init__(self, fills: Fills) -> None:
+        self.branches_on_counter = False  # as after a warm-up; looked for only under jit
         self._fills = fills
         self._fills_met = 0
         self._kinds: set[Hashable] = set()  # of the changes that have been tried
@@ -55,7 +59,9 @@ class CacheCheck:
                 self._fills.keep()  # in case the caller goes on
                 raise leftovers.depends_on(fill.leftover for fill in fills)
         kinds = {(stage, change.kind) for stage, change in first.changes}
-        if self._trials_left and (kinds - self._kinds or not (captured.is_whole or self._has_run)):
+        # jit's further calls would use up an iterator or a file, which no snapshot shows.
+        must_repeat = not self._has_run and (jitted.under_jit() or not captured.is_whole)
+        if self._trials_left and (kinds - self._kinds or must_repeat):
             self._repeat(call, first)
             self._kinds |= kinds
             self._trials_left -= 1
@@ -70,6 +76,13 @@ class CacheCheck:
         counters = [(n, c) for n, c in first.changes if c.slot in trial.slots and _has_counted(c.old, c.new)]
         if counters and first.code and _gradients_move(call, first):
             raise leftovers.depends_on(Leftover.of(*each) for each in counters)
+        if jitted.under_jit() and _looks_at(call, first, [change for _, change in counters]):
+            self.branches_on_counter = True
+            number, names = counters[0][0], {bound.number: bound.stage.name for bound in call.bounds}
+            jitted.warn_eager(number, names[number], "it looks at a count of its calls, which replays would not raise")
+            for _, (holder, key, old, _) in reversed(counters):  # The real call is yet to come.
+                if key is not None:
+                    places.write(holder.node, key, old)
         self._fills.logs |= trial.slots
         self._fills.add(first.changes)
         self._fills.add_counters(counters)
@@ -89,7 +102,7 @@ def _trial(call: StageCall, first: Watched, edits: Sequence[Callable[[], None]],
         observer.enter(bound, activation)
 
     _, record, x, context, states = call.copied()
-    captured, observer = call.captures(), Observer(call.bounds, context)
+    captured, observer = call.captures(), Observer(call.bounds, context, x.tensors)
     with restored(captured, first.changes):
         snapshot, arrays = Snapshot(captured), HeldArrays(captured.holders.values())
         try:
@@ -109,6 +122,19 @@ def _is_idle(change: Change) -> bool:
 
 def _has_counted(old: Any, new: Any) -> bool:
     return isinstance(new, int | float) and not leftovers.equals(old, new)
+
+
+def _looks_at(call: StageCall, first: Watched, counters: Sequence[Change]) -> bool:
+    """Whether a call compares or divides one of its integer counters."""
+    looks: list[str] = []
+    edits = [
+        partial(places.write, holder.node, key, SpiedCount.of(new, looks))
+        for holder, key, _, new in counters
+        if key is not None and type(new) is int
+    ]
+    if edits:
+        _trial(call, first, edits)
+    return bool(looks)
 
 
 def _gradients_move(call: StageCall, first: Watched) -> bool:

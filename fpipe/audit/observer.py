@@ -72,8 +72,18 @@ class ForeignStorage:
 class Observer:
     """Not every new tensor is seen to be made, so only a second call can prove that one is captured."""
 
-    def __init__(self, bounds: Sequence[Bound], context: MicrobatchContext, *, copies_given: bool = True) -> None:
-        """`copies_given` says whether a write to a small parameter or leaf of the batch can be undone."""
+    def __init__(
+        self,
+        bounds: Sequence[Bound],
+        context: MicrobatchContext,
+        inputs: Sequence[Tensor] = (),
+        *,
+        copies_given: bool = True,
+    ) -> None:
+        """The call may change its `inputs`, as if it had made them.
+
+        `copies_given` says whether a write to a small parameter or leaf of the batch can be undone.
+        """
         self.generators: dict[int, torch.Generator] = {}  # those that were passed to an operation, by id
         self.strangers: dict[int, Tensor] = {}  # tensors that were neither given nor seen to be made, by id
         self.dtypes: set[torch.dtype] = set()
@@ -93,6 +103,8 @@ class Observer:
         with internals.outside_transforms():
             for name, leaf in (named_parameters(bounds) | batch).items():
                 self._given(leaf, name)
+            for tensor in inputs:
+                self._result(tensor)
 
     def enter(self, bound: Bound, activation: Tree) -> None:
         """Note that a stage begins. It may change its activation."""

@@ -5,6 +5,7 @@ them. So under `jit` it is told of a compiler. No other code is, since it might 
 """
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,6 +31,10 @@ def marked(value: bool = True) -> Iterator[None]:
     finally:
         _UNDER_JIT.reset(token)
         torch.compiler.is_compiling = before
+
+
+def warn_eager(number: int, name: str, reason: str) -> None:
+    warnings.warn(f"jit runs stage {number} ({name}) eagerly: {reason}.", stacklevel=1)
 
 
 def _is_compiling() -> bool:

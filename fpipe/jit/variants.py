@@ -205,7 +205,7 @@ class Variant:
     def _refuse(self, bound: Bound, reason: str) -> None:
         self._forget()
         if not self._refused:
-            warnings.warn(f"jit runs stage {bound.number} ({bound.stage.name}) eagerly: {reason}.", stacklevel=1)
+            jitted.warn_eager(bound.number, bound.stage.name, reason)
         self._refused = True
 
     def _forget(self) -> None:

@@ -384,3 +384,24 @@ def test_a_step_that_runs_again_adds_nothing_to_logs():
     job(2).run(log_beside_a_shared_cache)
     with fp.local(2) as world:
         log_beside_a_shared_cache(world)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_stage_with_a_counter_may_change_its_input_in_place(jit):
+    space = SimpleNamespace(calls=0)
+
+    def middle(p, h, b):
+        space.calls += 1
+        return h.relu_()
+
+    stages, params, batch = model(middle)
+    with fp.local(3) as world:
+        found = fp.Pipeline(stages, fp.schedules.gpipe(3, 2), world, jit=jit).value_and_grad(params, batch)
+    close(found, autograd(stages, params, fp.Microbatches([batch])))
+
+
+def test_a_change_to_the_input_does_not_excuse_a_value_that_is_set_once():
+    factor = hidden_states()["a tensor"]
+    stages, params, batch = model(lambda p, h, b: h.relu_() * factor(h))
+    with fp.local(3) as world, pytest.raises(fp.Error, match=REFUSAL):
+        fp.Pipeline(stages, fp.schedules.gpipe(3, 2), world).value_and_grad(params, batch)

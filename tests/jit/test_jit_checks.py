@@ -321,15 +321,13 @@ def test_a_trace_with_a_wrong_value_or_gradient_is_not_used(operation, monkeypat
         stepper(world, torch.sin)()
 
 
-def test_a_stage_that_counts_its_calls_is_not_frozen():
-    def results(jit):
-        counter = itertools.count(-1 if jit else 1)  # the audit calls each of the two stages once
-        stages, params, batch = problem(lambda h: h / (next(counter) or 1))
-        pipe = fp.Pipeline(stages, fp.schedules.gpipe(1, 4), world, jit=jit)
-        return [pipe.value_and_grad(params, batch) for _ in range(2)]
-
-    with fp.local(1) as world, pytest.warns(UserWarning, match="changes from call to call"):
-        torch.testing.assert_close(results(True), results(False))
+def test_a_stage_whose_operations_change_from_call_to_call_runs_eagerly():
+    factors = itertools.cycle([2, 4, 8])
+    stages, params, batch = problem(lambda h: h * (factor := next(factors)) / factor)
+    with fp.local(1) as world:
+        traced, eager = (fp.Pipeline(stages, fp.schedules.gpipe(1, 4), world, jit=jit) for jit in (True, False))
+        with pytest.warns(UserWarning, match="changes from call to call"):
+            torch.testing.assert_close(traced.value_and_grad(params, batch), eager.value_and_grad(params, batch))
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand])
