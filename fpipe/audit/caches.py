@@ -51,6 +51,8 @@ class CacheCheck:
 
     def run(self, call: StageCall, first: Watched) -> None:
         """Make calls like `first`: without what others have filled, with what is filled elsewhere, and after it."""
+        if call.context.is_second_run:  # What the first run has set from this microbatch would pass for a cache.
+            return
         captured, count = first.captured, self._fills.count
         own, foreign, counts = self._fills.to_try(self._fills_met, captured)
         slots = {change.slot for _, change in first.changes}

@@ -40,7 +40,7 @@ def rematerialised(
     waiting, pulls = [x], []
 
     def rerun() -> None:
-        again, pull = inner(waiting.pop(), context, before)
+        again, pull = inner(waiting.pop(), context._replace(is_second_run=True), before)
         if len(found := _fingerprints(again)) != len(seen):
             judge(torch.tensor(True, device="cpu"))
         for first, second in zip(seen, found, strict=True):

@@ -61,6 +61,7 @@ class MicrobatchContext(NamedTuple):
     carries: Carries | None = None  # if it has a parent or children
     reruns: list[Callable[[], object]] | None = None  # if an R follows: each segment adds its forward's second run
     offloadable: Offloadable | None = None  # if an OFFLOAD follows
+    is_second_run: bool = False  # of a forward that is rematerialised
 
     def seed(self, number: int, *part: str) -> None:
         """Start the random numbers of the user's stage `number`: those of its forward, or of another `part`."""

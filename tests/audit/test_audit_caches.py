@@ -93,6 +93,15 @@ def test_a_tensor_that_is_set_once_in_a_later_step_is_refused_in_that_step(name)
         read_own_state(world, name, start=3)
 
 
+@pytest.mark.parametrize("name", ["a number", "an array", "over a placeholder"])
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_value_that_is_set_once_is_refused_although_the_next_call_is_that_of_remat(name, jit):
+    factor = hidden_states()[name]
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * factor(h), remat=True)
+    with fp.local(1) as world, pytest.raises(fp.Error, match=REFUSAL):
+        fp.Pipeline(stages, fp.schedules.one_f_one_b(1, 3), world, jit=jit).value_and_grad(params, batch)
+
+
 def read_own_states(world):
     for name in hidden_states():
         read_own_state(world, name)
