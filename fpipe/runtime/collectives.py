@@ -81,7 +81,7 @@ def share(
             leaves = flatten({key: offer[key] for key in new})[0]
         leaves = [_on(device, leaf) for leaf in leaves]
         for index in pending:
-            leaves[index] = leaves[index].resolve_conj().resolve_neg().contiguous()
+            leaves[index] = leaves[index].resolve_conj().resolve_neg()
             broadcasts.append((process, leaves[index]))
         shared |= structure.unflatten(leaves)
     everyone = tuple(range(len(offers)))
@@ -110,6 +110,7 @@ def _brief(leaves: Sequence[Any]) -> list[Any]:
 
 
 def _on(device: torch.device, leaf: Any) -> Any:
+    """Contiguous, also on the process that offers it. Kernels round by the strides, and dropout's mask follows them."""
     if type(leaf) is _Broadcast:
         return torch.empty(leaf.shape, dtype=leaf.dtype, device=device)
-    return leaf.to(device, non_blocking=device.type == "cuda") if isinstance(leaf, Tensor) else leaf
+    return leaf.to(device, non_blocking=device.type == "cuda").contiguous() if isinstance(leaf, Tensor) else leaf

@@ -1,0 +1,32 @@
+"""Differentiated calls, with what ordinary code puts around them, on real processes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from launch import job
+from models import close, randn
+
+import fpipe as fp
+
+pytestmark = pytest.mark.multiprocess
+
+
+def check_dropout_after_a_channels_last_result(world):
+    def objective(maps):
+        torch.manual_seed(1)
+        return F.dropout(maps, 0.5).sin().sum()
+
+    torch.manual_seed(0)
+    w, x = randn(4, 3, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_(), randn(4, 3, 5, 5)
+    stages = [fp.Stage(lambda w, _, x: F.conv2d(x, w), "w"), fp.Stage(lambda _, h, x: fp.Concat(h))]
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+    params = pipe.shard({"w": w})
+    objective(pipe(params, x)).backward()
+    objective(F.conv2d(x, w).contiguous()).backward()
+    found = pipe.gather(fp.tree.map(lambda leaf: leaf.grad, params))["w"]
+    close(found, w.grad)
+    assert found.is_contiguous()
+
+
+def test_a_result_has_the_same_strides_on_all_ranks():
+    job(2).run(check_dropout_after_a_channels_last_result)
