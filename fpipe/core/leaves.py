@@ -99,8 +99,12 @@ def replacing(leaf: Any, data: Tensor) -> Any:
 
 def address_of(tensor: Tensor) -> int:
     """Where a tensor's values begin; 0 if it has no memory of its own, as a meta tensor or a wrapper of others."""
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
-    return tensor.data_ptr() if plain and not tensor.is_meta else 0
+    return tensor.data_ptr() if _is_plain(tensor) else 0
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_ordinary and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def inner_tensors(tensor: Any) -> dict[str, Tensor]:
@@ -128,12 +132,20 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def mark(leaf: Any, name: str, value: bool = True) -> None:
     """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep."""
-    if has_data(leaf) and address_of(local := local_of(leaf)):
-        vars(local.untyped_storage())[name] = value
+    if (storage := _storage_of(leaf)) is not None:
+        vars(storage)[name] = value
 
 
 def has_mark(leaf: Any, name: str) -> bool:
-    return bool(has_data(leaf) and address_of(x := local_of(leaf)) and getattr(x.untyped_storage(), name, False))
+    return getattr(_storage_of(leaf), name, False)
+
+
+def _storage_of(leaf: Any) -> torch.UntypedStorage | None:
+    """An empty shard has no address, and must have the marks that the leaf's other shards have."""
+    if not has_data(leaf):
+        return None
+    x = local_of(leaf)
+    return x.untyped_storage() if address_of(x) or (_is_plain(x) and not x.numel()) else None
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from launch import job
 from models import close, randn
+from torch.func import grad
 
 import fpipe as fp
 
@@ -30,3 +31,20 @@ def check_dropout_after_a_channels_last_result(world):
 
 def test_a_result_has_the_same_strides_on_all_ranks():
     job(2).run(check_dropout_after_a_channels_last_result)
+
+
+def check_a_frozen_leaf_with_an_empty_shard(world, folder):
+    torch.manual_seed(0)
+    whole, x = {"gain": randn(), "w": randn(3)}, randn(4, 3)
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p["gain"] * p["w"]).sum()), "")
+    pipe = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world, frozen=["gain"], sharded=True)
+    params, optimizer = pipe.shard(whole), fp.optim.sgd(0.1, weight_decay=0.5)
+    grads = grad(pipe.loss)(params, x.chunk(2)[world.replica])
+    pipe.save(folder, optimizer.update(grads, optimizer.init(params), params))
+    params, state = fp.load(folder)
+    close(params, whole | {"w": 0.95 * whole["w"] - 0.1 * whole["gain"] * x.sum(0)})
+    assert state["counts"] == {"gain": 0, "w": 1}
+
+
+def test_a_leaf_is_frozen_also_on_a_replica_that_holds_none_of_it(tmp_path):
+    job(2).run(check_a_frozen_leaf_with_an_empty_shard, tmp_path, replicas=2)
