@@ -131,21 +131,24 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def mark(leaf: Any, name: str, value: bool = True) -> None:
-    """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep."""
-    if (storage := _storage_of(leaf)) is not None:
-        vars(storage)[name] = value
+    """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep.
+
+    Layers that are views of one stack have a mark each.
+    """
+    if (x := _markable(leaf)) is not None:
+        vars(x.untyped_storage())[f"{name}_{x.storage_offset()}"] = value
 
 
 def has_mark(leaf: Any, name: str) -> bool:
-    return getattr(_storage_of(leaf), name, False)
+    return (x := _markable(leaf)) is not None and getattr(x.untyped_storage(), f"{name}_{x.storage_offset()}", False)
 
 
-def _storage_of(leaf: Any) -> torch.UntypedStorage | None:
+def _markable(leaf: Any) -> Tensor | None:
     """An empty shard has no address, and must have the marks that the leaf's other shards have."""
     if not has_data(leaf):
         return None
     x = local_of(leaf)
-    return x.untyped_storage() if address_of(x) or (_is_plain(x) and not x.numel()) else None
+    return x if address_of(x) or (_is_plain(x) and not x.numel()) else None
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -204,3 +204,14 @@ def test_the_zeros_that_torch_func_gives_a_frozen_leaf_do_not_decay_it(method, p
         grads = grad(lambda p: call(fp.tree.map(torch.Tensor.float, p), torch.ones(4, 3)) + penalty * p["gain"])(params)
     new, _ = optimizer.update(fp.tree.map(lambda g: g / 2, grads), optimizer.init(params), params)
     assert [name for name in params if not torch.equal(new[name], params[name])] == ["gain"] * penalty + ["w"]
+
+
+def test_nor_a_frozen_layer_that_is_a_view_of_a_stack():
+    torch.manual_seed(0)
+    stacked, x, optimizer = randn(2, 3), randn(4, 3), fp.optim.sgd(0.1, weight_decay=0.5)
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p[0] * p[1]).sum()), "", frozen=["0"])
+    params = fp.tree.unstack(stacked)
+    with fp.local(1) as world:
+        grads = grad(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world).loss)(params, x)
+    new, _ = optimizer.update(grads, optimizer.init(params), params)
+    torch.testing.assert_close(new, [stacked[0], 0.95 * stacked[1] - 0.1 * stacked[0] * x.sum(0)])
