@@ -80,6 +80,7 @@ class Adapter:
         return with_local(leaf, zeros)
 
     @torch.no_grad()
+    @internals.never_compiled
     def update(self, grads: Tree, state: Tree, params: Tree, *, lr: float | None = None) -> tuple[Tree, Tree]:
         leaves, structure = flatten(params)
         plan = self._plan(leaves, structure)

@@ -209,6 +209,7 @@ class _ForwardNode(torch.autograd.Function):
         ctx.save_for_backward(output[0])
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, _: None, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (ticket,), function = ctx.saved_tensors, ctx.function
         if not internals.graph_is_retained():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fpipe import checkpoint
 from fpipe.core.hooks import copy_hooks
+from fpipe.core.internals import never_compiled
 from fpipe.core.leaves import Elsewhere, Shard
 from fpipe.core.paths import Finder
 from fpipe.core.stage import Stage
@@ -86,6 +87,7 @@ class Pipeline:
         places = ", ".join(f"{slot.start}{f'-{slot[-1]}' * (len(slot) > 1)} on rank {rank}" for slot, rank in slots)
         return f"<Pipeline of stages {places}; {self.schedule.microbatches} microbatches>"
 
+    @never_compiled
     def value_and_grad(
         self,
         params: Tree,
@@ -112,6 +114,7 @@ class Pipeline:
         result = self._step(MethodCall("value_and_grad", key, count, loss_scale), params, batch, state)
         return result[:2] if state is None else result[:3]
 
+    @never_compiled
     def __call__(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
         """What `apply` returns, differentiable by autograd and `torch.func`.
 
@@ -132,6 +135,7 @@ class Pipeline:
         value, new_state = functions.call(self._step, self.world, key, params, batch, state)
         return value if state is None else (value, new_state)
 
+    @never_compiled
     def apply(self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None) -> Any:
         """The forwards alone, without a graph: `value`, or `(value, state)` if `state` is given.
 
@@ -159,6 +163,7 @@ class Pipeline:
         """
         return iterate(self._step, self.world, params, batch, rounds, key)
 
+    @never_compiled
     def loss(
         self,
         params: Tree,
@@ -184,6 +189,7 @@ class Pipeline:
             return (loss, found) if metrics else loss
         return loss, (found, new_state) if metrics else new_state
 
+    @never_compiled
     def replicated(self, tree: Tree) -> Tree:
         """`tree` itself, whose gradient the backward sums over the replicas.
 
@@ -239,6 +245,7 @@ class Pipeline:
             checkpoint.mark_buffers(own, paths, self.stages)
             return structure.unflatten(own), holders
 
+    @never_compiled
     def gather(self, tree: Tree, *, to: int | None = None) -> Tree:
         """The whole of a tree that is spread over the ranks, on every rank's device.
 
@@ -257,6 +264,7 @@ class Pipeline:
             computed = [leaf for leaf in requiring_grad(leaves).values() if leaf.grad_fn]
             return None if wholes is None else self._step.underived.refusing(structure.unflatten(wholes), computed)
 
+    @never_compiled
     def global_norm(self, grads: Tree) -> Tensor:
         """The 2-norm of the whole of a tree, the same on every rank. A leaf that several ranks hold counts once.
 

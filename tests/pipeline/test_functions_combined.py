@@ -1,4 +1,4 @@
-"""Differentiated calls, with what ordinary code puts around them, on real processes."""
+"""Differentiated calls, with what ordinary code puts around them."""
 
 import pytest
 import torch
@@ -8,8 +8,6 @@ from models import close, randn
 from torch.func import grad
 
 import fpipe as fp
-
-pytestmark = pytest.mark.multiprocess
 
 
 def check_dropout_after_a_channels_last_result(world):
@@ -29,6 +27,7 @@ def check_dropout_after_a_channels_last_result(world):
     assert found.is_contiguous()
 
 
+@pytest.mark.multiprocess
 def test_a_result_has_the_same_strides_on_all_ranks():
     job(2).run(check_dropout_after_a_channels_last_result)
 
@@ -46,5 +45,27 @@ def check_a_frozen_leaf_with_an_empty_shard(world, folder):
     assert state["counts"] == {"gain": 0, "w": 1}
 
 
+@pytest.mark.multiprocess
 def test_a_leaf_is_frozen_also_on_a_replica_that_holds_none_of_it(tmp_path):
     job(2).run(check_a_frozen_leaf_with_an_empty_shard, tmp_path, replicas=2)
+
+
+def chain(world):
+    """A pipeline of `x @ a @ b`."""
+    stages = [fp.Stage(lambda w, _, x: x @ w, "a"), fp.Stage(lambda w, h, _: fp.Concat(h @ w), "b")]
+    torch.manual_seed(0)
+    return fp.Pipeline(stages, fp.schedules.gpipe(world.size, 2), world), {"a": randn(3, 3), "b": randn(3, 3)}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_training_step_under_torch_compile():
+    def step(params, state, x):
+        pipe(params, x.cos()).sin().sum().backward()
+        return optimizer.update(fp.tree.map(lambda leaf: leaf.grad, params), state, params)[0]
+
+    with fp.local(2) as world:
+        (pipe, whole), x, optimizer = chain(world), randn(4, 3), fp.optim.sgd(0.1)
+        params = fp.tree.map(torch.nn.Parameter, pipe.shard(whole))
+        found = torch.compile(step, backend="eager")(params, optimizer.init(params), x)
+    grads = grad(lambda p: (x.cos() @ p["a"] @ p["b"]).sin().sum())(whole)
+    close(found, {name: whole[name] - 0.1 * grads[name] for name in whole})
