@@ -172,8 +172,11 @@ def replicated(world: World, tree: Tree) -> Tree:
                     if cotangent is not None:
                         term.copy_(cotangent)
                 facts = {"tensors that require grad": digest([(term.shape, term.dtype) for term in terms])}
-                agree(world, "the backward of pipe.replicated", facts | {"element under vmap": position or "none"})
-                return list(zip([x for x, _ in wanted], summed(world, group, terms), strict=True))
+                facts["element under vmap"] = position or "none"
+                own = [at for at, (_, cotangent) in enumerate(wanted) if cotangent is not None]
+                used = sorted(set().union(*agree(world, "the backward of pipe.replicated", facts, own)))
+                sums = summed(world, group, [terms[at] for at in used])  # Zeros would let an unused weight decay.
+                return [(wanted[at][0], total) for at, total in zip(used, sums, strict=True)]
 
         return Evaluation(tree, None, pullback if any(x.requires_grad for x in tensors) else None)
 

@@ -69,3 +69,20 @@ def test_a_training_step_under_torch_compile():
         found = torch.compile(step, backend="eager")(params, optimizer.init(params), x)
     grads = grad(lambda p: (x.cos() @ p["a"] @ p["b"]).sin().sum())(whole)
     close(found, {name: whole[name] - 0.1 * grads[name] for name in whole})
+
+
+def check_weights_that_not_all_replicas_use(world):
+    (pipe, whole), x = chain(world), randn(4, 3)
+    weights = {name: randn(3).requires_grad_() for name in ("all", "one", "none")}
+    shared = pipe.replicated(weights)
+    rows = x.chunk(2)[world.replica] * shared["all"] + (shared["one"] if world.replica else 0)
+    pipe(pipe.shard(whole), rows).sin().sum().backward()
+    rows = x * weights["all"] + torch.tensor([[0], [0], [1], [1]]) * weights["one"]
+    expected = torch.autograd.grad((rows @ whole["a"] @ whole["b"]).sin().sum(), [weights["all"], weights["one"]])
+    close((weights["all"].grad, weights["one"].grad), expected)
+    assert weights["none"].grad is None
+
+
+@pytest.mark.multiprocess
+def test_a_replicated_weight_that_no_replica_uses_gets_no_gradient():
+    job(2).run(check_weights_that_not_all_replicas_use, replicas=2)
