@@ -123,7 +123,7 @@ def _look(model: nn.Module, ids: Tensor) -> tuple[list[str], Softmax | None]:
 
     def probe(h: Tensor) -> Tensor:
         assert isinstance(head, nn.Linear)
-        products = torch.randn(*h.shape[:-1], head.out_features, device=h.device) * 30
+        products = torch.randn(*h.shape[:-1], head.out_features, dtype=torch.float32, device=h.device) * 30
         products.view(-1)[:2] = torch.tensor([2.0**-10, 2.0**30])
         probes.append(products.clone())
         return products

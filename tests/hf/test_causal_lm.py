@@ -60,6 +60,16 @@ def test_models_that_run_in_pieces(name, settings, slices):
     check(model, lm)
 
 
+def test_float64_as_the_default_dtype():
+    model = small("llama")
+    torch.set_default_dtype(torch.float64)
+    try:
+        lm = hf.causal_lm(model)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    check(model, lm)
+
+
 def test_a_model_that_cannot_run_in_pieces_runs_whole_and_says_so():
     model = small("lfm2", layer_types=["conv", "full_attention"])
     with pytest.warns(UserWarning, match="Rows run whole.*convolutions") as caught:
