@@ -9,6 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assig
 _WAY_OUT = "but a stage is a pure function. Make it a persistent buffer, which becomes state, or pass it in the batch."
 _UNSET = f"before this call has set it, so it would have the value from an earlier call, {_WAY_OUT} Or always set it."
 _MANY = 1024  # entries of a list that each call adds to
+_OUT_OF_RANGE = IndexError, ArithmeticError, ValueError  # what a log's code raises for a number that it never has
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     def wait_to_fill(variables: Sequence[Variable]) -> bool:
         """Whether the result is another once these lists are long. To report a log's mean by then is no fault."""
         with suppress(Exception):
-            long = {x: first.left[x] * (_MANY // len(first.left[x]) + 1) for x in variables}
-            return example.run({**first.left, **long}, first).outcome != first.outcome
+            return example.run(_lengthened(first.left, variables), first).outcome != first.outcome
         return False
 
     def are_replaced(variables: Sequence[Variable]) -> bool:
@@ -123,8 +125,10 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
             )
         plain = [variable for variable, value in first.left.items() if numbers(value)]
         read = _chosen(_chosen(plain, matters, by_table=True), matters) if plain and matters(plain) else []
-        _refuse([variable for variable in read if variable in unstable])
         lists = [x for x in unstable if isinstance(x.namespace.target, list | deque) and first.left.get(x)]
+        long = _lengthened(first.left, [x for x in lists if len(first.left[x]) > len(x.get())])
+        read = _chosen(read, partial(_matters_in_range, example, first, long))
+        _refuse([variable for variable in read if variable in unstable])
         if lists and wait_to_fill(lists):
             _refuse(_chosen(lists, wait_to_fill) or lists)
     elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
@@ -141,6 +145,33 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         scratch=[x for x in stable if x not in read and is_overwritten(x)],
     )
     return _with_side_values(example, first, stable, allowance)
+
+
+def _matters_in_range(example: Example, first: Whole, left: Values, variables: Sequence[Variable]) -> bool:
+    """Whether other numbers in these variables give another result, of those numbers that the code can take.
+
+    A log fails on a count of zero or a position past its end. So a search finds the furthest number that works.
+    """
+
+    def differs(change: Callable[[Any], Any]) -> bool | None:
+        try:
+            return not example.run({**left, **{x: altered(left[x], change) for x in variables}}, first).repeats(first)
+        except Exception as error:
+            return None if isinstance(error, _OUT_OF_RANGE) and not isinstance(error, Error) else True
+
+    if differs(larger) or (below := differs(smaller)):
+        return True
+    works, fails, ahead = 0, FAR + 1, FAR
+    while works < ahead:
+        if found := differs(partial(add, ahead)):
+            return True
+        works, fails = (works, ahead) if found is None else (ahead, fails)
+        ahead = (works + fails) // 2
+    return not works and below is None  # no other number could be tried
+
+
+def _lengthened(left: Values, lists: Iterable[Variable]) -> Values:
+    return {**left, **{x: left[x] * (_MANY // len(left[x]) + 1) for x in lists}}
 
 
 def _with_side_values(
