@@ -102,13 +102,6 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
             return example.run(_lengthened(first.left, variables), first).outcome != first.outcome
         return False
 
-    def are_replaced(variables: Sequence[Variable]) -> bool:
-        """Whether the example sets these without reading them first."""
-        with suppress(Exception):
-            again = example.run(_unset({variable: first.left[variable] for variable in variables}), first)
-            return again.outcome == first.outcome and not any(map(_is_unset, again.left.values()))
-        return False
-
     def is_overwritten(variable: Variable) -> bool:
         """Whether this is an array, or a set that the example empties before it adds to it."""
         if isinstance(variable.namespace.target, set):
@@ -134,8 +127,12 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     elif repeats({}):  # Else it is a clock or a generator, which the run in stages names.
         _refuse(_chosen(first.left, lambda some: not repeats({x: first.left[x] for x in some})) or list(first.left))
 
-    unset = [x for x in stable if example.is_near(x) and _can_be_unset(x)]
-    unset = unset if not unset or are_replaced(unset) else _chosen(unset, are_replaced)
+    tried = [x for x in stable if example.is_near(x) and _can_be_unset(x)]
+    unset = at_first = _replaced(example, first, tried, {})
+    if kept := {x: value for x, value in first.left.items() if x not in at_first and not example.is_copied(x)}:
+        unset = _replaced(example, first, at_first, kept)
+    # What only the first call sets is a cache. Its key is read before it is set, and is no value for later stages.
+    keys = {x for x in tried if x not in at_first and numbers(first.left[x])} if len(unset) < len(at_first) else set()
     assign(_unset({variable: first.left[variable] for variable in unset if example.is_copied(variable)}))
     allowance = Allowance(
         frozenset(variable.place for variable in [*first.left, *unstable]),
@@ -144,7 +141,19 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         logs=unstable,
         scratch=[x for x in stable if x not in read and is_overwritten(x)],
     )
-    return _with_side_values(example, first, stable, allowance)
+    return _with_side_values(example, first, [x for x in stable if x not in keys], allowance)
+
+
+def _replaced(example: Example, first: Whole, variables: list[Variable], left: Values) -> list[Variable]:
+    """Those that the example sets without reading them first, if it begins with `left`."""
+
+    def are_replaced(some: Sequence[Variable]) -> bool:
+        with suppress(Exception):
+            again = example.run({**left, **_unset({variable: first.left[variable] for variable in some})}, first)
+            return again.outcome == first.outcome and not any(map(_is_unset, again.left.values()))
+        return False
+
+    return variables if not variables or are_replaced(variables) else _chosen(variables, are_replaced)
 
 
 def _matters_in_range(example: Example, first: Whole, left: Values, variables: Sequence[Variable]) -> bool:

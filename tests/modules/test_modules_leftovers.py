@@ -244,6 +244,12 @@ def by_shape(self, y):
     return y * self.helper.tables[y.shape]
 
 
+def for_the_last_length(self, y):
+    if len(y) != self.helper.rows:
+        self.helper.rows, self.helper.table = len(y), torch.arange(len(y))[:, None]
+    return y * self.helper.table
+
+
 def notes_shape(self, y):
     self.shape, self.odd, self.output = y.shape, len(y) % 2 == 1, y.detach()
     return y
@@ -281,6 +287,12 @@ HARMLESS = {
 @pytest.mark.parametrize("layer", "bd")
 def test_caches_and_notes_work(name, layer):
     check(Net(chain, **{layer: HARMLESS[name]()}), loss_fn, batches(), CUTS)
+
+
+@pytest.mark.parametrize("layer", "bd")
+def test_a_helpers_cache_may_keep_its_key_beside_it(layer):
+    module = Net(chain, **{layer: with_helper(for_the_last_length, rows=0, table=None)()})
+    check(module, loss_fn, batches([3, 3, 5, 5]), CUTS)
 
 
 def test_a_log_gets_one_entry_for_each_microbatch_and_none_for_the_example():
