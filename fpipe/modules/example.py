@@ -22,7 +22,7 @@ from fpipe.errors import Error, nearest
 from fpipe.modules.calls import ADDED, FORWARD
 from fpipe.modules.copies import Blueprint, Copy, containers_in
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
-from fpipe.modules.reach import Reach, is_installed, named_by_this_thread
+from fpipe.modules.reach import Reach, Reads, is_installed, named_by_this_thread
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
 from fpipe.modules.variables import Baseline, Values, Variable, assign, assigned, is_empty
@@ -92,9 +92,9 @@ class Example:
         roots += [("a hook", hook) for hook in blueprint.hooks]
         files = {getattr(x, "__module__", "") for x in [*own, *map(type, blueprint.root.modules())]}
         near = Reach(roots, lambda module: module not in files and is_installed(module))
-        self.namespaces = [
-            namespace for key, namespace in Reach(roots).namespaces.items() if key not in blueprint.containers
-        ]
+        whole = Reach(roots)
+        self.is_read = Reads(whole, roots).includes
+        self.namespaces = [namespace for key, namespace in whole.namespaces.items() if key not in blueprint.containers]
         self._near = near.namespaces.keys() | blueprint.owned
         self.near = [namespace for namespace in self.namespaces if id(namespace.target) in self._near]
         self.far = [namespace for namespace in self.namespaces if id(namespace.target) not in self._near]

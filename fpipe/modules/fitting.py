@@ -108,7 +108,7 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
             raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
     until = crossings.last_needs()
     route = replace(model.route, needed_until={site: until.get(key, 0) for site, key in sites.items()})
-    allowance = model.allowance.watching(example.near, places)
+    allowance = model.allowance.watching(example, places)
     return replace(model, route=route, allowance=allowance, scratch=Scratch(written, example.near) if written else None)
 
 

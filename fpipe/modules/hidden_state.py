@@ -42,6 +42,7 @@ class Allowance:
     scratch: Sequence[Variable] = ()  # arrays and sets that the example overwrites
     passing: Sequence[Variable] = ()  # a whole call fills these and empties them again
     logs: Sequence[Variable] = ()  # each call adds to these, and no result depends on them
+    is_read: Callable[[Variable], bool] = lambda _: True  # the others are logs, also if the example left them alone
 
     @contextmanager
     def checked(self) -> Iterator[None]:
@@ -61,7 +62,7 @@ class Allowance:
 
     def check(self, left: Values) -> None:
         for variable, value in left.items():
-            if variable.place not in self.known:
+            if variable.place not in self.known and self.is_read(variable):
                 raise Error(
                     f"The forward changed {variable.name!r}, which the example left as it was. Other stages and later "
                     f"calls would miss that. {ANOTHER_EXAMPLE} If it is a log, return it as a metric."
@@ -69,11 +70,12 @@ class Allowance:
             if variable in self.settled and numbers(value) != self.settled[variable]:
                 raise Error(f"{variable.name!r} depends on the batch and is read by the next call, {_WAY_OUT}")
 
-    def watching(self, namespaces: Iterable[Namespace], places: Iterable[Any]) -> "Allowance":
-        """With these namespaces checked, and these places allowed too. Known logs are left out: they grow too long."""
-        known = self.known.union(places)
-        watched = [namespace for namespace in namespaces if (id(namespace.target), CONTENTS) not in known]
-        return replace(self, known=known, watched=list(dict.fromkeys(watched + [x.namespace for x in self.settled])))
+    def watching(self, example: Example, places: Iterable[Any]) -> "Allowance":
+        """With what is near checked, and these places allowed too. Logs are left out: they grow too long."""
+        known, contents = self.known.union(places), (Variable(namespace, CONTENTS) for namespace in example.near)
+        watched = [x for x in contents if x.place not in known and example.is_read(x)] + list(self.settled)
+        namespaces = list(dict.fromkeys(variable.namespace for variable in watched))
+        return replace(self, known=known, watched=namespaces, is_read=example.is_read)
 
 
 def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:

@@ -1,8 +1,9 @@
 """Finds the variables that a module's code can reach: in globals, closures, classes and helper objects."""
 
 import dis
+import gc
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,9 +24,10 @@ from fpipe.core.search import package
 from fpipe.modules.calls import SharedHook
 from fpipe.modules.values import Absent
 from fpipe.modules.variables import Array, Marked, Namespace, Slots, Variable, attributes, last_word
-from fpipe.modules.writes import changed_names
+from fpipe.modules.writes import changed_names, only_written
 
 _CONTAINERS = dict, list, set, deque, tuple, frozenset, np.ndarray
+_PLAIN_CONTAINERS = dict, list, set, deque, tuple, Counter, OrderedDict, defaultdict
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _FOR_THREADS = Thread, Queue, type(Lock()), type(RLock())
 # Unless the code changes something through the name of a container or array:
@@ -137,6 +139,8 @@ class Reach:
         """Of a trusted function, such as a decorator's wrapper, only the functions in its closure are followed."""
         cells = [Namespace(name, cell, "{}") for name, cell in search.cells(fn).items()]
         is_closed = self._is_closed(fn.__globals__.get("__name__"))
+        ignored = set() if is_closed else self._ignored(fn)
+        cells = [cell for cell in cells if cell.name not in ignored]
         contents = ((cell.name, value) for cell in cells for value in cell.read().values())
         self._pending.extend((name, value) for name, value in contents if callable(value) or not is_closed)
         if is_closed:
@@ -155,8 +159,16 @@ class Reach:
             for cell in cells:
                 if dis.opmap["STORE_DEREF"] in operations and cell.name in code.co_freevars:
                     self._hold(cell)
-            self._pending.extend((name, fn.__globals__[name]) for name in code.co_names if name in fn.__globals__)
-            self._frontier.mention(search.names_and_strings(code))
+            names = [name for name in code.co_names if name not in ignored]
+            self._pending.extend((name, fn.__globals__[name]) for name in names if name in fn.__globals__)
+            if dis.opmap["IMPORT_NAME"] in operations and not is_installed(fn.__module__):
+                paths = (path for name in names for path in (name, f"{fn.__globals__.get('__package__')}.{name}"))
+                self._pending.extend((path, sys.modules[path]) for path in paths if path in sys.modules)
+            self._frontier.mention(name for name in search.names_and_strings(code) if name not in ignored)
+
+    def _ignored(self, fn: FunctionType) -> set[str]:
+        """The names in a function that are not followed."""
+        return set()
 
     def _hold(self, namespace: Namespace) -> None:
         self.namespaces.setdefault(id(namespace.target), namespace)
@@ -173,6 +185,38 @@ class Reach:
 
     def _is_closed(self, module: Any) -> bool:
         return search.is_trusted(module) or self._skips(str(module))
+
+
+class Reads(Reach):
+    """The part of a `Reach` that its code may read. The rest is only written to, so no result depends on it."""
+
+    def __init__(self, whole: Reach, roots: Iterable[tuple[str, Any]]) -> None:
+        self._whole, self._written = whole, set[str]()
+        # Any other object may run its methods when it is written to, or share its memory.
+        super().__init__([*roots, *(("", x) for x in whole._seen.values() if type(x) not in _PLAIN_CONTAINERS)])
+
+    def includes(self, variable: Variable) -> bool:
+        if variable.namespace.has_attributes:
+            return variable.key in self._frontier.names or variable.key not in self._written
+        return self.names(variable) or not self._whole.names(variable)
+
+    def _object(self, name: str, value: Any) -> None:
+        if any(package(cls.__module__) == "torch" for cls in type(value).__mro__):  # whose code is not searched
+            self._frontier.mention(places.own_dict(value) or ())
+        elif type(value).__module__ == "builtins" and type(value) not in _CONTAINERS:  # such as `table.values()`
+            self._pending.extend((name, x) for x in gc.get_referents(value) if type(x) in _PLAIN_CONTAINERS)
+        super()._object(name, value)
+
+    def _container(self, name: str, value: Any, *, is_changed: bool) -> None:
+        super()._container(name, value, is_changed=is_changed or id(value) not in self._whole._large)
+
+    def _ignored(self, fn: FunctionType) -> set[str]:
+        if is_installed(fn.__module__):  # too much code to take apart
+            return set()
+        written = {code: only_written(code) for code in search.codes(fn.__code__)}
+        read = ({*code.co_freevars, *search.names_and_strings(code)} - written[code] for code in written)
+        self._written |= (ignored := set().union(*written.values()).difference(*read))
+        return ignored
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Reads from bytecode which names some functions change in place. Large data is watched in full only under those."""
+"""Reads from bytecode which names some functions change in place, and which they only write to."""
 
 import dis
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _FUNCTIONS = {  # that change an argument
     *("setattr", "delattr", "setitem", "next", "shuffle", "heappush", "heappop", "heapreplace", "heappushpop"),
     *("insort", "at", "put", "put_along_axis", "putmask", "place", "copyto", "fill_diagonal", "out="),
 }
+_ADDERS = {"append", "appendleft", "extend", "add", "update"}
 _ACCESSORS = {"get", "setdefault", "values", "items", "getattr", "choice", "reshape", "ravel", "view", "from_numpy"}
 
 
@@ -31,6 +33,22 @@ class _Statement:
 
     def names(self, span: Any = None) -> set[str]:
         return {use.name for use in self.uses if span is None or _within(use.span, span)}
+
+
+def only_written(code: CodeType) -> set[str]:
+    """The names that occur only as in `name.append(x)`, `name[i] = x` or `self.name += x`, so that no value leaves."""
+    instructions = [x for x in dis.get_instructions(code) if x.positions and None not in x.positions]
+    adders = {_start(x) for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval in _ADDERS}
+    dropped = {_start(x) for x, then in pairwise(instructions) if (x.opname, then.opname) == ("CALL", "POP_TOP")}
+    stores = [x for x in instructions if x.opname in ("STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")]
+    targets = (adders & dropped) | set(map(_start, stores))
+    named = [(name, _start(x) in targets) for x in instructions for name in _names(code, x)]
+    return {name for name, is_target in named if is_target} - {name for name, is_target in named if not is_target}
+
+
+def _start(instruction: Any) -> tuple[int, int]:
+    """Where its expression begins, which is the same for `a`, `a.b` and `a.b[i]`."""
+    return instruction.positions.lineno, instruction.positions.col_offset
 
 
 def changed_names(codes: Iterable[CodeType]) -> set[str]:

@@ -1,12 +1,16 @@
 """Logs and caches outside the module, as training scripts keep them."""
 
 import math
-from types import SimpleNamespace
+import sys
+from collections import defaultdict
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 from module_checks import check, piped
 from test_modules import CUTS, Block, Net, batches, chain, loss_fn
+from torch import nn
 
 import fpipe as fp
 
@@ -63,4 +67,72 @@ def test_a_result_may_not_follow_an_entry_from_long_ago():
         return y * history[-100] if at.calls > 100 else y
 
     with pytest.raises(fp.Error, match="what an earlier call left"):
+        split_with(body)
+
+
+@pytest.mark.parametrize("layer", "bd")
+def test_a_log_that_nothing_reads_may_begin_with_a_later_batch(layer):
+    sizes, by_name, notes = [], defaultdict(list), SimpleNamespace(seen=False, odd_ones=0, lengths={})
+
+    def body(_, y):
+        if len(y) == 5:
+            sizes.append(len(y))
+            by_name["long"].append(len(y))
+            notes.seen, notes.lengths["long"] = True, len(y)
+            notes.odd_ones += 1
+        return y
+
+    piped(split_with(body, layer), batches())
+    assert (sizes, by_name, vars(notes)) == ([5], {"long": [5]}, {"seen": True, "odd_ones": 1, "lengths": {"long": 5}})
+    check(Net(chain, **{layer: Block(body)}), loss_fn, batches(), CUTS)
+
+
+READERS = {
+    "by its name": lambda log: lambda: len(log),
+    "by a method": lambda log: log.__len__,
+    "as an argument": lambda log: partial(len, log),
+    "as a default": lambda log: lambda other=log: len(other),
+    "in a table": lambda log: partial(lambda table: len(table["log"]), {"log": log}),
+    "in a comprehension": lambda log: lambda: sum(len(log) for _ in range(1)),
+    "as an attribute": lambda log: partial(lambda holder: len(holder.log), SimpleNamespace(log=log)),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_it_may_not_if_any_code_can_read_it(name):
+    log = []
+    size = READERS[name](log)
+
+    def body(_, y):
+        if len(y) == 5:
+            log.append(len(y))
+        return y * (1 + size())
+
+    with pytest.raises(fp.Error, match="which the example left as it was"):
+        piped(split_with(body), batches())
+
+
+def test_torch_reads_the_attributes_of_its_layers():
+    activation = nn.LeakyReLU()
+
+    def body(_, y):
+        if len(y) == 5:
+            activation.negative_slope = 0.5
+        return activation(y)
+
+    with pytest.raises(fp.Error, match="negative_slope"):
+        piped(split_with(body), batches())
+
+
+def test_a_module_that_the_forward_imports_is_watched(monkeypatch):
+    monkeypatch.setitem(sys.modules, "progress", module := ModuleType("progress"))
+    module.calls = 0
+
+    def body(_, y):
+        import progress
+
+        progress.calls += 1
+        return y * (progress.calls > 100)
+
+    with pytest.raises(fp.Error, match=r"progress\.calls"):
         split_with(body)
