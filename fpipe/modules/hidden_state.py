@@ -131,10 +131,11 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
 
     tried = [x for x in stable if example.is_near(x) and _can_be_unset(x)]
     unset = at_first = _replaced(example, first, tried, {})
-    if kept := {x: value for x, value in first.left.items() if x not in at_first and not example.is_copied(x)}:
+    if len(kept := {x: value for x, value in first.left.items() if not example.is_copied(x)}) > 1:
         unset = _replaced(example, first, at_first, kept)
-    # What only the first call sets is a cache. Its key is read before it is set, and is no value for later stages.
-    keys = {x for x in tried if x not in at_first and numbers(first.left[x])} if len(unset) < len(at_first) else set()
+    # A tensor that only the first call sets is a cache. Its key is no value for later stages, which must not fill it.
+    has_cache = any(True for x in at_first if x not in unset for _ in tensors_in(first.left[x]))
+    keys = {x for x in tried if has_cache and x not in unset and numbers(first.left[x])}
     assign(_unset({variable: first.left[variable] for variable in unset if example.is_copied(variable)}))
     allowance = Allowance(
         frozenset(variable.place for variable in [*first.left, *unstable]),

@@ -245,7 +245,7 @@ def by_shape(self, y):
 
 
 def for_the_last_length(self, y):
-    if len(y) != self.helper.rows:
+    if self.helper.table is None or len(y) != self.helper.rows:
         self.helper.rows, self.helper.table = len(y), torch.arange(len(y))[:, None]
     return y * self.helper.table
 
@@ -290,8 +290,9 @@ def test_caches_and_notes_work(name, layer):
 
 
 @pytest.mark.parametrize("layer", "bd")
-def test_a_helpers_cache_may_keep_its_key_beside_it(layer):
-    module = Net(chain, **{layer: with_helper(for_the_last_length, rows=0, table=None)()})
+@pytest.mark.parametrize("table", [None, torch.empty(0)])
+def test_a_helpers_cache_may_keep_its_key_beside_it(layer, table):
+    module = Net(chain, **{layer: with_helper(for_the_last_length, rows=0, table=table)()})
     check(module, loss_fn, batches([3, 3, 5, 5]), CUTS)
 
 
