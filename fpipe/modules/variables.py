@@ -107,9 +107,10 @@ class Variable(NamedTuple):
 
     @property
     def place(self) -> tuple[int, Any]:
-        """The entries of a table, such as a cache by shape, count as one place."""
-        is_name = isinstance(self.key, str) and self.key.isidentifier()
-        return id(self.namespace.target), self.key if is_name else CONTENTS
+        """The entries of a table, such as a cache by shape, count as one place. So do `["len_4"]` and `["len_7"]`."""
+        if not (isinstance(self.key, str) and self.key.isidentifier()):
+            return id(self.namespace.target), CONTENTS
+        return id(self.namespace.target), self.key if self.namespace.has_attributes else re.sub(r"\d+", "*", self.key)
 
     def get(self) -> Any:
         return self.namespace.read().get(self.key, MISSING)

@@ -244,6 +244,12 @@ def by_shape(self, y):
     return y * self.helper.tables[y.shape]
 
 
+def by_name(self, y):
+    if (name := f"rows_{len(y)}") not in self.tables:
+        self.tables[name] = torch.arange(len(y))[:, None]
+    return y * self.tables[name]
+
+
 def for_the_last_length(self, y):
     if self.helper.table is None or len(y) != self.helper.rows:
         self.helper.rows, self.helper.table = len(y), torch.arange(len(y))[:, None]
@@ -277,6 +283,7 @@ HARMLESS = {
     "a layer that is made on demand": lambda: block(makes_a_layer, activation=None, alias=None),
     "a table that grows": lambda: block(grows, rows=0, table=None),
     "tables by shape": lambda: block(by_shape, helper=types.SimpleNamespace(tables={})),
+    "tables by a name with the shape": lambda: block(by_name, tables={}),
     "a constant number": lambda: set_once(lambda _, y: y.shape[1] ** -0.5),
     "a function of the weights": lambda: set_once(lambda self, _: self.bias.exp()),
     "notes that nothing reads": lambda: block(notes_shape),
