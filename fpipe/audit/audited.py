@@ -60,7 +60,11 @@ class Audited:
         _, _, x, context, states = call
         is_unwatchable = (self._traced and not audit.branches_on_counter) or audit.conduct.draws
         if audit.is_due_with_partners or (is_unwatchable and audit.is_due and audit.may_run_again):
-            _audit_aside(audit, call, traced=bool(self._traced))
+            aside, was_known = call.copied(), audit.branches_on_counter
+            y, tape = _audit_aside(audit, aside, traced=bool(self._traced))
+            if audit.branches_on_counter and not (was_known or audit.conduct.draws):  # Another call would count too.
+                states.update(aside.states)
+                return _with_pull(audit, self.bounds[0].number, context, y, tape)
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)
         if self._traced and not (audit.conduct.overwrites_operands or audit.branches_on_counter):
@@ -83,7 +87,7 @@ class Audited:
         if self._is_first_step or not nodes:
             return result
         conduct = audit.conduct
-        _audit_aside(audit, call._replace(states=before), traced=True)
+        _audit_aside(audit, call._replace(states=before).copied(), traced=True)
         if audit.conduct == conduct:
             return result
         call.states.update(before)
@@ -99,10 +103,10 @@ def trained_addresses(segments: Iterable[Audited]) -> set[int]:
     return {leaf.data_ptr() for leaf in leaves if type(leaf) is torch.Tensor} - {0}  # which freed memory has
 
 
-def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> None:
-    """Audit a call whose result comes from another run."""
+def _audit_aside(audit: Audit, call: StageCall, *, traced: bool) -> tuple[Packet, Tape | None]:
+    """Audit a copy of a call, which cannot be watched in the way that it runs."""
     with jitted.marked(traced), torch.compiler.set_stance("force_eager") if traced else nullcontext():
-        audit.watch(call.copied(), aside=True)
+        return audit.watch(call, aside=True)
 
 
 def _alone(

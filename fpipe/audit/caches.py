@@ -5,7 +5,7 @@ left it must be a cache: the next call of each stage that can reach it must give
 process that has left the place empty, that call must give the same result with it.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from fpipe.audit.captures import slot
 from fpipe.audit.counts import SpiedCount
 from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftover
-from fpipe.audit.observer import Observer
+from fpipe.audit.observer import Observer, storage_of
 from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change, Snapshot
 from fpipe.audit.spies import Spy
@@ -60,18 +60,19 @@ class CacheCheck:
             if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
                 self._fills.keep()  # in case the caller goes on
                 raise leftovers.depends_on(fill.leftover for fill in fills)
-        kinds = {(stage, change.kind) for stage, change in first.changes}
+        writes = _as_assignments(call, first)
+        kinds = {(stage, change.kind) for stage, change in (*first.changes, *writes)}
         # jit's further calls would use up an iterator or a file, which no snapshot shows.
         must_repeat = not self._has_run and (jitted.under_jit() or not captured.is_whole)
         if self._trials_left and (kinds - self._kinds or must_repeat):
-            self._repeat(call, first)
+            self._repeat(call, first, writes)
             self._kinds |= kinds
             self._trials_left -= 1
         elif self._trials_left:
             self._trials_left -= self._fills.renew(self._fills_met, first.changes)
         self._fills_met, self._has_run = count, True
 
-    def _repeat(self, call: StageCall, first: Watched) -> None:
+    def _repeat(self, call: StageCall, first: Watched, writes: Sequence[tuple[int, Change]]) -> None:
         trial = _trial(call, first, [], closely=True)
         if trial.differs:
             raise another_result(first.changes)
@@ -82,11 +83,12 @@ class CacheCheck:
             self.branches_on_counter = True
             number, names = counters[0][0], {bound.number: bound.stage.name for bound in call.bounds}
             jitted.warn_eager(number, names[number], "it looks at a count of its calls, which replays would not raise")
-            for _, (holder, key, old, _) in reversed(counters):  # The real call is yet to come.
-                if key is not None:
-                    places.write(holder.node, key, old)
         self._fills.logs |= trial.slots
-        self._fills.add(first.changes)
+        fills = self._fills.among([*writes, *first.changes], with_flags=bool(writes))
+        # Taken back once, before the first stage, a set-up must happen again. Else its flag is out of sight.
+        if writes and _trial(call, first, (fill.apply for fill in reversed(fills))).differs:
+            fills = self._fills.among(first.changes)
+        self._fills.add(fills)
         self._fills.add_counters(counters)
 
 
@@ -95,7 +97,7 @@ class _Trial(NamedTuple):
     slots: set[Hashable]  # that it changed
 
 
-def _trial(call: StageCall, first: Watched, edits: Sequence[Callable[[], None]], *, closely: bool = False) -> _Trial:
+def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]], *, closely: bool = False) -> _Trial:
     """A failure is no evidence: a set-up may refuse to run twice, and a log may be full."""
 
     def before_stage(bound: Bound, activation: Tree) -> None:
@@ -116,6 +118,25 @@ def _trial(call: StageCall, first: Watched, edits: Sequence[Callable[[], None]],
             observer.undo_writes()
         changes = [c for c in (*snapshot.changes(), *arrays.changes()) if not _is_idle(c)]
         return _Trial(differs(first, y, closely=closely), {change.slot for change in changes})
+
+
+def _as_assignments(call: StageCall, first: Watched) -> list[tuple[int, Change]]:
+    """Each write to a captured tensor, as if that had been assigned in place of one with its earlier values.
+
+    There are none unless all can be taken back in this way: each tensor must be small, and held in one place.
+    """
+    writes = []
+    for storage, memory in first.written.items():
+        held = [
+            Change(holder, key, memory.earlier(value), value)
+            for holder in first.captured.holders.values()
+            for key, value in holder.entries().items()
+            if isinstance(value, Tensor) and (id(value) in memory.views or storage_of(value) is storage)
+        ]
+        if len(held) != 1 or held[0].old is None:
+            return []
+        writes.append((call.bounds[-1].number, held[0]))
+    return writes
 
 
 def _is_idle(change: Change) -> bool:

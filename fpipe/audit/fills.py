@@ -47,6 +47,8 @@ class _Own(NamedTuple):
         holder, key, old, _ = self.change
         if key is None:
             _shorten(holder.node, self.length)
+        elif type(old) is Tensor:  # The trial may write to it.
+            places.write(holder.node, key, old.clone())
         else:
             places.write(holder.node, key, old.copy() if type(old) is np.ndarray else old)
 
@@ -111,9 +113,9 @@ class Fills:
     def begin_step(self) -> None:
         self._earlier, self._latest = self._latest, {}
 
-    def add(self, changes: Iterable[tuple[int, Change]]) -> None:
-        """Note what one call has changed, with the stages."""
-        if fills := self._fills(changes):
+    def add(self, fills: list[_Own]) -> None:
+        """Note what one call has filled."""
+        if fills:
             self.learn([fills])
         if any(fill.stamps for fill in fills):
             self._report([fill for fill in fills if self._known.is_shared(fill.change)])
@@ -129,7 +131,7 @@ class Fills:
         """Have those tried later that a call has replaced before their trial, as a running maximum may be."""
         slots = {change.slot for _, change in changes if not leftovers.equals(change.old, change.new)}
         earlier = [x for x in self._since(count) if type(x) is list and any(f.change.slot in slots for f in x)]
-        if earlier and (fills := self._fills([*((f.stage, f.change) for x in earlier for f in x), *changes])):
+        if earlier and (fills := self.among([*((f.stage, f.change) for x in earlier for f in x), *changes])):
             self.learn([fills])
         return bool(earlier)
 
@@ -157,14 +159,11 @@ class Fills:
                 own += reached if all(fill.is_intact and fill.is_data for fill in reached) else []
         return own[::-1], foreign, counts
 
-    def _since(self, count: int) -> list[_News]:
-        return [each for number, each in (self._earlier | self._latest).items() if number >= count]
-
-    def _fills(self, changes: Iterable[tuple[int, Change]]) -> list[_Own]:
-        """Several assignments to one place count as one."""
+    def among(self, changes: Iterable[tuple[int, Change]], *, with_flags: bool = False) -> list[_Own]:
+        """The fills among a call's changes, which come with their stages. Several in one place count as one."""
         merged: dict[Hashable, tuple[int, Change]] = {}
         for index, (stage, change) in enumerate(changes):
-            if change.slot not in self.logs and change.slot not in self._known.flags:
+            if change.slot not in self.logs and (with_flags or change.slot not in self._known.flags):
                 place = index if change.key is None else (id(change.holder.node), change.key)
                 merged[place] = stage, change._replace(old=merged.get(place, (stage, change))[1].old)
         assigned = [
@@ -176,6 +175,9 @@ class Fills:
             to_come[change.slot] -= change.key is None
             fills.append(_Own(stage, change, length, _stamps(change)))
         return fills
+
+    def _since(self, count: int) -> list[_News]:
+        return [each for number, each in (self._earlier | self._latest).items() if number >= count]
 
     def _report(self, fills: Sequence[_Own]) -> None:
         if not any(leftovers.is_empty(fill.change.old) for fill in fills):

@@ -27,22 +27,22 @@ class _HeldValues:
     """What a tensor held at some time."""
 
     def __init__(self, tensor: Tensor, *, copies: bool) -> None:
-        self._original, self._tensor, self._address = tensor, tensor.detach(), tensor.data_ptr()
-        self._copy = tensor.detach().clone() if copies and tensor.numel() <= _SMALL and tensor.is_contiguous() else None
+        self.original, self._tensor, self._address = tensor, tensor.detach(), tensor.data_ptr()
+        self.copy = tensor.detach().clone() if copies and tensor.numel() <= _SMALL and tensor.is_contiguous() else None
         self._fingerprint = self._read()
 
     def _read(self) -> Tensor:
         return fingerprint(self._tensor if self._tensor.numel() <= _HUGE else None)
 
     def changed(self) -> bool:
-        if self._original.data_ptr() != self._address:
+        if self.original.data_ptr() != self._address:
             return True
         # Some libraries free a tensor's memory once they have used it.
         return bool(self._tensor.untyped_storage().nbytes()) and any_differs([self._read()], [self._fingerprint], 0)
 
     def restore(self) -> None:
-        if self._copy is not None:
-            self._tensor.data.copy_(self._copy)
+        if self.copy is not None:
+            self._tensor.data.copy_(self.copy)
 
 
 @dataclass
@@ -67,6 +67,10 @@ class ForeignStorage:
     def restore(self) -> None:
         for values in self.values:
             values.restore()
+
+    def earlier(self, tensor: Tensor) -> Tensor | None:
+        """The values that this tensor had before the call, if they were worth a copy."""
+        return next((values.copy for values in self.values if values.original is tensor), None)
 
 
 class Observer:

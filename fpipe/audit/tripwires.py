@@ -107,7 +107,7 @@ class Tripwires:
             self._leftovers.flags.update(change.slot for change in found)
         self._leftovers.add_plain(self._stage, found, appended=True)
         if changes:
-            self._fills.add((self._stage, change) for change in found)
+            self._fills.add(self._fills.among((self._stage, change) for change in found))
         self.excuse(changes)
         self._excused |= written
         self._trips_left -= bool(changes or written)
