@@ -95,6 +95,7 @@ class CacheCheck:
 class _Trial(NamedTuple):
     differs: bool
     slots: set[Hashable]  # that it changed
+    failed: bool = False
 
 
 def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]], *, closely: bool = False) -> _Trial:
@@ -113,7 +114,7 @@ def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]],
             with Spy(observer):
                 y, _ = copy_context().run(record, x, context, states, before_stage)
         except Exception:
-            return _Trial(False, {change.slot for _, change in first.changes})
+            return _Trial(False, {change.slot for _, change in first.changes}, failed=True)
         finally:
             observer.undo_writes()
         changes = [c for c in (*snapshot.changes(), *arrays.changes()) if not _is_idle(c)]
@@ -148,16 +149,14 @@ def _has_counted(old: Any, new: Any) -> bool:
 
 
 def _looks_at(call: StageCall, first: Watched, counters: Sequence[Change]) -> bool:
-    """Whether a call compares or divides one of its integer counters."""
+    """Whether a call does more with one of its integer counters than to count on and to log it."""
     looks: list[str] = []
     edits = [
         partial(places.write, holder.node, key, SpiedCount.of(new, looks))
         for holder, key, _, new in counters
         if key is not None and type(new) is int
     ]
-    if edits:
-        _trial(call, first, edits)
-    return bool(looks)
+    return bool(edits) and (_trial(call, first, edits).failed or bool(looks))
 
 
 def _gradients_move(call: StageCall, first: Watched) -> bool:

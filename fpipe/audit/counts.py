@@ -1,26 +1,19 @@
-"""An integer that notes whether code looks at it. Another value in its place could set off a save or an exit."""
+"""Stands for an integer, and notes whether code looks at it. Another value there could set off a save or an exit."""
 
+from functools import partialmethod
 from typing import Any, Self
 
+import numpy as np
 
-def _looking(method: Any) -> Any:
-    def look(self: "SpiedCount", *others: Any) -> Any:
-        self.looks.append(method.__name__)
-        return method(self, *others)
-
-    return look
+_COUNTING = "add radd sub rsub mul rmul"
+_LOOKING = "eq ne lt le gt ge bool index float truediv rtruediv floordiv rfloordiv mod rmod divmod pow rpow rshift and"
 
 
-def _counting(method: Any) -> Any:
-    def count(self: "SpiedCount", other: Any) -> Any:
-        result = method(self, other)
-        return SpiedCount.of(result, self.looks) if type(result) is int else result
+class SpiedCount(float):
+    """To count on, to print it or to use it as a key is no look. To compare it or to compute from it is.
 
-    return count
-
-
-class SpiedCount(int):
-    """To count on, to print it or to use it as an index is no look. To compare or divide it is."""
+    It is no `int`, since Python would read that unasked, as in `0.1 * count` and `table[count]`.
+    """
 
     looks: list[str]
 
@@ -30,13 +23,25 @@ class SpiedCount(int):
         spied.looks = looks
         return spied
 
-    __add__, __radd__, __sub__, __rsub__, __mul__, __rmul__ = map(
-        _counting, [int.__add__, int.__radd__, int.__sub__, int.__rsub__, int.__mul__, int.__rmul__]
-    )
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__, __bool__ = map(
-        _looking, [int.__eq__, int.__ne__, int.__lt__, int.__le__, int.__gt__, int.__ge__, int.__bool__]
-    )
-    __truediv__, __floordiv__, __mod__, __divmod__ = map(
-        _looking, [int.__truediv__, int.__floordiv__, int.__mod__, int.__divmod__]
-    )
-    __hash__ = int.__hash__
+    def _use(self, name: str, *others: Any) -> Any:
+        result = getattr(int(self), f"__{name}__")(*(int(x) if type(x) is SpiedCount else x for x in others))
+        if type(result) is int and name in _COUNTING.split():
+            return SpiedCount.of(result, self.looks)
+        self.looks.append(name)
+        return getattr(float, f"__{name}__")(self, *others) if result is NotImplemented else result
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.array(self.__index__(), *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return repr(int(self))
+
+    def __format__(self, form: str) -> str:
+        return format(int(self), form)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+for _name in f"{_COUNTING} {_LOOKING}".split():
+    setattr(SpiedCount, f"__{_name}__", partialmethod(SpiedCount._use, _name))

@@ -1,8 +1,12 @@
 """A trace does not run a stage's Python, and so moves neither its counters nor its iterators."""
 
+import io
 import itertools
+import json
+import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from launch import job
 from models import autograd, close
@@ -30,6 +34,11 @@ BRANCHES = {
     "a late ramp": lambda n: 1 + max(0, n - 9) / 10,
     "a staircase": lambda n: 2 ** (n // 7),
     "a period": lambda n: 2 if n % 5 == 0 else 1,
+    "a ramp by a rate": lambda n: max(1, 0.1 * n),
+    "a late decay": lambda n: min(1, 10 / n),
+    "a table": lambda n: ([1] * 10 + [2] * 90)[n],
+    "after a test of its type": lambda n: {int: 1}[type(n)] + (n > 10),
+    "NumPy's ramp": lambda n: float(np.interp(n, [10, 20], [1, 2])),
 }
 
 
@@ -77,3 +86,18 @@ def test_a_stage_that_only_logs_its_counter_is_traced():
             autograd(model(lambda p, h, b: h @ p["w"])[0], params, fp.Microbatches([batch])),
         )
     assert space.calls == before + 1
+
+
+@pytest.mark.filterwarnings("error:jit runs stage")
+def test_a_counter_that_is_written_to_a_file_is_a_plain_number_there():
+    space, file = SimpleNamespace(calls=0), io.BytesIO()
+
+    def middle(p, h, b):
+        space.calls += 1
+        pickle.dump([space.calls, json.dumps(space.calls), "%d" % space.calls], file)  # noqa: UP031
+        return h @ p["w"]
+
+    stages, params, batch = model(middle)
+    with fp.local(2) as world:
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 4), world, jit=True).value_and_grad(params, batch)
+    assert b"fpipe" not in file.getvalue()
