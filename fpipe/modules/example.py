@@ -22,6 +22,7 @@ from fpipe.errors import Error, nearest
 from fpipe.modules.calls import ADDED, FORWARD
 from fpipe.modules.copies import Blueprint, Copy, containers_in
 from fpipe.modules.flow import DataFlow, Provenance, function_inputs
+from fpipe.modules.parameters import hooks_of
 from fpipe.modules.reach import Reach, Reads, is_installed, named_by_this_thread
 from fpipe.modules.tape import LossFn, Route, Run
 from fpipe.modules.values import Unusable, tensors_in
@@ -74,7 +75,7 @@ class Example:
         self.cuts = _resolve(self.blueprint, cuts)
         self.parameter_name = WeakIdKeyDictionary({param: name for name, param in params.items()}).get
         self.filled: dict[Variable, str] = {}  # those of the user's module that hooks have changed, with the hooks
-        self._find_variables()
+        self._find_variables(hooks_of(module))
         real = (tensor for tensor in tensors_in((params, flatten(batch)[0])) if not tensor.is_meta)
         self.device = device = next(real, torch.empty(0, device="cpu")).device
         self.batch, self.params = _moved(batch, device), _with_zeros(params, device)
@@ -83,7 +84,7 @@ class Example:
             for name, buffer in module.named_buffers()
         }
 
-    def _find_variables(self) -> None:
+    def _find_variables(self, gradient_hooks: Mapping[str, Any]) -> None:
         """The example watches all that the code reaches. What lies in an installed package's other files is far."""
         blueprint, own = self.blueprint, [self.loss_fn, *self.blueprint.hooks]
         roots = [("", blueprint.root), ("loss_fn", self.loss_fn)]
@@ -93,7 +94,7 @@ class Example:
         files = {getattr(x, "__module__", "") for x in [*own, *map(type, blueprint.root.modules())]}
         near = Reach(roots, lambda module: module not in files and is_installed(module))
         whole = Reach(roots)
-        self.is_read = Reads(whole, roots).includes
+        self.is_read = Reads(whole, [*roots, ("a hook", gradient_hooks)]).includes
         self.namespaces = [namespace for key, namespace in whole.namespaces.items() if key not in blueprint.containers]
         self._near = near.namespaces.keys() | blueprint.owned
         self.near = [namespace for namespace in self.namespaces if id(namespace.target) in self._near]

@@ -35,7 +35,7 @@ _OUT_OF_RANGE = IndexError, ArithmeticError, ValueError  # what a log's code rai
 class Allowance:
     """What the stages may leave behind."""
 
-    known: frozenset[Any] = frozenset()  # the places that the example changed
+    known: frozenset[Any] = frozenset()  # the places that the example changed, and the families of its caches and logs
     settled: Mapping[Variable, list[str]] = field(default_factory=dict)  # later calls read these, with one value
     unset: Sequence[Variable] = ()  # the example sets these before it reads them
     watched: Sequence[Namespace] = ()
@@ -62,7 +62,7 @@ class Allowance:
 
     def check(self, left: Values) -> None:
         for variable, value in left.items():
-            if variable.place not in self.known and self.is_read(variable):
+            if variable.place not in self.known and variable.family not in self.known and self.is_read(variable):
                 raise Error(
                     f"The forward changed {variable.name!r}, which the example left as it was. Other stages and later "
                     f"calls would miss that. {ANOTHER_EXAMPLE} If it is a log, return it as a metric."
@@ -82,7 +82,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     """Refuse hidden state. Returns the run to lay the stages out by, and what they may leave."""
     if not first.left:
         return _with_side_values(example, first, [], Allowance())
-    _find_made_from_data(example, first)
+    from_data = _made_from_data(example, first)
     unstable, is_repeated = _second_call(example, first)
     stable = [variable for variable in first.left if variable not in unstable]
 
@@ -119,7 +119,10 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
                 "sets. Draw from the default generators of torch, `random` or `np.random`."
             )
         plain = [variable for variable, value in first.left.items() if numbers(value)]
-        read = _chosen(_chosen(plain, matters, by_table=True), matters) if plain and matters(plain) else []
+        # With its flag or its key altered too, a value would be made anew.
+        parts = [x for x in plain if not isinstance(first.left[x], bool)], [x for x in plain if x in from_data]
+        for some in filter(None, dict.fromkeys(map(tuple, (plain, *parts)))):
+            read += _chosen(_chosen(some, matters, by_table=True), matters) if matters(some) else []
         lists = [x for x in unstable if isinstance(x.namespace.target, list | deque) and first.left.get(x)]
         long = _lengthened(first.left, [x for x in lists if len(first.left[x]) > len(x.get())])
         read = _chosen(read, partial(_matters_in_range, example, first, long))
@@ -137,8 +140,9 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
     has_cache = any(True for x in at_first if x not in unset for _ in tensors_in(first.left[x]))
     keys = {x for x in tried if has_cache and x not in unset and numbers(first.left[x])}
     assign(_unset({variable: first.left[variable] for variable in unset if example.is_copied(variable)}))
+    families = {x.family for x in {*first.left, *unstable}.difference(at_first) if x.get() is MISSING}
     allowance = Allowance(
-        frozenset(variable.place for variable in [*first.left, *unstable]),
+        frozenset(families.union(variable.place for variable in [*first.left, *unstable])),
         {variable: numbers(first.left[variable]) for variable in read},
         [variable for variable in unset if not example.is_copied(variable)],
         logs=unstable,
@@ -178,7 +182,7 @@ def _matters_in_range(example: Example, first: Whole, left: Values, variables: S
         if found := differs(partial(add, ahead)):
             return True
         works, fails = (works, ahead) if found is None else (ahead, fails)
-        ahead = (works + fails) // 2
+        ahead = min(2 * works + 1, (works + fails) // 2)
     return not works and below is None  # no other number could be tried
 
 
@@ -208,16 +212,19 @@ def _with_side_values(
     return example.run(cached=first, side=side) if side else first, replace(allowance, passing=passing)
 
 
-def _find_made_from_data(example: Example, first: Whole) -> None:
-    """A tensor that is made from `.item()` or `.tolist()` looks constant, but changes with the data."""
-    flow = first.flow
+def _made_from_data(example: Example, first: Whole) -> set[Variable]:
+    """What is made from `.item()` or `.tolist()` looks constant, but changes with the data. The flow learns of it."""
+    flow, found = first.flow, set[Variable]()
     constant = [x for x, value in first.left.items() if Provenance.CONSTANTS in map(flow.source, tensors_in(value))]
+    plain = [x for x, value in first.left.items() if numbers(value)]
     with suppress(Exception):  # the model may not take other data
-        again = example.with_other_values().run(cached=first) if constant else first
+        again = example.with_other_values().run(cached=first) if constant or len(plain) > 1 else first
+        found = {x for x in again.left.keys() & plain if numbers(again.left[x]) != numbers(first.left[x])}
         for variable in constant:
             value = first.left[variable]
             if variable in again.left and again.flow.describe(again.left[variable]) != flow.describe(value):
                 flow.sources.update(dict.fromkeys(tensors_in(value), Provenance.THIS_CALL))
+    return found
 
 
 def _second_call(example: Example, first: Whole) -> tuple[list[Variable], bool]:

@@ -24,7 +24,7 @@ from fpipe.core.search import package
 from fpipe.modules.calls import SharedHook
 from fpipe.modules.values import Absent
 from fpipe.modules.variables import Array, Marked, Namespace, Slots, Variable, attributes, last_word
-from fpipe.modules.writes import changed_names, only_written
+from fpipe.modules.writes import changed_names, computes_names, only_written
 
 _CONTAINERS = dict, list, set, deque, tuple, frozenset, np.ndarray
 _PLAIN_CONTAINERS = dict, list, set, deque, tuple, Counter, OrderedDict, defaultdict
@@ -47,10 +47,12 @@ class Reach:
     modules are not entered.
     """
 
+    _called_for_you: tuple[str, ...] = ("forward",)
+
     def __init__(self, roots: Iterable[tuple[str, Any]], skips: Callable[[str], bool] = lambda _: False) -> None:
         self.namespaces: dict[int, Namespace] = {}  # by the id of their target
         self.asks_for_class = False  # whether a function may test `type(x) is Parameter`
-        self._skips, self._frontier = skips, search.Frontier(roots, ["forward"])
+        self._skips, self._frontier = skips, search.Frontier(roots, self._called_for_you)
         self._pending = self._frontier.queue
         self._scopes: set[int] = set()  # the ids of the functions' globals and cells
         self._codes: set[CodeType] = set()
@@ -190,12 +192,18 @@ class Reach:
 class Reads(Reach):
     """The part of a `Reach` that its code may read. The rest is only written to, so no result depends on it."""
 
+    _called_for_you = "forward", "setup_context", "backward"
+
     def __init__(self, whole: Reach, roots: Iterable[tuple[str, Any]]) -> None:
         self._whole, self._written = whole, set[str]()
         # Any other object may run its methods when it is written to, or share its memory.
         super().__init__([*roots, *(("", x) for x in whole._seen.values() if type(x) not in _PLAIN_CONTAINERS)])
+        # Code that computes a name may read any attribute, and call a method that the search has not met.
+        self._is_all = any(map(computes_names, self._codes))
 
     def includes(self, variable: Variable) -> bool:
+        if self._is_all:
+            return True
         if variable.namespace.has_attributes:
             return variable.key in self._frontier.names or variable.key not in self._written
         return self.names(variable) or not self._whole.names(variable)

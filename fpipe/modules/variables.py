@@ -107,10 +107,15 @@ class Variable(NamedTuple):
 
     @property
     def place(self) -> tuple[int, Any]:
-        """The entries of a table, such as a cache by shape, count as one place. So do `["len_4"]` and `["len_7"]`."""
-        if not (isinstance(self.key, str) and self.key.isidentifier()):
-            return id(self.namespace.target), CONTENTS
-        return id(self.namespace.target), self.key if self.namespace.has_attributes else re.sub(r"\d+", "*", self.key)
+        """The entries of a table, such as a cache by shape, count as one place."""
+        is_name = isinstance(self.key, str) and self.key.isidentifier()
+        return id(self.namespace.target), self.key if is_name else CONTENTS
+
+    @property
+    def family(self) -> tuple[int, Any]:
+        """As `place`, but `["len_4"]` and `["len_7"]` count as one too."""
+        target, key = self.place
+        return target, key if key is CONTENTS or self.namespace.has_attributes else re.sub(r"\d+", "*", key)
 
     def get(self) -> Any:
         return self.namespace.read().get(self.key, MISSING)

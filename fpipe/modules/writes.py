@@ -1,6 +1,7 @@
 """Reads from bytecode which names some functions change in place, and which they only write to."""
 
 import dis
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,6 +18,8 @@ _FUNCTIONS = {  # that change an argument
     *("insort", "at", "put", "put_along_axis", "putmask", "place", "copyto", "fill_diagonal", "out="),
 }
 _ADDERS = {"append", "appendleft", "extend", "add", "update"}
+_STORES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
+_NAMED = re.compile(r"LOAD_\w+( LOAD_ATTR)* LOAD_CONST( LOAD_\w+)?")  # an object, a name, and perhaps a default
 _ACCESSORS = {"get", "setdefault", "values", "items", "getattr", "choice", "reshape", "ravel", "view", "from_numpy"}
 
 
@@ -39,11 +42,22 @@ def only_written(code: CodeType) -> set[str]:
     """The names that occur only as in `name.append(x)`, `name[i] = x` or `self.name += x`, so that no value leaves."""
     instructions = [x for x in dis.get_instructions(code) if x.positions and None not in x.positions]
     adders = {_start(x) for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval in _ADDERS}
-    dropped = {_start(x) for x, then in pairwise(instructions) if (x.opname, then.opname) == ("CALL", "POP_TOP")}
-    stores = [x for x in instructions if x.opname in ("STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")]
+    dropped = {_start(x) for x, then in pairwise(instructions) if "CALL" in x.opname and then.opname == "POP_TOP"}
+    stores = [x for x in instructions if x.opname in _STORES]
     targets = (adders & dropped) | set(map(_start, stores))
     named = [(name, _start(x) in targets) for x in instructions for name in _names(code, x)]
     return {name for name, is_target in named if is_target} - {name for name, is_target in named if not is_target}
+
+
+def computes_names(code: CodeType) -> bool:
+    """Whether it may read an attribute that it does not name. `getattr(config, "name", None)` does not."""
+    instructions = list(dis.get_instructions(code)) if "getattr" in code.co_names else []
+    starts = [*map(_start, instructions)]
+    for at in (at for at, x in enumerate(instructions) if x.argval == "getattr"):
+        end = [*starts, starts[at]].index(starts[at], at + 1)  # the call begins where the function's name does
+        if not _NAMED.fullmatch(" ".join(x.opname.replace("_LOAD", " LOAD") for x in instructions[at + 1 : end])):
+            return True
+    return not {"attrgetter", "vars", "__dict__", "globals"}.isdisjoint(code.co_names)
 
 
 def _start(instruction: Any) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from module_checks import check, piped
 from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 from torch import nn
@@ -51,7 +52,11 @@ def test_a_meter_may_divide_by_its_count_and_report_a_perplexity():
 
 @pytest.mark.parametrize(
     ("scale", "name"),
-    [(lambda at: 1 + (at.position > 90), "position"), (lambda at: 1 + (at.calls > 5000), "calls")],
+    [
+        (lambda at: 1 + (at.position > 90), "position"),
+        (lambda at: 1 + (8 < at.position < 20), "position"),
+        (lambda at: 1 + (at.calls > 5000), "calls"),
+    ],
 )
 def test_a_result_may_not_follow_a_rings_position_or_a_count_beside_it(scale, name):
     with pytest.raises(fp.Error, match=f"left in 'at.{name}'"):
@@ -74,13 +79,13 @@ def test_a_result_may_not_follow_an_entry_from_long_ago():
 def test_a_log_that_nothing_reads_may_begin_with_a_later_batch(layer):
     sizes, by_name, notes = [], defaultdict(list), SimpleNamespace(seen=False, odd_ones=0, lengths={})
 
-    def body(_, y):
+    def body(self, y):
         if len(y) == 5:
             sizes.append(len(y))
             by_name["long"].append(len(y))
             notes.seen, notes.lengths["long"] = True, len(y)
             notes.odd_ones += 1
-        return y
+        return y * getattr(self, "scale", 1)
 
     piped(split_with(body, layer), batches())
     assert (sizes, by_name, vars(notes)) == ([5], {"long": [5]}, {"seen": True, "odd_ones": 1, "lengths": {"long": 5}})
@@ -110,6 +115,84 @@ def test_it_may_not_if_any_code_can_read_it(name):
 
     with pytest.raises(fp.Error, match="which the example left as it was"):
         piped(split_with(body), batches())
+
+
+def in_a_backward(settings, _):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * settings.factor
+
+    return Scale.apply
+
+
+def in_a_parameters_hook(settings, layer):
+    layer.weight.register_hook(lambda grad: grad * settings.factor)
+    return torch.tanh
+
+
+def by_a_name_from_a_list(settings, _):
+    names = ["factor"]
+    return lambda y: y * sum(getattr(settings, name) for name in names)
+
+
+def with_all_attributes(settings, _):
+    return lambda y: y * sum(vars(settings).values())
+
+
+@pytest.mark.parametrize("reader", [in_a_backward, in_a_parameters_hook, by_a_name_from_a_list, with_all_attributes])
+def test_a_setting_is_no_log_although_the_forward_does_not_name_it_again(reader):
+    settings = SimpleNamespace(factor=1.0)
+
+    def body(_, y):
+        if len(y) == 5:
+            settings.factor = 0.5
+        return use(y)
+
+    use = reader(settings, layer := Block(body))
+    split = fp.from_module(Net(chain, b=layer), loss_fn, batches()[0], cuts=CUTS)
+    with pytest.raises(fp.Error, match="which the example left as it was"):
+        piped(split, batches())
+
+
+@pytest.mark.parametrize("settings", [{"scale_1": 1, "scale_2": 1}, {}])
+def test_settings_whose_names_differ_in_a_digit_are_not_one_cache(settings):
+    def body(_, y):
+        settings["scale_1"] = len(y)
+        if len(y) == 5:
+            settings["scale_2"] = 2
+        return y * settings["scale_1"] * settings.get("scale_2", 1)
+
+    with pytest.raises(fp.Error, match=r"scale_2.*which the example left as it was"):
+        piped(split_with(body), batches())
+
+
+CALIBRATIONS = {
+    "a flag, and the data": (lambda y: True, lambda y: y.abs().max().item()),
+    "a flag, and a shape": (lambda y: True, len),
+    "a length, and the data": (len, lambda y: y.abs().max().item()),
+}
+
+
+@pytest.mark.parametrize("name", CALIBRATIONS)
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_calibration_is_no_cache_although_it_has_a_key(name, is_own):
+    (key, measure), helper = CALIBRATIONS[name], SimpleNamespace(key=False, scale=1.0)
+
+    def body(self, y):
+        holder = self if is_own else helper
+        if holder.key != key(y):
+            holder.key, holder.scale = key(y), measure(y)
+        return y / holder.scale
+
+    vars(layer := Block(body)).update(vars(helper))
+    split = fp.from_module(Net(chain, d=layer), loss_fn, batches()[0], cuts=CUTS)
+    with pytest.raises(fp.Error, match="scale' depends on the batch"):
+        piped(split, batches([5, 5, 3, 3]))
 
 
 def test_torch_reads_the_attributes_of_its_layers():
