@@ -85,11 +85,13 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
     sites: dict[Site, Key] = {}
     places: set[Any] = set()
     left = {variable: whole.left[variable] for variable in model.allowance.unset if example.may_read(variable)}
+    shared = [x for x in (*model.allowance.unset, *model.allowance.passing) if example.is_read(x)]
     written: dict[int, dict[Variable, tuple[Any, Any]]] = {}
     with example.observed(buffers, whole) as flow:
         flow.in_stages, crossings = True, _Crossings(flow)
         for stages in groups:
-            flow.now, joined = stages[0], JoinedParts(model, stages)
+            flow.now = stages[0]
+            joined = JoinedParts(replace(model, route=replace(model.route, shared=shared)), stages)
             own = {name: leaves[name] for stage in stages for name in model.held[stage]}
             with assigned(left), example.restored() as variables:
                 x, _ = joined(partial(crossings.within, joined), [own], x, example.batch, {})
@@ -97,6 +99,7 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
             for variable in () if joined.run.recording else changes.keys() & left.keys():
                 if not _holds_the_same(flow, changes[variable], left[variable]):
                     raise Error(f"in stages, {variable.name!r} is reset and not filled again.")
+            shared = [variable for variable in shared if variable not in joined.run.set_by_units]
             places |= {variable.place for variable in changes}
             if scratch := variables.earlier(changes.keys() & model.allowance.scratch):
                 written[stages[0]] = {variable: (value, changes[variable]) for variable, value in scratch.items()}
@@ -107,7 +110,8 @@ def _in_stages(example: Example, model: Model, groups: Iterable[range], whole: W
             strays = (place for label, place in flow.places.items() if label not in whole.flow.places)
             raise Error(f"in stages, {next(strays, 'loss_fn')} computes something else than in one piece.")
     until = crossings.last_needs()
-    route = replace(model.route, needed_until={site: until.get(key, 0) for site, key in sites.items()})
+    needed_until = {site: until.get(key, 0) for site, key in sites.items()}
+    route = replace(model.route, needed_until=needed_until, shared=shared, is_fitted=True)
     allowance = model.allowance.watching(example, places)
     return replace(model, route=route, allowance=allowance, scratch=Scratch(written, example.near) if written else None)
 

@@ -27,7 +27,7 @@ from fpipe.errors import Error
 from fpipe.modules.calls import ADDED, FORWARD
 from fpipe.modules.copies import Copy
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, ReadAhead, Unusable, describe, place, tensors_in, users_frame
-from fpipe.modules.variables import Variable, undone
+from fpipe.modules.variables import Variable, undone, watch
 
 LossFn = Callable[[Any, Any], Any]
 Key = tuple[int, int]  # of a value: the position of the call that returned it, and its index among that call's leaves
@@ -55,6 +55,8 @@ class Route:
     ends: Mapping[Site, int] = field(default_factory=dict)  # the stage in which each call that is no unit ends
     hooked: Container[str] = ()  # modules in which the call has registered hooks
     needed_until: Mapping[Site, int] = field(default_factory=dict)
+    shared: Sequence[Variable] = ()  # each call sets these for its later code, and no unit of the example does
+    is_fitted: bool = False  # until then, it is not known which of them the units set
 
 
 class _Leave(BaseException):
@@ -84,6 +86,7 @@ class Run(TorchFunctionMode):
         self.keys: dict[int, Key] = {}  # by id
         self.pinned: list[Tensor] = []
         self.sites: dict[Site, Key] = {}
+        self.set_by_units: set[Variable] = set()  # of the route's `shared`
         self.counts: dict[Any, int] = defaultdict(int)
         self.latest: Site = ()
         self.flags: dict[int, bool] = {}  # `requires_grad`, where the user's code has set it
@@ -168,14 +171,7 @@ class Run(TorchFunctionMode):
                     return self._replay(pattern, step, args, kwargs)
                 if not self.recording:
                     return fn(*args, **kwargs)
-                if name not in self.route.hooked and self.copy.has_added_hooks(name, piece):
-                    raise Error(f"The call registered a hook in {name!r}, and the example did not. {ANOTHER_EXAMPLE}")
-                changed = self.copy.watch(name, args, kwargs)
-                result = fn(*args, **kwargs)
-                if changed():
-                    raise Error(
-                        f"{name!r} changed an attribute or an argument, which later stages miss. {ANOTHER_EXAMPLE}"
-                    )
+                result = self._unit(name, piece, fn, args, kwargs)
                 self._record(pattern, step, site, args, kwargs, result)
                 return result
         finally:
@@ -186,6 +182,22 @@ class Run(TorchFunctionMode):
             with undone(self.logs):  # It runs again for what it leaves. An earlier stage has logged it.
                 return fn(*args, **kwargs)
         return fn(*args, **kwargs)
+
+    def _unit(self, name: str, piece: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a unit. Later stages will skip it, so its result must be all that it leaves them."""
+        if name not in self.route.hooked and self.copy.has_added_hooks(name, piece):
+            raise Error(f"The call registered a hook in {name!r}, and the example did not. {ANOTHER_EXAMPLE}")
+        changed = self.copy.watch(name, args, kwargs)
+        changed_outside = watch(self.route.shared) if self.route.shared else None
+        result = fn(*args, **kwargs)
+        if changed():
+            raise Error(f"{name!r} changed an attribute or an argument, which later stages miss. {ANOTHER_EXAMPLE}")
+        for variable in changed_outside() if changed_outside else ():
+            if self.route.is_fitted:
+                what = variable._replace(key=variable.place[1]).name  # of a table, it may be another entry
+                raise Error(f"{name!r} changed {what!r}, which later stages miss. {ANOTHER_EXAMPLE}")
+            self.set_by_units.add(variable)
+        return result
 
     def _advance(self, site: Site, args: Any, kwargs: Any) -> None:
         """Go on to the stage that this call belongs to."""

@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -174,6 +174,22 @@ def undone(variables: Sequence[Variable]) -> Iterator[None]:
         yield
     finally:
         assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if x.place in wanted))
+
+
+def watch(variables: Sequence[Variable]) -> Callable[[], list[Variable]]:
+    """Before a call: a function that gives those whose place it has changed, or the container that they hold."""
+    own = Baseline({x.namespace for x in variables})
+    held = {x: value for x, value in own.earlier(variables).items() if issubclass(type(value), (list, dict, deque))}
+    within = {x: Baseline([Namespace("", value)]) for x, value in held.items()}
+
+    def changed() -> list[Variable]:
+        now = own.changes()
+        found = {
+            x.place for x, old in own.earlier(now).items() if not (type(old) is type(now[x]) is int and old == now[x])
+        }
+        return [x for x in variables if (found and x.place in found) or (x in within and within[x].changes())]
+
+    return changed
 
 
 def differences(before: dict[Any, Any], now: dict[Any, Any]) -> list[tuple[Any, Any]]:

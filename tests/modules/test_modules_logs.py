@@ -219,3 +219,32 @@ def test_a_module_that_the_forward_imports_is_watched(monkeypatch):
 
     with pytest.raises(fp.Error, match=r"progress\.calls"):
         split_with(body)
+
+
+COLLECTORS = {  # how a call begins, how it adds a term, and how it reads the terms
+    "a sum": (lambda x: setattr(x, "sum", 0), lambda x, _, y: setattr(x, "sum", x.sum + y), lambda x: [x.sum]),
+    "a list": (lambda x: x.list.clear(), lambda x, _, y: x.list.append(y), lambda x: x.list),
+    "a new list": (lambda x: setattr(x, "list", []), lambda x, _, y: x.list.append(y), lambda x: x.list),
+    "a table": (lambda x: x.table.clear(), lambda x, key, y: x.table.update({key: y}), lambda x: x.table.values()),
+}
+
+
+@pytest.mark.parametrize("name", COLLECTORS)
+def test_a_term_that_a_layer_adds_only_for_other_batches_is_not_lost(name):
+    (begin, add, read), terms = COLLECTORS[name], SimpleNamespace(sum=0, list=[], table={})
+
+    def body(_, y):
+        if len(y) == 5:
+            add(terms, 0, y.square().sum())
+        return y
+
+    def with_terms(module, batch):
+        begin(terms)
+        main = module(batch["x"]).square().sum()
+        add(terms, 1, main)
+        return fp.Sum(sum(read(terms)))
+
+    module = Net(chain, b=Block(body))
+    with pytest.raises(fp.Error, match=r"'b' changed .*terms.*later stages miss"):
+        piped(fp.from_module(module, with_terms, batches()[0], cuts=CUTS), batches())
+    check(module, with_terms, batches([5, 3, 5, 2]), CUTS)
