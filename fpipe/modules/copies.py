@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, jit, nn
 
 from fpipe.core import internals
-from fpipe.core.places import identical
+from fpipe.core.places import identical, own_dict
 from fpipe.errors import Error
 from fpipe.modules.calls import FORWARD, Handler, SharedHook, label, rebound, stand_ins
 from fpipe.modules.parameters import Traits, helpers_of, moved, second_handles, sharing_memory, wraps
+from fpipe.modules.reach import is_installed
 from fpipe.modules.values import ANOTHER_EXAMPLE, Absent, place, tensors_in
 from fpipe.modules.variables import Namespace, Values, Variable, attributes, differences
 
@@ -91,6 +92,7 @@ class Blueprint:
             for key, buffer in part._buffers.items()
             if buffer is not None and key not in part._non_persistent_buffers_set
         }
+        self.lasting: Container[int] = ()  # the ids of the namespaces that outlive a call, which other checks watch
         self._scales: dict[tuple[str, torch.device], dict[str, Any]] = {}
         self._made = [value for key, value in memo.items() if key not in (id(memo), id(value))]  # to keep their ids
         # What nothing outside the module can read. Hooks that a call registers are dropped with its copy.
@@ -299,15 +301,28 @@ class Copy:
         return any(key in added for key in hooks)
 
     def watch(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], bool]:
-        """Before a call: a function that tells whether it changed an attribute, or a list or dict that it was given."""
+        """Before a call: a function that tells whether it changed an attribute or an argument."""
         if name not in self._within:
             inner = [self.blueprint.submodules[each] for each in self.blueprint.submodules[name].within]
             for each in inner:
                 self.of(each.module)
             self._within[name] = [self._containers.get(key) for each in inner for key in each.containers]
-        watched = self._within[name] + [arg for arg in (*args, *kwargs.values()) if isinstance(arg, (list, dict))]
+        given = (arg for arg in (*args, *kwargs.values()) if not isinstance(arg, Tensor))
+        watched = self._within[name] + [container for arg in given for container in self._containers_of(arg)]
         before = gc.get_referents(*watched)
         return lambda: not identical(gc.get_referents(*watched), before)
+
+    def _containers_of(self, argument: Any) -> list[Any]:
+        """A library's object, such as a cache of keys and values, is changed by every layer and is not looked into."""
+        if isinstance(argument, (list, dict)):
+            return [argument]
+        own = own_dict(argument) if type(argument) not in _SHARED else None
+        if own is None or id(own) in self.blueprint.lasting or callable(argument):
+            return []
+        held = [
+            value for value in own.values() if type(value) in _CONTAINERS and id(value) not in self.blueprint.lasting
+        ]
+        return [] if is_installed(type(argument).__module__) else [own, *held]
 
 
 class _Children(UserDict[str, Any]):

@@ -96,6 +96,7 @@ class Example:
         whole = Reach(roots)
         self.is_read = Reads(whole, [*roots, ("a hook", gradient_hooks)]).includes
         self.namespaces = [namespace for key, namespace in whole.namespaces.items() if key not in blueprint.containers]
+        blueprint.lasting = set(whole.namespaces)
         self._near = near.namespaces.keys() | blueprint.owned
         self.near = [namespace for namespace in self.namespaces if id(namespace.target) in self._near]
         self.far = [namespace for namespace in self.namespaces if id(namespace.target) not in self._near]

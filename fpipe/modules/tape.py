@@ -335,7 +335,8 @@ class Run(TorchFunctionMode):
         return Error(
             f"{place()} does not repeat itself: stage {self.stage} met {found} where an earlier stage met "
             f"{self._expected()!r}. The code between the submodules runs in every stage, so it must not "
-            "depend on a counter, a clock or a random generator of its own. Pass such values in the batch."
+            "depend on a counter, a clock or a random generator of its own. Pass such values in the batch. Nor may it "
+            "fill a cache outside the module, as `lru_cache` does. Make that value in each call."
         )
 
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -248,3 +248,37 @@ def test_a_term_that_a_layer_adds_only_for_other_batches_is_not_lost(name):
     with pytest.raises(fp.Error, match=r"'b' changed .*terms.*later stages miss"):
         piped(fp.from_module(module, with_terms, batches()[0], cuts=CUTS), batches())
     check(module, with_terms, batches([5, 3, 5, 2]), CUTS)
+
+
+@pytest.mark.parametrize("add", [lambda x, y: setattr(x, "sum", x.sum + y), lambda x, y: x.list.append(y)])
+def test_nor_is_one_that_it_adds_to_an_object_among_its_arguments(add):
+    def body(_, y, terms):
+        if len(y) == 5:
+            add(terms, y.square().sum())
+        return y
+
+    def forward(m, x):
+        terms = SimpleNamespace(sum=0, list=[])
+        return m.d(m.c(m.b(m.a(x), terms))) + sum(terms.list, terms.sum)
+
+    module = Net(forward, b=Block(body))
+    with pytest.raises(fp.Error, match="'b' changed an attribute or an argument"):
+        piped(fp.from_module(module, loss_fn, batches()[0], cuts=CUTS), batches())
+    check(module, loss_fn, batches([5, 5]), CUTS)
+
+
+def test_a_helper_with_a_cache_may_be_an_argument():
+    def body(_, y, helper):
+        if len(y) not in helper.tables:
+            helper.tables[len(y)] = torch.arange(len(y))[:, None]
+        return y * helper.tables[len(y)]
+
+    module = Net(lambda m, x: m.d(m.c(m.b(m.a(x), m.helper))), b=Block(body), helper=SimpleNamespace(tables={}))
+    check(module, loss_fn, batches(), CUTS)
+
+
+def test_a_cache_that_is_filled_between_the_submodules_is_named_as_the_cause():
+    positions = cache(lambda rows: torch.arange(rows)[:, None])
+    split = fp.from_module(Net(lambda m, x: chain(m, x + positions(len(x)))), loss_fn, batches()[0], cuts=CUTS)
+    with pytest.raises(fp.Error, match="fill a cache"):
+        piped(split, batches())
