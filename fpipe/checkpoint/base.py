@@ -15,7 +15,19 @@ from fpipe.checkpoint.blocks import Box, blocks, whole_box
 from fpipe.checkpoint.manifest import Entry
 from fpipe.checkpoint.together import exchange
 from fpipe.core import internals
-from fpipe.core.leaves import Elsewhere, Shard, address_of, alike, data_of, has_data, inner_tensors, local_of, shape_of
+from fpipe.core.leaves import (
+    Elsewhere,
+    Shard,
+    address_of,
+    alike,
+    data_of,
+    differentiable,
+    has_data,
+    inner_tensors,
+    local_of,
+    sample,
+    shape_of,
+)
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 
@@ -56,7 +68,8 @@ class Summaries:
 
     def __call__(self, path: str, leaf: Any) -> Summary:
         data = data_of(leaf)
-        stamp = internals.version(data), address_of(data)
+        is_trainable = differentiable(data) and not inner_tensors(data)  # A fused optimizer leaves the version alone.
+        stamp = internals.version(data), address_of(data), is_trainable and not data.is_meta and sample(local_of(leaf))
         if data not in self._known or self._known[data][0] != stamp:
             self._known[data] = stamp, summarise(path, leaf)
         summary: Summary = self._known[data][1]

@@ -95,3 +95,18 @@ def test_a_checkpoint_of_the_third_format_loads():
     """`save_adapter` wrote the fixture, on two ranks and two replicas."""
     with fp.local(2) as world:
         load_adapter(world, FIXTURES / "checkpoint-v3")
+
+
+def test_a_leaf_that_another_pipeline_trains_between_saves_is_read_again(tmp_path):
+    """A fused kernel writes to a leaf without raising its version."""
+    opt = fp.optim.adamw(0.5, donate=True)
+    with fp.local(2) as world:
+        pipe = pipeline(world)
+        params = pipe.shard({"base": {"w": torch.ones(30, 30)}, "adapter": torch.ones(3)})
+        old = pipe.shard(params)
+        pipe.save(tmp_path, params, omit_frozen=True)
+        params, _ = opt.update(old, opt.init(params), params)
+        pipe.save(tmp_path, params, omit_frozen=True)
+        assert_same(pipe.load(tmp_path, params), params)
+        with pytest.raises(fp.Error, match=r"'base.w' was frozen.*other values"):
+            pipe.load(tmp_path, old | {"base": {"w": torch.ones(30, 30)}})
