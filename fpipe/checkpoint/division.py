@@ -11,11 +11,11 @@ import torch
 from fpipe.checkpoint.base import Summaries, summarised
 from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, StoredBox, refuse
+from fpipe.checkpoint.values import VALUES
 from fpipe.core.leaves import Elsewhere, alike, has_data, inner_tensors, is_blank, local_of, sample, shape_of
 from fpipe.errors import Error
 
 FILE_BYTES = 64 << 20  # bounds the host memory that a save needs, and lets the disk start early
-_VALUES = Elsewhere, int, float, str, type(None)
 _HEADING = "Cannot save this tree. Each process must pass its part of one tree to `pipe.save`."
 
 Copies = dict[tuple[str, Box], tuple[int, ...]]  # by path and box: the processes that hold it, if they are several
@@ -55,7 +55,7 @@ def offer(own: Mapping[str, Any], left_out: Mapping[int, Summaries]) -> Offer:
             leaves[path] = distinct.setdefault(held, held)
             if index in left_out:
                 summaries[path] = left_out[index](path, leaf)
-        elif isinstance(value := leaf.item() if isinstance(leaf, np.generic) else leaf, _VALUES):
+        elif isinstance(value := leaf.item() if isinstance(leaf, np.generic) else leaf, VALUES):
             leaves[path] = elsewhere if type(value) is Elsewhere else value
         else:
             raise Error(f"{path!r} is a {type(leaf).__name__}. A leaf must be a tensor, a number, a string or None.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.checkpoint import files, folders, manifest
+from fpipe.checkpoint import files, folders, manifest, values
 from fpipe.checkpoint.base import Summary, check_bases, summarise
 from fpipe.checkpoint.blocks import Box, home
 from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, refuse
@@ -88,6 +88,7 @@ def _read(
 ) -> tuple[Tree, dict[str, Summary]]:
     """The tree, and a summary of each leaf that it takes from `like`, since the checkpoint has left that out."""
     structure, wanted, found = match(like, saved, names)
+    settings = values.unstorable_settings(like, wanted)
     bases: dict[str, Summary] = {}
     contents = cache(lambda file: files.contents(data / file))
 
@@ -115,7 +116,7 @@ def _read(
         if path not in found:  # a buffer that was not saved; without values here, its stage has them
             return None if has_data(leaf) and local_of(leaf).is_meta else leaf
         if not has_data(leaf):
-            return leaf if isinstance(leaf, Elsewhere) else found[path]
+            return leaf if isinstance(leaf, Elsewhere) or path in settings else values.restored(found[path], leaf)
         if found[path].samples is not None:
             bases[path] = summarise(path, leaf)
             return leaf

@@ -1,6 +1,7 @@
 """Matches the tree that a load asks for with the one that was saved, before any data is read."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -101,6 +102,8 @@ def _filled(like: Tree, stored: dict[str, Any], saved: Manifest) -> Tree:
             return full
         if type(node) in (list, tuple) and contents and not isinstance(contents, dict):
             return type(node)(contents)
+        if type(node) is deque and isinstance(contents, list) and 0 < len(contents) <= (node.maxlen or math.inf):
+            return deque(contents, node.maxlen)
         raise Error(
             f"{path!r} is an empty {type(node).__name__} here, which cannot take what was saved there. Give it the "
             "form that was saved, or leave it out of `like`."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fpipe.checkpoint import files, folders, manifest
+from fpipe.checkpoint import files, folders, manifest, values
 from fpipe.checkpoint.base import Summaries
 from fpipe.checkpoint.blocks import blocks
 from fpipe.checkpoint.division import check_copies, divide, offer, sample_copies
@@ -90,6 +90,7 @@ def begin(
     folder, process = Path(path).absolute(), world.process if world else 0
     leaves, structure = flatten(tree)
     own = dict(zip(manifest.unique_paths(structure), leaves, strict=True))
+    own |= dict.fromkeys(values.unstorable_settings(tree, own))
     on_all = partial(together, world, f"Cannot save to {folder}")
     _, offers = on_all("the leaves of a save", partial(offer, own, left_out))
     entries, copies = divide(offers)
