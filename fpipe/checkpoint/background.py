@@ -48,7 +48,6 @@ class BackgroundSave:
         """Return once the checkpoint is complete, or raise why it is not. All ranks call this together."""
         if not self._ended:
             with self._draft.world.guard():
-                self._draft.world.exchange(None, "the wait for a save")
                 self._end()
         elif self._failure:
             raise self._failure
@@ -64,12 +63,13 @@ class BackgroundSave:
                 self._thread.join()
 
     def _end(self) -> None:
+        self._draft.world.exchange(None, "the wait for a save")  # If a process never comes, the threads still commit.
         self._stop.set()
         self._thread.join()
         self._ended = True
         try:
             with self._draft.claim:
-                self._draft.finish(self._result, self._commit)
+                self._draft.finish(self._result, self._commit, "The earlier save in the background could not write")
         except Exception as error:
             self._failure = error
             raise

@@ -18,7 +18,6 @@ from fpipe.checkpoint.folders import locked
 from fpipe.errors import Error
 
 _WORK = ".fpipe-export"
-_ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class Replacement:
         work.mkdir(parents=True, exist_ok=True)
         result = Replacement(folder, work, entries)
         try:
-            stack.enter_context(locked(work, _ALONE))
+            stack.enter_context(locked(work, fcntl.LOCK_EX))
             stack.callback(result._close)
             if work != beside and beside.exists():  # It is from before the folder was made.
-                with locked(beside, _ALONE):
+                with locked(beside, fcntl.LOCK_EX):
                     Replacement(folder, beside, entries)._close()
         except BlockingIOError:
             raise Error("Another job is writing a model there.") from None

@@ -20,6 +20,7 @@ from fpipe.checkpoint.together import together
 from fpipe.core.leaves import has_data, local_of
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
+from fpipe.worlds.world import TIMEOUT
 
 Checksums = dict[str, str]  # by the pieces' names
 
@@ -55,10 +56,10 @@ class Draft(NamedTuple):
 
     def save(self) -> None:
         with ThreadPoolExecutor(len(self.parts) + 1) as pool:  # so that no checksum waits behind a sync
-            self.finish(partial(self.write, pool), self.commit)
+            self.finish(partial(self.write, pool), self.commit, "Cannot save")
 
-    def finish(self, write: Callable[[], Checksums], commit: Callable[[list[Checksums]], None]) -> None:
-        on_all = partial(together, self.world, f"Cannot save to {self.data.parent}")
+    def finish(self, write: Callable[[], Checksums], commit: Callable[[list[Checksums]], None], failure: str) -> None:
+        on_all = partial(together, self.world, f"{failure} to {self.data.parent}")
         _, written = on_all("the data of a save", write)
         on_all("the manifest of a save", lambda: None if self.process else commit(written))
 
@@ -96,7 +97,8 @@ def begin(
     entries, copies = divide(offers)
     if copies:
         check_copies(copies, on_all("the copies in a save", partial(sample_copies, own, copies, process))[1])
-    _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, claim))
+    patience = 0.8 * (world.timeout if world else TIMEOUT)  # so that the others hear the cause before theirs passes
+    _, (name, *_) = on_all("the folder of a save", lambda: "" if process else folders.claim(folder, claim, patience))
     return Draft(world, process, folder / name, claim, entries, structure, _own_parts(own, entries, process))
 
 

@@ -19,7 +19,7 @@ from fpipe.worlds.distributed import DistributedWorld
 from fpipe.worlds.groups import JobSettings, environment
 from fpipe.worlds.local import LocalWorld
 from fpipe.worlds.rendezvous import absent, meet
-from fpipe.worlds.world import World
+from fpipe.worlds.world import TIMEOUT, World
 
 _WAYS_OUT = (
     "Start fewer processes (--nproc-per-node), run all ranks on one GPU with fp.local(ranks, device='cuda'), or use "
@@ -29,7 +29,7 @@ _WAYS_OUT = (
 
 @contextmanager
 def connect(
-    *, replicas: int = 1, mesh: Any = None, device: torch.device | str | None = None, timeout: float = 600
+    *, replicas: int = 1, mesh: Any = None, device: torch.device | str | None = None, timeout: float = TIMEOUT
 ) -> Iterator[World]:
     """The world of this torchrun job, or of the initialised process group, or of this process alone.
 
@@ -53,7 +53,7 @@ def connect(
     if where.type == "cuda":
         torch.cuda.set_device(where)
     if count == 1:
-        alone = LocalWorld(1, 1, where)
+        alone = LocalWorld(1, 1, where, timeout)
         with alone.background:
             yield alone
         return

@@ -39,7 +39,7 @@ class _Message(NamedTuple):
 
 class DistributedWorld(World):
     def __init__(self, store: dist.Store, settings: JobSettings) -> None:
-        super().__init__(settings.grid, [settings.grid.member(settings.process)], settings.device)
+        super().__init__(settings.grid, [settings.grid.member(settings.process)], settings.device, settings.timeout)
         self._name = settings.grid.name(settings.process)
         self._calls = 0
         self._owing = False  # Other processes count on a transfer that this one has not finished.

@@ -22,7 +22,7 @@ from fpipe.runtime.effects import Collective, Effects, Exchange, Group, Recv, Se
 from fpipe.runtime.grid import Grid
 from fpipe.runtime.weights import shard_of
 from fpipe.worlds import wire
-from fpipe.worlds.world import World
+from fpipe.worlds.world import TIMEOUT, World
 
 Post = Send | Recv | Collective | Exchange
 
@@ -48,9 +48,9 @@ def local(ranks: int, *, replicas: int = 1, device: torch.device | str | None = 
 
 
 class LocalWorld(World):
-    def __init__(self, ranks: int, replicas: int, device: torch.device | None) -> None:
+    def __init__(self, ranks: int, replicas: int, device: torch.device | None, timeout: float = TIMEOUT) -> None:
         grid = Grid(ranks, replicas, 1, tuple(range(ranks * replicas)))
-        super().__init__(grid, [grid.member(process) for process in grid.processes], device)
+        super().__init__(grid, [grid.member(process) for process in grid.processes], device, timeout)
 
     def share_of(self, leaves: Sequence[Any], replica: int) -> Sequence[Any]:
         return [shard_of(leaf, replica, self.replicas) if isinstance(leaf, Tensor) else leaf for leaf in leaves]

@@ -13,6 +13,7 @@ from fpipe.errors import Error
 from fpipe.runtime.effects import Effects, T
 from fpipe.runtime.grid import Grid, Member
 
+TIMEOUT = 600  # seconds
 _NESTED = (
     "A call is under way in this world, and another cannot begin inside it, as from a signal handler, a stage or a "
     "second thread. Let a signal handler set a flag, and act on any(world.exchange(flag)) between steps."
@@ -26,8 +27,8 @@ class World(ABC):
     this process among them. `process` and `processes` are torchrun's RANK and WORLD_SIZE.
     """
 
-    def __init__(self, grid: Grid, members: Sequence[Member], device: torch.device | None) -> None:
-        self.grid, self.members = grid, tuple(members)
+    def __init__(self, grid: Grid, members: Sequence[Member], device: torch.device | None, timeout: float) -> None:
+        self.grid, self.members, self.timeout = grid, tuple(members), timeout
         self.size, self.replicas = grid.ranks, grid.replicas
         self.process, self.rank, self.replica, _ = members[0]
         self.processes = len(grid.processes) // len(members)

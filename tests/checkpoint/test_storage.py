@@ -43,7 +43,7 @@ def in_threads(count, fn):
             assert set(labels) == {label}
             return list(values)
 
-        return fn(SimpleNamespace(process=at, processes=count, exchange=exchange, device=None))
+        return fn(SimpleNamespace(process=at, processes=count, exchange=exchange, device=None, timeout=30))
 
     with ThreadPoolExecutor(count) as pool:
         return [pool.submit(process, at) for at in range(count)]

@@ -178,3 +178,68 @@ def fork_during_a_save(world, folder):
 def test_a_worker_that_is_forked_during_a_save_does_not_keep_the_folder_locked(tmp_path):
     assert launch.job(2).run(fork_during_a_save, tmp_path) == [True, True]
     assert_holds(tmp_path, "new")
+
+
+def raise_after_the_last_save(folder, culprit):
+    """The other process has left its block before any file is written."""
+    write = files.write
+    with (
+        mock.patch.object(files, "write", lambda *args: time.sleep(0.5) or write(*args)),
+        fp.connect(device="cpu") as world,
+    ):
+        pipe, params = start(world)
+        pipe.save(folder, (params, "new"), background=True)
+        if world.process == culprit:
+            raise KeyError("the report failed")
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_an_exception_on_one_rank_after_the_last_save_lets_it_finish(tmp_path, culprit):
+    results = launch.job(2).attempt(raise_after_the_last_save, tmp_path, culprit, connect=False)
+    assert results[culprit].kind is KeyError
+    assert_holds(tmp_path, "new")
+
+
+def die_beside_a_worker(world, folder):
+    pipe, params = start(world)
+    with slow_disk():
+        pipe.save(folder, (params, "lost"), background=True)
+        if not (child := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        folder.with_name("worker").write_text(str(child))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.multiprocess
+def test_the_worker_of_a_killed_job_does_not_keep_the_folder_locked(tmp_path):
+    job = launch.Job(1)
+    job.attempt(die_beside_a_worker, tmp_path / "run", skip=[0])
+    job.processes[0].join(60)
+    try:
+        began = time.monotonic()
+        fp.save(tmp_path / "run", (torch.ones(1), "next"))
+        assert time.monotonic() - began < 30
+    finally:
+        os.kill(int((tmp_path / "worker").read_text()), signal.SIGKILL)
+    assert_holds(tmp_path / "run", "next")
+
+
+def save_briefly(world, folder):
+    pipe, params = start(world)
+    pipe.save(folder, (params, "second"))
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_wait_for_another_jobs_save_ends_at_the_timeout(tmp_path, count):
+    launch.job(count).run(save_briefly, tmp_path)
+    with fp.local(2) as world, slow_disk() as go:
+        pipe, params = start(world)
+        pipe.save(tmp_path, (params, "first"), background=True)
+        results = launch.job(count).attempt(save_briefly, tmp_path, timeout=4)
+        go.set()
+        pipe.load(tmp_path, None)
+    assert all("Another job has been saving there" in result.text for result in results)
+    assert_holds(tmp_path, "first")
