@@ -21,9 +21,8 @@ def unstorable_settings(tree: Tree, leaves: Mapping[str, Any]) -> set[str]:
     """The paths of the leaves in a dataclass's static fields that JSON cannot hold, such as a function or a dtype."""
     if not (odd := [path for path, leaf in leaves.items() if not isinstance(leaf, _STORABLE)]):
         return set()
-    fields = [
-        (at, x) for at, node in containers(tree) if dataclasses.is_dataclass(node) for x in dataclasses.fields(node)
-    ]
+    records = {at: dataclasses.fields(node) for at, node in containers(tree) if dataclasses.is_dataclass(node)}
+    fields = [(at, field) for at in records for field in records[at]]
     static = {f"{at}.{field.name}" if at else field.name for at, field in fields if field.metadata.get("static")}
     return {path for path in odd if not static.isdisjoint(prefixes(path))}
 
