@@ -16,10 +16,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fpipe.checkpoint import files
+from fpipe.checkpoint import files, manifest
 from fpipe.checkpoint.saving import Checksums, Draft
 from fpipe.checkpoint.together import together
 from fpipe.errors import Error
+from fpipe.worlds.distributed import RankError
 
 POLL_SECONDS = 0.05
 PATIENCE_SECONDS = 30  # how long a process that is ending waits for the notes of others, which may have died
@@ -57,10 +58,22 @@ class BackgroundSave:
         try:
             if not self._ended and (error is None or (isinstance(error, SystemExit) and not error.code)):
                 self._end()
+        except RankError:  # such as a timeout, while one process has long work of its own at the end
+            self._abandon()
+            if not self._is_current():
+                raise
         finally:
-            self._abandoned = True
-            with self._draft.claim:  # which an interrupted wait has left open
-                self._thread.join()
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._abandoned = True
+        with self._draft.claim:  # which an interrupted wait has left open
+            self._thread.join()
+
+    def _is_current(self) -> bool:
+        with suppress(Error):
+            return manifest.data_folder(self._draft.data.parent) == self._draft.data.name
+        return False
 
     def _end(self) -> None:
         self._draft.world.exchange(None, "the wait for a save")  # If a process never comes, the threads still commit.

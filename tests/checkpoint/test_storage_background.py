@@ -243,3 +243,16 @@ def test_the_wait_for_another_jobs_save_ends_at_the_timeout(tmp_path, count):
         pipe.load(tmp_path, None)
     assert all("Another job has been saving there" in result.text for result in results)
     assert_holds(tmp_path, "first")
+
+
+def work_alone_after_the_last_save(world, folder):
+    pipe, params = start(world)
+    pipe.save(folder, (params, "last"), background=True)
+    time.sleep(0 if world.process else 5)  # as for an upload
+
+
+@pytest.mark.multiprocess
+def test_a_complete_save_does_not_fail_the_ranks_that_leave_long_before_the_first(tmp_path):
+    launch.job(2).run(save_briefly, tmp_path)
+    launch.job(2).run(work_alone_after_the_last_save, tmp_path, timeout=3)
+    assert_holds(tmp_path, "last")
