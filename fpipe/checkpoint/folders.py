@@ -22,7 +22,7 @@ def claim(folder: Path, stack: ExitStack, patience: float) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     _take_turn(folder, stack, patience)
     _sweep(folder)  # which raises for a manifest that this version cannot read, since that is not its to replace
-    stack.callback(_sweep, folder)
+    stack.callback(_tidy, folder)
     (folder / (name := f"fpipe-{secrets.token_hex(8)}")).mkdir()
     return name
 
@@ -50,6 +50,11 @@ def keep(data: Path, stack: ExitStack) -> None:
     """Keep saves from removing a data folder until `stack` closes. If it is gone already, reading it will say so."""
     with suppress(OSError):
         stack.enter_context(locked(data, fcntl.LOCK_SH))
+
+
+def _tidy(folder: Path) -> None:
+    with suppress(OSError):  # It must not hide how the save went. The next one tries again.
+        _sweep(folder)
 
 
 def _sweep(folder: Path) -> None:

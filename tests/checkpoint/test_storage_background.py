@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import sys
 import threading
@@ -256,3 +257,13 @@ def test_a_complete_save_does_not_fail_the_ranks_that_leave_long_before_the_firs
     launch.job(2).run(save_briefly, tmp_path)
     launch.job(2).run(work_alone_after_the_last_save, tmp_path, timeout=3)
     assert_holds(tmp_path, "last")
+
+
+def test_a_folder_that_is_removed_during_a_save_is_named(tmp_path):
+    with fp.local(2) as world, slow_disk() as go:
+        pipe, params = start(world)
+        handle = pipe.save(tmp_path / "run", params, background=True)
+        shutil.rmtree(tmp_path / "run")
+        go.set()
+        with pytest.raises(fp.Error, match=r"in the background.*run"):
+            handle.wait()
