@@ -232,6 +232,8 @@ class _Update(NamedTuple):
             self.state.counts[position] += 1
             if x is not (leaf := self.leaves[position]) and x is not (old := local_of(leaf)):
                 self.leaves[position] = replacing(leaf, x if old.is_contiguous() else torch.empty_like(old).copy_(x))
+        if self.taken is not None:  # Fused kernels do not count their writes.
+            torch.autograd.graph.increment_version([data_of(self.leaves[position]) for position in places])
 
     def take(
         self,

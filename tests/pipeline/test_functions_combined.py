@@ -86,3 +86,14 @@ def check_weights_that_not_all_replicas_use(world):
 @pytest.mark.multiprocess
 def test_a_replicated_weight_that_no_replica_uses_gets_no_gradient():
     job(2).run(check_weights_that_not_all_replicas_use, replicas=2)
+
+
+@pytest.mark.parametrize("make", [fp.optim.adamw, fp.optim.sgd])
+def test_a_donated_update_before_the_backward_is_an_error(make):
+    with fp.local(2) as world:
+        (pipe, whole), optimizer = chain(world), make(1e-4, donate=True)
+        params = fp.tree.map(torch.nn.Parameter, pipe.shard(whole))
+        result = pipe(params, randn(4, 3))
+        optimizer.update(whole, optimizer.init(params), params)
+        with pytest.raises(fp.Error, match="changed the parameters at 'a' in place"):
+            result.sum().backward()
