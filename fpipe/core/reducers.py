@@ -247,7 +247,7 @@ class MetricAccumulator(NamedTuple):
                 raise Error(f"The microbatches' values for fp.{name} at {path!r} do not join: {error}") from error
         if part is None:
             return None
-        return torch.as_tensor(part.total) / part.count if type(part) is Mean else torch.as_tensor(part.total)
+        return _mean(*part) if type(part) is Mean else torch.as_tensor(part.total)
 
 
 def pull_back_to(y: Packet, position: tuple[int, int], cotangents: ResultCotangents) -> list[Tensor | None]:
@@ -281,6 +281,16 @@ def _is_reducer(node: Any) -> bool:
     return type(node) in (Mean, Sum, *_BY_POSITION)
 
 
+def _mean(total: Any, count: Any) -> Tensor:
+    """A mean over nothing has zero gradient."""
+    total, count = (
+        torch.where(_is_zero(count, x.device), x.detach(), x) if getattr(x, "requires_grad", False) else x
+        for x in (total, count)
+    )
+    mean: Tensor = torch.as_tensor(total) / count
+    return mean
+
+
 def _extreme(reducer: type, values: Sequence[Any]) -> Tensor:
     device = next((value.device for value in values if isinstance(value, Tensor)), None)
     rows = torch.stack([torch.as_tensor(value, device=device) for value in values])
@@ -303,8 +313,11 @@ def _zero_if_empty(total: Any, count: Any) -> Any:
         return total
     if isinstance(count, int | float):
         return total if count else total.nan_to_num()
-    empty = (torch.as_tensor(count) == 0).to(total.device, non_blocking=total.is_cuda)
-    return torch.where(empty, total.nan_to_num(), total)
+    return torch.where(_is_zero(count, total.device), total.nan_to_num(), total)
+
+
+def _is_zero(count: Any, device: torch.device) -> Tensor:
+    return (torch.as_tensor(count) == 0).to(device, non_blocking=device.type == "cuda")
 
 
 def _own(leaf: Any) -> Any:

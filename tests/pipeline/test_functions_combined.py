@@ -97,3 +97,16 @@ def test_a_donated_update_before_the_backward_is_an_error(make):
         optimizer.update(whole, optimizer.init(params), params)
         with pytest.raises(fp.Error, match="changed the parameters at 'a' in place"):
             result.sum().backward()
+
+
+def test_a_mean_over_nothing_has_no_gradient():
+    def means(w, _, x):
+        return fp.Mean((w * x).sum(), len(x)), fp.Mean((w * x * (x > 0)).sum(0), (x > 0).sum(0))
+
+    def objective(params):
+        mean, by_column = pipe(params, torch.tensor([[1.0, -1.0], [3.0, -5.0]]))
+        return mean + by_column.square().nansum()
+
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([fp.Stage(means, "w")], fp.schedules.gpipe(1, 2), world)
+        assert grad(objective)({"w": torch.ones(2)})["w"].tolist() == [10, -3]
