@@ -99,7 +99,7 @@ class Runner:
             given = self._arguments(call, params, batch, state)
             if call.name != "apply":
                 self.underived.note_training(given.params.leaves)
-            if call.name == "value_and_grad":
+            if call.name not in ("apply", "record", BACKWARD):
                 _mark_frozen(given.params)
             wishes = Wishes(self._count_first, self._guesses(given))
             opened = open_step(self._world, self._programs, self.sources, self.facts, call, given, wishes)

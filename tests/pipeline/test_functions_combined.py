@@ -110,3 +110,13 @@ def test_a_mean_over_nothing_has_no_gradient():
     with fp.local(1) as world:
         pipe = fp.Pipeline([fp.Stage(means, "w")], fp.schedules.gpipe(1, 2), world)
         assert grad(objective)({"w": torch.ones(2)})["w"].tolist() == [10, -3]
+
+
+@pytest.mark.parametrize("method", ["__call__", "loss"])
+def test_the_zeros_that_autograd_gives_a_frozen_leaf_do_not_decay_it(method):
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p[0] * p[1]).sum()), "", frozen=["0"])
+    params, optimizer = [torch.ones(1, requires_grad=True) for _ in range(2)], fp.optim.sgd(0.25, weight_decay=1)
+    with fp.local(1) as world:
+        loss = getattr(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), method)(params, torch.ones(2))
+        grads = list(torch.autograd.grad(loss, params, materialize_grads=True))
+    assert optimizer.update(grads, optimizer.init(params), params)[0] == [1, 0.25]
