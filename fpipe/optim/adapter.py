@@ -94,14 +94,14 @@ class Adapter:
         )
         gradients, groups, idle = aligned(grads, "gradients"), defaultdict(list), []
         release(gradients)
-        frozen = _frozen(leaves, gradients)
+        norm, frozen = self._measure(grads, gradients, leaves)
         for position, leaf in enumerate(leaves):
             if position in plan.settings and gradients[position] is not None and position not in frozen:
                 groups[plan.settings[position], flat.counts[position]].append(position)
             elif self.donate and has_data(leaf):
                 idle.append(address_of(local_of(leaf)))  # A frozen reference may be on a trained leaf's memory.
         counters = {"step": state["step"] + 1, "skipped": state.get("skipped", 0)}
-        if not math.isfinite(norm := self._measure(grads, gradients)):
+        if not math.isfinite(norm):
             counters["skipped"] += 1
             warnings.warn(f"The optimizer skips step {state['step']}: the gradients' norm is {norm}.", stacklevel=3)
             return structure.unflatten(leaves), counters | flat.trees(structure)
@@ -112,13 +112,18 @@ class Adapter:
         update.run([update.work(*key, rates[key[0]], places) for key, places in groups.items()], self.world)
         return structure.unflatten(leaves), counters | flat.trees(structure)
 
-    def _measure(self, grads: Tree, gradients: list[Any]) -> float:
-        """The global norm, if it is wanted. Reading it makes the host wait for the device."""
+    def _measure(self, grads: Tree, gradients: list[Any], leaves: list[Any]) -> tuple[float, set[int]]:
+        """The global norm, if it is wanted, and the frozen leaves. Reading them makes the host wait for the device."""
+        world, (frozen, reached) = self.world, _frozen(leaves, gradients)
         if self.norm:
-            return float(dtensors.whole(self.norm(grads)))
-        own = float(_norm([local_of(x) for x in gradients if has_data(x)])) if self.clip or self.world else 0.0
-        # Only a whole tree is clipped by this. Of a part, it matters only whether all are finite.
-        return next((x for x in self.world.exchange(own) if not math.isfinite(x)), own) if self.world else own
+            norm = float(dtensors.whole(self.norm(grads)))
+        else:  # Only a whole tree is clipped by this. Of a part, it matters only whether all are finite.
+            norm = float(_norm([local_of(x) for x in gradients if has_data(x)])) if self.clip or world else 0.0
+        if world and (not self.norm or world.processes > world.size):  # A gradient may show in only some shards.
+            said = world.exchange((norm, reached))
+            norm = next((theirs for theirs, _ in said if not math.isfinite(theirs)), norm)
+            frozen -= {at for _, theirs in said for at in theirs}
+        return norm, frozen
 
     def _plan(self, leaves: list[Any], structure: Structure) -> UpdatePlan:
         if internals.under_transform():
@@ -269,11 +274,12 @@ class _Update(NamedTuple):
         return local_of(dtensors.placed_like(x, self.leaves[position]) if dtensors.is_dtensor(x) else x)
 
 
-def _frozen(leaves: list[Any], gradients: list[Any]) -> set[int]:
-    """The leaves that a pipeline has frozen, unless another term has given them a gradient."""
+def _frozen(leaves: list[Any], gradients: list[Any]) -> tuple[set[int], set[int]]:
+    """Of the leaves that a pipeline has frozen, those with zeros, and those that another term has given a gradient."""
     marked = [at for at, leaf in enumerate(leaves) if has_mark(leaf, FROZEN) and has_data(gradients[at])]
     flags = [local_of(gradients[at]).any() for at in marked]  # all launched before the first is read
-    return {at for at, flag in zip(marked, flags, strict=True) if not flag}
+    reached = {at for at, flag in zip(marked, flags, strict=True) if flag}
+    return set(marked) - reached, reached
 
 
 def _only_reads(setting: Setting) -> bool:

@@ -120,3 +120,20 @@ def test_the_zeros_that_autograd_gives_a_frozen_leaf_do_not_decay_it(method):
         loss = getattr(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world), method)(params, torch.ones(2))
         grads = list(torch.autograd.grad(loss, params, materialize_grads=True))
     assert optimizer.update(grads, optimizer.init(params), params)[0] == [1, 0.25]
+
+
+def check_a_leaf_that_another_pipeline_freezes(world, folder, measured):
+    stages = [fp.Stage(lambda p, _, x: fp.Sum((x * p["w"]).sum() + p["bias"].sum()), "")]
+    pipe, frozen = (fp.Pipeline(stages, fp.schedules.gpipe(1, 1), world, frozen=x, sharded=True) for x in ([], [""]))
+    params, x = pipe.shard({"w": torch.ones(2), "bias": torch.ones(1)}), torch.tensor([[1.0, 0.0]])
+    optimizer = fp.optim.sgd(0.25, weight_decay=1, world=world, norm=pipe.global_norm if measured else None)
+    _, grads = pipe.value_and_grad(params, x)
+    frozen.value_and_grad(params, x)
+    pipe.save(folder, optimizer.update(grads, optimizer.init(params), params))
+    close(fp.load(folder)[0], {"w": torch.tensor([0.25, 0.75]), "bias": torch.tensor([0.25])})
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("measured", [False, True])
+def test_a_gradient_in_one_shard_trains_all_shards_of_a_leaf_that_another_pipeline_freezes(tmp_path, measured):
+    job(2).run(check_a_leaf_that_another_pipeline_freezes, tmp_path, measured, replicas=2)
