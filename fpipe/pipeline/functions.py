@@ -170,7 +170,7 @@ def replicated(world: World, tree: Tree) -> Tree:
                 terms = [torch.zeros(x.shape, dtype=x.dtype, device=world.device) for x, _ in wanted]
                 for term, (_, cotangent) in zip(terms, wanted, strict=True):
                     if cotangent is not None:
-                        term.copy_(cotangent)
+                        term.copy_(cotangent.to_dense())
                 facts = {"tensors that require grad": digest([(term.shape, term.dtype) for term in terms])}
                 facts["element under vmap"] = position or "none"
                 own = [at for at, (_, cotangent) in enumerate(wanted) if cotangent is not None]

@@ -68,6 +68,8 @@ def _norms(tensors: Sequence[Tensor]) -> Tensor:
 
 def _plain(tensor: Tensor) -> Tensor:
     """A plain tensor with the same norm. For a DTensor, that takes a collective of the tensor-parallel processes."""
+    if tensor.is_sparse:
+        return tensor.detach().coalesce().values()
     if not dtensors.is_dtensor(tensor):
         return tensor
     norm: Tensor = dtensors.whole(torch.linalg.vector_norm(tensor.detach(), dtype=_norm_dtype(tensor)))

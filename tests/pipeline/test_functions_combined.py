@@ -137,3 +137,21 @@ def check_a_leaf_that_another_pipeline_freezes(world, folder, measured):
 @pytest.mark.parametrize("measured", [False, True])
 def test_a_gradient_in_one_shard_trains_all_shards_of_a_leaf_that_another_pipeline_freezes(tmp_path, measured):
     job(2).run(check_a_leaf_that_another_pipeline_freezes, tmp_path, measured, replicas=2)
+
+
+def check_sparse_gradients(world):
+    def objective(params):
+        rows = F.embedding(tokens.chunk(world.replicas)[world.replica], pipe.replicated(table), sparse=True)
+        return pipe(params, rows).sin().sum()
+
+    (pipe, whole), table, tokens = chain(world), randn(5, 3).requires_grad_(), torch.tensor([0, 1, 1, 4])
+    objective(pipe.shard(whole)).backward()
+    (expected,) = torch.autograd.grad((table[tokens] @ whole["a"] @ whole["b"]).sin().sum(), table)
+    close(table.grad.to_dense(), expected)
+    close(pipe.global_norm([table.grad]), expected.norm())
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_embedding_with_sparse_gradients_before_the_pipeline(replicas):
+    job(2).run(check_sparse_gradients, replicas=replicas)
