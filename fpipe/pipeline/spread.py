@@ -1,8 +1,8 @@
 """From a whole tree to the parts that the ranks hold, and back."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,7 +82,57 @@ def _copied(leaf: Any, device: torch.device | None) -> Any:
 
 
 def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
-    """Every leaf, whole: on every process's device, or on the host of the process `to` alone."""
+    """Every leaf, whole: on every process's device, or on the host of the process `to` alone.
+
+    A subclass, such as a quantised weight, travels as the plain tensors that it is made of.
+    """
+    if world.processes == 1:
+        return _gather(world, leaves, paths, to)
+    own = {index: form for index, leaf in enumerate(leaves) if (form := _form_of(leaf, paths[index]))}
+    forms = {index: form for theirs in reversed(world.exchange(own, "gather")) for index, form in theirs.items()}
+    parts, names = [], []
+    for index, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
+        size = _size(forms.get(index))
+        parts += _memory_of(leaf) if index in own else [leaf] * size
+        names += [path] * size
+    if (wholes := _gather(world, parts, names, to)) is None:
+        return None
+    found = iter(wholes)
+    return [_rebuilt(forms.get(index), found) for index in range(len(leaves))]
+
+
+class _Form(NamedTuple):
+    """A subclass without its values."""
+
+    cls: Any
+    parts: dict[str, "_Form | None"]
+    arguments: tuple[Any, ...]  # of `__tensor_unflatten__`, after the parts
+
+
+def _form_of(leaf: Any, path: str) -> _Form | None:
+    """None for a leaf that travels as it is."""
+    if not isinstance(leaf, Tensor):
+        return None
+    if leaf.layout is not torch.strided or leaf.is_quantized:
+        raise Error(f"gather cannot send the sparse or quantized tensor {path!r}. Make it dense, or leave it out.")
+    if not (parts := inner_tensors(leaf := dtensors.settled(leaf.detach()))):
+        return None
+    forms = {name: _form_of(part, path) for name, part in parts.items()}
+    return _Form(type(leaf), forms, (leaf.__tensor_flatten__()[1], leaf.shape, leaf.stride()))
+
+
+def _size(form: _Form | None) -> int:
+    return sum(map(_size, form.parts.values())) if form else 1
+
+
+def _rebuilt(form: _Form | None, found: Iterator[Any]) -> Any:
+    if form is None:
+        return next(found)
+    parts = {name: _rebuilt(part, found) for name, part in form.parts.items()}
+    return form.cls.__tensor_unflatten__(parts, *form.arguments)
+
+
+def _gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | None) -> list[Any] | None:
     held = {(index, leaf.extent if type(leaf) is Shard else None): data_of(leaf) for index, leaf in enumerate(leaves)}
     held = {part: value for part, value in held.items() if type(value) is not Elsewhere}
     if world.processes == 1:

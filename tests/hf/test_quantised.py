@@ -132,6 +132,24 @@ def test_replicas_get_a_quantised_weight_bit_for_bit():
     assert_same_step(job(2).run(replicated_step, replicas=2)[1], plain_step(with_lora(nf4(None)), ROWS))
 
 
+def check_gather(world, name):
+    weight = QUANTISED[name](None).model.layers[0].mlp.down_proj.weight.detach()
+    stages = [fp.Stage(F.linear, "weight"), fp.Stage(F.linear, "other")]
+    pipe, x = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world, frozen=["weight"]), torch.eye(64, dtype=weight.dtype)
+    params = pipe.shard({"weight": weight, "other": x})
+    for found in filter(None, [pipe.gather(params), pipe.gather(params, to=1)]):
+        assert type(found["weight"]) is type(weight) and torch.equal(found["other"], x)
+        assert torch.equal(F.linear(x, found["weight"]), F.linear(x, weight))
+    with pytest.raises(fp.Error, match="sparse or quantized tensor 'graph'"):
+        pipe.gather({"graph": x.to_sparse()})
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("name", ["int8", "nf4"])
+def test_gather_keeps_a_quantised_weight(name):
+    job(2).run(check_gather, name)
+
+
 def test_float8_training():
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
