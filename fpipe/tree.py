@@ -88,6 +88,9 @@ def stack(trees: Sequence[Tree]) -> Tree:
                     f"The layers differ in the static field {structure.paths()[place]!r}, so they do not stack."
                 )
             return column[0]
+        forms = [tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__ for leaf in present]
+        if len(set(forms)) > 1 or not isinstance(present[0], Tensor):
+            raise Error(f"stack needs tensors of one shape at {structure.paths()[place]!r}, and got {forms}.")
         return torch.stack([torch.zeros_like(present[0]) if leaf is None else leaf for leaf in column])
 
     if not isinstance(trees, list | tuple) or not trees:

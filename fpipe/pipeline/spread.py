@@ -151,10 +151,20 @@ def _gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int |
         if None in extents:
             wholes.append(found[index, None])
         else:
-            wholes.append(
-                torch.cat([found.pop((index, extent)) for extent in sorted(extents)]).view(min(extents).shape)
-            )
+            wholes.append(_joined({extent: found.pop((index, extent)) for extent in sorted(extents)}, paths[index]))
     return wholes
+
+
+def _joined(shards: Mapping[Extent, Tensor], path: str) -> Tensor:
+    """Shards may have dimensions in front, as from `vmap` or `jacrev`."""
+    for extent, shard in shards.items():
+        if shard.shape[-1:] != ((size := extent.stop - extent.start),):
+            raise Error(
+                f"A shard of {path!r} has shape {tuple(shard.shape)}, and stands for {size} elements of the leaf. "
+                "Gather the tree before you reduce or reshape its leaves."
+            )
+    flat = torch.cat(list(shards.values()), -1)
+    return flat.view((*flat.shape[:-1], *extent.shape))
 
 
 def _deliver(held: Mapping[LeafPart, Any], me: int, to: int, paths: Sequence[str]) -> Effects[dict[LeafPart, Any]]:

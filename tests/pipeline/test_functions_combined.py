@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from launch import job
 from models import close, randn
-from torch.func import grad
+from torch.func import grad, jacrev
 
 import fpipe as fp
 
@@ -155,3 +155,23 @@ def check_sparse_gradients(world):
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_an_embedding_with_sparse_gradients_before_the_pipeline(replicas):
     job(2).run(check_sparse_gradients, replicas=replicas)
+
+
+def check_a_jacobian_by_shards(world):
+    (pipe, whole), x = chain(world), randn(4, 3)
+    pipe = fp.Pipeline(pipe.stages, pipe.schedule, world, sharded=True)
+    found = jacrev(pipe)(pipe.shard(whole), x.chunk(2)[world.replica])
+    close(pipe.gather(found), jacrev(lambda p: x @ p["a"] @ p["b"])(whole))
+    with pytest.raises(fp.Error, match=r"shard of 'a' has shape \(\)"):
+        pipe.gather(fp.tree.map(torch.sum, found))
+
+
+@pytest.mark.multiprocess
+def test_gather_joins_shards_with_leading_dimensions():
+    job(2).run(check_a_jacobian_by_shards, replicas=2)
+
+
+@pytest.mark.parametrize("other", [2, torch.ones(2)])
+def test_stack_names_a_leaf_that_does_not_stack(other):
+    with pytest.raises(fp.Error, match="'heads'"):
+        fp.tree.stack([{"heads": torch.ones(1)}, {"heads": other}])
