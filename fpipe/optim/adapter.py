@@ -224,6 +224,8 @@ class _Update(NamedTuple):
             yield ShardedLeaf(self.plan.paths[position], work.batch, index, self.leaves[position].extent, extents)
 
     def store(self, places: list[int], weights: list[Tensor], batch: LeafGroup) -> None:
+        if self.taken is not None:  # Fused kernels do not count their writes.
+            torch.autograd.graph.increment_version([data_of(self.leaves[position]) for position in places])
         columns = [(self.state.slots[name], values) for name, values in batch.slots.items()]
         if batch.setting.mastered:
             internals.copy_each(weights, batch.params)
@@ -237,8 +239,6 @@ class _Update(NamedTuple):
             self.state.counts[position] += 1
             if x is not (leaf := self.leaves[position]) and x is not (old := local_of(leaf)):
                 self.leaves[position] = replacing(leaf, x if old.is_contiguous() else torch.empty_like(old).copy_(x))
-        if self.taken is not None:  # Fused kernels do not count their writes.
-            torch.autograd.graph.increment_version([data_of(self.leaves[position]) for position in places])
 
     def take(
         self,

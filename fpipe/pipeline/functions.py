@@ -194,7 +194,7 @@ def _prepared(run: Runner, method: MethodCall, params: Tree, batch: Tree, _: Tre
         with suppress(Error):  # The call raises it, on all ranks.
             frozen = run.layout("params", structure).frozen
             for tensor, places in sources_of(dict(enumerate(leaves))):
-                with internals.outside_transforms():
+                with internals.outside_transforms(), torch.no_grad():  # or a DTensor's `to_local` is recorded
                     mark(tensor, FROZEN, frozen.issuperset(places))
     return method._replace(sources=run.sources.samples(params, batch))
 

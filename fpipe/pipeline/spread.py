@@ -90,7 +90,8 @@ def gather(world: World, leaves: Sequence[Any], paths: Sequence[str], to: int | 
         return _gather(world, leaves, paths, to)
     own = {index: form for index, leaf in enumerate(leaves) if (form := _form_of(leaf, paths[index]))}
     forms = {index: form for theirs in reversed(world.exchange(own, "gather")) for index, form in theirs.items()}
-    parts, names = [], []
+    parts: list[Any] = []
+    names: list[str] = []
     for index, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
         size = _size(forms.get(index))
         parts += _memory_of(leaf) if index in own else [leaf] * size

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from launch import job
 from models import close, randn
+from test_replicas import on_mesh
 from torch.func import grad, jacrev
 
 import fpipe as fp
@@ -175,3 +176,28 @@ def test_gather_joins_shards_with_leading_dimensions():
 def test_stack_names_a_leaf_that_does_not_stack(other):
     with pytest.raises(fp.Error, match="'heads'"):
         fp.tree.stack([{"heads": torch.ones(1)}, {"heads": other}])
+
+
+def check_dtensors(world, mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    whole, x = chain(world)[1], randn(4, 3)
+    stages = [
+        fp.Stage(lambda w, _, x: x @ w.full_tensor(), "a", frozen=["a"]),
+        fp.Stage(lambda w, h, _: fp.Concat(h @ w.full_tensor()), "b"),
+    ]
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+    params = pipe.shard({name: distribute_tensor(w, mesh["tp"], [Shard(0)]) for name, w in whole.items()})
+    grads = grad(lambda p: pipe(p, x).sin().sum())(params)
+    optimizer = fp.optim.sgd(0.1, weight_decay=0.5, donate=True)
+    result = pipe(params := fp.tree.map(torch.nn.Parameter, params), x)
+    found = pipe.gather(optimizer.update(grads, optimizer.init(params), params)[0])
+    expected = grad(lambda b: (x @ whole["a"] @ b).sin().sum())(whole["b"])
+    close(found, whole | {"b": 0.95 * whole["b"] - 0.1 * expected})
+    with pytest.raises(fp.Error, match="changed the parameters at 'b' in place"):
+        result.sum().backward()
+
+
+@pytest.mark.multiprocess
+def test_torch_func_and_a_donated_update_on_dtensors():
+    job(4).run(on_mesh, "cpu", (2, 2), ("pp", "tp"), check_dtensors, connect=False)
