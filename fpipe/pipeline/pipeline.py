@@ -361,12 +361,17 @@ class Pipeline:
 
     def _frozen(self, tree: Tree) -> list[list[int]]:
         """For each frozen leaf, its positions in the trees like the parameters. An optimizer's slots have no base."""
-        frozen, start = defaultdict(list), 0
-        for part in flatten(tree, lambda node: checkpoint.is_optimizer_state(node) or self._is_like_params(node))[0]:
+        frozen, start, known = defaultdict(list), 0, set(self._step.latest_paths)
+
+        def is_params(node: Tree) -> bool:
+            """If the stages name "0" and "1", any pair has those too."""
+            return self._is_like_params(node) and known.issubset(flatten(node)[1].paths())
+
+        for part in flatten(tree, lambda node: checkpoint.is_optimizer_state(node) or is_params(node))[0]:
             structure = flatten(part)[1]
-            if self._is_like_params(part):
+            if is_params(part):
                 layout = self._step.layout("params", structure)
-                for index in sorted(layout.frozen):
+                for index in sorted(layout.frozen.difference(layout.unnamed)):
                     frozen[layout.paths[index]].append(start + index)
             start += structure.size
         return list(frozen.values())

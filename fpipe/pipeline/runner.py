@@ -75,6 +75,7 @@ class Runner:
         self.stage_ranks = ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
+        self.latest_paths: Sequence[str] = ()  # of the parameters in the latest step
         self._checked_batches: set[Structure] = set()
         fixed = self.stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
         self.assignment = lru_cache(8)(partial(Assignment, *fixed))
@@ -103,6 +104,7 @@ class Runner:
                 _mark_frozen(given.params)
             wishes = Wishes(self._count_first, self._guesses(given))
             opened = open_step(self._world, self._programs, self.sources, self.facts, call, given, wishes)
+            self.latest_paths = given.params.layout.paths
             result = self._run(call, given, opened)
         if opened.wishes.guesses:
             self._check_guesses(given, opened.wishes.guesses, params, state)

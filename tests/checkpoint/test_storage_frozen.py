@@ -110,3 +110,34 @@ def test_a_leaf_that_another_pipeline_trains_between_saves_is_read_again(tmp_pat
         assert_same(pipe.load(tmp_path, params), params)
         with pytest.raises(fp.Error, match=r"'base.w' was frozen.*other values"):
             pipe.load(tmp_path, old | {"base": {"w": torch.ones(30, 30)}})
+
+
+def resume_a_pair(world, folder):
+    """The pair and the losses have the entries "0" and "1" too."""
+    stages = [fp.Stage(lambda p, _, x: p["w"] * x, "0"), fp.Stage(lambda p, h, x: fp.Sum((p["w"] * h).sum()), "1")]
+    pipe, opt = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world, frozen=["0"]), fp.optim.adamw(0.5)
+    base = pipe.shard([{"w": torch.ones(500)}, {"w": torch.ones(1)}])
+    loss, grads = pipe.value_and_grad(base, torch.ones(1, 500))
+    params, state = opt.update(grads, opt.init(base), base)
+    run = params, {"opt": state, "losses": [loss, loss]}
+    pipe.save(folder, run, omit_frozen=True)
+    assert_same(pipe.gather(pipe.load(folder, (base, {"opt": opt.init(base), "losses": []}))), pipe.gather(run))
+    assert stored_bytes(folder) < 1000
+
+
+@pytest.mark.multiprocess
+def test_a_list_is_not_taken_for_the_parameters_by_its_length(tmp_path):
+    with fp.local(2) as world:
+        resume_a_pair(world, tmp_path)
+    launch.job(2).run(resume_a_pair, tmp_path)
+
+
+def test_the_state_of_a_frozen_layer_is_stored(tmp_path):
+    net, x = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2)), torch.arange(8.0).view(4, 2)
+    split = fp.from_module(net, lambda net, x: fp.Sum(net(x).sum()), x)
+    with fp.local(2) as world:
+        pipe = fp.Pipeline(split.stages, fp.schedules.gpipe(2, 1), world, frozen=["0"])
+        params = pipe.shard(split.params)
+        state = pipe.value_and_grad(params, x, state=split.state)[2]
+        pipe.save(tmp_path, params | state, omit_frozen=True)
+        assert_same(pipe.load(tmp_path, params | split.state), params | state)
