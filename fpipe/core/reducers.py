@@ -247,7 +247,7 @@ class MetricAccumulator(NamedTuple):
                 raise Error(f"The microbatches' values for fp.{name} at {path!r} do not join: {error}") from error
         if part is None:
             return None
-        return _mean(*part) if type(part) is Mean else torch.as_tensor(part.total)
+        return _mean(*part) if type(part) is Mean else _copied(torch.as_tensor(part.total))
 
 
 def pull_back_to(y: Packet, position: tuple[int, int], cotangents: ResultCotangents) -> list[Tensor | None]:
@@ -328,6 +328,11 @@ def _own(leaf: Any) -> Any:
     return leaf.clone() if leaf.untyped_storage().nbytes() > leaf.nbytes else leaf
 
 
+def _copied(leaf: Any) -> Any:
+    """A stage may return a parameter itself, which a donated update overwrites."""
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
 def _is_sequence(node: Any) -> bool:
     """Within a `Concat`, a list has an item for each example, and so has a tuple of strings."""
     return type(node) is list or is_strings(node)
@@ -346,7 +351,8 @@ def _join(values: Iterable[Tree]) -> Tree:
         elif all(item is None for item in column):
             joined.append(None)
         else:
-            joined.append([item for part in column for item in (part if _is_sequence(part) else [part])])
+            items = [item for part in column for item in (part if _is_sequence(part) else [part])]
+            joined.append(tree_map(_copied, items))
     return flat[0][1].unflatten(joined)
 
 

@@ -100,6 +100,15 @@ def test_a_donated_update_before_the_backward_is_an_error(make):
             result.sum().backward()
 
 
+def test_a_donated_update_leaves_a_logged_parameter_alone():
+    stage = fp.Stage(lambda w, _, x: (fp.Sum((w * x).sum()), (fp.Sum(w), fp.Concat([w]), fp.Concat(w))), "")
+    w, optimizer = torch.ones(1), fp.optim.sgd(0.25, donate=True)
+    with fp.local(1) as world:
+        (_, logged), grads = fp.Pipeline([stage], fp.schedules.gpipe(1, 1), world).value_and_grad(w, torch.ones(2))
+    assert optimizer.update(grads, optimizer.init(w), w)[0] == 0.5
+    assert logged == (1, [1], 1)
+
+
 def test_a_mean_over_nothing_has_no_gradient():
     def means(w, _, x):
         return fp.Mean((w * x).sum(), len(x)), fp.Mean((w * x * (x > 0)).sum(0), (x > 0).sum(0))
