@@ -120,9 +120,9 @@ class Adapter:
         else:  # Only a whole tree is clipped by this. Of a part, it matters only whether all are finite.
             norm = float(_norm([local_of(x) for x in gradients if has_data(x)])) if self.clip or world else 0.0
         if world and (not self.norm or world.processes > world.size):  # A gradient may show in only some shards.
-            said = world.exchange((norm, reached))
-            norm = next((theirs for theirs, _ in said if not math.isfinite(theirs)), norm)
-            frozen -= {at for _, theirs in said for at in theirs}
+            said = world.exchange((norm, world.rank, reached))  # Another rank's tree may have other leaves.
+            norm = next((theirs for theirs, _, _ in said if not math.isfinite(theirs)), norm)
+            frozen -= {at for _, rank, theirs in said if rank == world.rank for at in theirs}
         return norm, frozen
 
     def _plan(self, leaves: list[Any], structure: Structure) -> UpdatePlan:

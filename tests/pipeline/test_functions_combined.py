@@ -149,6 +149,21 @@ def test_a_gradient_in_one_shard_trains_all_shards_of_a_leaf_that_another_pipeli
     job(2).run(check_a_leaf_that_another_pipeline_freezes, tmp_path, measured, replicas=2)
 
 
+def check_lists_of_frozen_leaves(world):
+    """Each rank's list has one leaf, and a penalty trains only the first rank's."""
+    (pipe, whole), optimizer = chain(world), fp.optim.sgd(0.25, weight_decay=1, world=world)
+    pipe = fp.Pipeline(pipe.stages, pipe.schedule, world, frozen=[""])
+    pipe(params := pipe.shard(whole), randn(4, 3))
+    (own,) = fp.tree.leaves(params)
+    (new,), _ = optimizer.update([own * (1 - world.rank)], optimizer.init([own]), [own])
+    close(new, own if world.rank else own / 2)
+
+
+@pytest.mark.multiprocess
+def test_a_gradient_on_another_rank_does_not_train_a_frozen_leaf():
+    job(2).run(check_lists_of_frozen_leaves)
+
+
 def check_sparse_gradients(world):
     def objective(params):
         rows = F.embedding(tokens.chunk(world.replicas)[world.replica], pipe.replicated(table), sparse=True)
