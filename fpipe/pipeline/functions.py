@@ -1,7 +1,7 @@
 """The calls that autograd can differentiate, each as a function and its pullback."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -37,7 +37,9 @@ def call(run: Runner, world: World, key: int | None, *args: Tree) -> tuple[Tree,
         again = MethodCall(BACKWARD, first.key, tracked=first.tracked)
         return Evaluation(first.value, first.state, _SecondPass(run, world, again, first, params, batch, state))
 
-    return custom_vjp(CALL, rule, key, *args)
+    result = custom_vjp(CALL, rule, key, *args)
+    _mark_sources(run, args[0])
+    return result
 
 
 class _SecondPass:
@@ -151,7 +153,9 @@ def loss(run: Runner, method: MethodCall, *args: Tree) -> tuple[Tensor, tuple[Tr
 
         return Evaluation(value, (metrics, result.state), pullback)
 
-    return custom_vjp("pipe.loss", rule, method.key, *args)
+    result = custom_vjp("pipe.loss", rule, method.key, *args)
+    _mark_sources(run, args[0])
+    return result
 
 
 def replicated(world: World, tree: Tree) -> Tree:
@@ -188,15 +192,20 @@ def _prepared(run: Runner, method: MethodCall, params: Tree, batch: Tree, _: Tre
     if not torch.is_grad_enabled():
         return method._replace(name="apply")
     if internals.under_transform():
-        leaves, structure = flatten(params)
         tracked = [internals.differentiated(x) for x in _tensors((params, batch))]
         method = method._replace(transformed=any(x is not None and debug_unwrap(x) is not x for x in tracked))
-        with suppress(Error):  # The call raises it, on all ranks.
-            frozen = run.layout("params", structure).frozen
-            for tensor, places in sources_of(dict(enumerate(leaves))):
-                with internals.outside_transforms(), torch.no_grad():  # or a DTensor's `to_local` is recorded
-                    mark(tensor, FROZEN, frozen.issuperset(places))
     return method._replace(sources=run.sources.samples(params, batch))
+
+
+def _mark_sources(run: Runner, params: Tree) -> None:
+    """A tensor is frozen if all parameters that come from it are. This follows the call, which marks their memory."""
+    if not torch.is_grad_enabled():
+        return
+    leaves, structure = flatten(params)
+    frozen, sources = run.layout("params", structure).frozen, sources_of(dict(enumerate(leaves)))
+    with internals.outside_transforms(), torch.no_grad():  # or a DTensor's `to_local` is recorded
+        for tensor, places in sources:
+            mark(tensor, FROZEN, frozen.issuperset(places))
 
 
 def _note_composition(result: Result, batch: Tree) -> None:

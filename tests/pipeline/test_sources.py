@@ -215,3 +215,21 @@ def test_nor_a_frozen_layer_that_is_a_view_of_a_stack():
         grads = grad(fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world).loss)(params, x)
     new, _ = optimizer.update(grads, optimizer.init(params), params)
     torch.testing.assert_close(new, [stacked[0], 0.95 * stacked[1] - 0.1 * stacked[0] * x.sum(0)])
+
+
+@pytest.mark.parametrize("by_autograd", [False, True])
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [(lambda w: [w, w.detach()], 0.75), (lambda w: [w, w], 0.75), (lambda w: [w.detach(), w.double()], 1)],
+    ids=["beside a frozen view", "beside itself", "through a frozen cast"],
+)
+def test_a_tensor_is_frozen_if_all_that_comes_from_it_is(compute, expected, by_autograd):
+    def objective(w):
+        return pipe.loss(compute(w), torch.zeros(2))
+
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p[0] * p[1]).sum()), "", frozen=["1"])
+    w, optimizer = torch.ones(1, requires_grad=by_autograd), fp.optim.sgd(0.25, weight_decay=1)
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world)
+        zeros = torch.autograd.grad(objective(w), w, materialize_grads=True)[0] if by_autograd else grad(objective)(w)
+    assert optimizer.update(zeros, optimizer.init(w), w)[0] == expected
