@@ -356,6 +356,7 @@ class Pipeline:
             if alike:
                 leaves, _, layout = self._step.parameters(part)
                 check_distinct(layout, leaves)
+                self._step.latest_paths = self._step.latest_paths or layout.paths
             holders += layout.holders if alike else [()]
         return holders
 

@@ -120,9 +120,12 @@ def resume_a_pair(world, folder):
     loss, grads = pipe.value_and_grad(base, torch.ones(1, 500))
     params, state = opt.update(grads, opt.init(base), base)
     run = params, {"opt": state, "losses": [loss, loss]}
-    pipe.save(folder, run, omit_frozen=True)
-    assert_same(pipe.gather(pipe.load(folder, (base, {"opt": opt.init(base), "losses": []}))), pipe.gather(run))
-    assert stored_bytes(folder) < 1000
+    resumed = fp.Pipeline(stages, pipe.schedule, world, frozen=["0"])  # which saves before its first step
+    like = resumed.shard(pipe.gather(base)), {"opt": opt.init(base), "losses": []}
+    for each in (pipe, resumed):
+        each.save(folder, run, omit_frozen=True)
+        assert_same(pipe.gather(each.load(folder, like)), pipe.gather(run))
+        assert stored_bytes(folder) < 1000
 
 
 @pytest.mark.multiprocess
