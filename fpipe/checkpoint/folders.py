@@ -14,7 +14,10 @@ from fpipe.checkpoint.manifest import Manifest
 from fpipe.errors import Error
 
 _POLL_SECONDS = 0.01
-_held: set[int] = set()  # the descriptors that have this process's locks
+
+# The descriptors that have this process's locks. A fork copies them all, so the list is the process's too. `lockf` is
+# not inherited, but it cannot lock a folder for writing, and does not keep one process's saves and loads apart.
+_held: set[int] = set()
 
 
 def claim(folder: Path, stack: ExitStack, patience: float) -> str:
@@ -82,14 +85,14 @@ def locked(folder: Path, operation: int) -> Iterator[None]:
     finally:
         with suppress(OSError):  # Closing would not do: a worker that was just forked has the descriptor too.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
-        _held.remove(descriptor)
+        _held.discard(descriptor)
         os.close(descriptor)
 
 
 def _leave_locks_to_parent() -> None:
     """A forked worker that outlives a killed job would keep its folder locked. The descriptors' numbers stay taken."""
-    for descriptor in _held:
-        os.dup2(null := os.open(os.devnull, os.O_RDONLY), descriptor, inheritable=False)
+    while _held:
+        os.dup2(null := os.open(os.devnull, os.O_RDONLY), _held.pop(), inheritable=False)
         os.close(null)
 
 
