@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fpipe.checkpoint.base import Summaries, summarised
 from fpipe.checkpoint.blocks import Box, blocks
 from fpipe.checkpoint.manifest import Entry, StoredBox, refuse
-from fpipe.checkpoint.values import VALUES
+from fpipe.checkpoint.values import VALUES, plain
 from fpipe.core.leaves import Elsewhere, alike, has_data, inner_tensors, is_blank, local_of, sample, shape_of
 from fpipe.errors import Error
 
@@ -55,7 +54,7 @@ def offer(own: Mapping[str, Any], left_out: Mapping[int, Summaries]) -> Offer:
             leaves[path] = distinct.setdefault(held, held)
             if index in left_out:
                 summaries[path] = left_out[index](path, leaf)
-        elif isinstance(value := leaf.item() if isinstance(leaf, np.generic) else leaf, VALUES):
+        elif isinstance(value := plain(leaf), VALUES):
             leaves[path] = elsewhere if type(value) is Elsewhere else value
         else:
             raise Error(f"{path!r} is a {type(leaf).__name__}. A leaf must be a tensor, a number, a string or None.")

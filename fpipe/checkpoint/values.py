@@ -7,19 +7,21 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from fpipe.core.leaves import Elsewhere, Shard
+from fpipe.core.leaves import Elsewhere, has_data
 from fpipe.core.stage import prefixes
 from fpipe.core.trees import Tree, containers
 
 VALUES = Elsewhere, int, float, str, type(None)
-_STORABLE = Tensor, Shard, *VALUES, np.number, np.bool_
+
+
+def plain(leaf: Any) -> Any:
+    return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
 def unstorable_settings(tree: Tree, leaves: Mapping[str, Any]) -> set[str]:
     """The paths of the leaves in a dataclass's static fields that JSON cannot hold, such as a function or a dtype."""
-    if not (odd := [path for path, leaf in leaves.items() if not isinstance(leaf, _STORABLE)]):
+    if not (odd := [path for path, leaf in leaves.items() if not (has_data(leaf) or isinstance(plain(leaf), VALUES))]):
         return set()
     records = {at: dataclasses.fields(node) for at, node in containers(tree) if dataclasses.is_dataclass(node)}
     fields = [(at, field) for at in records for field in records[at]]
@@ -32,7 +34,6 @@ def restored(saved: Any, like: Any) -> Any:
     if isinstance(like, Enum | np.generic):
         cls: Any = type(like)
         with suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):
-            value = cls(saved)
-            if (value.item() if isinstance(value, np.generic) else value) == saved:
+            if plain(value := cls(saved)) == saved or (saved != saved and value != value):  # NaN
                 return value
     return saved

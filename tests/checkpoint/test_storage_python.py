@@ -19,6 +19,8 @@ def test_a_value_gets_the_class_that_it_has_in_like(tmp_path):
     fp.save(tmp_path, run := [Phase.DECAY, Source.BOOKS, np.float32(0.1), np.int64(7), np.True_])
     loaded = fp.load(tmp_path, [Phase.WARMUP, Source.WEB, np.float32(0), np.int64(0), np.False_])
     assert loaded == run and list(map(type, loaded)) == list(map(type, run))
+    fp.save(tmp_path, [np.float32("nan")])
+    assert type(fp.load(tmp_path, [np.float32(0)])[0]) is np.float32
 
 
 def test_a_value_that_the_class_cannot_hold_stays_as_it_was_saved(tmp_path):
@@ -40,7 +42,7 @@ class Layer:
     w: torch.Tensor
     heads: int = dataclasses.field(metadata={"static": True})
     activation: object = dataclasses.field(default=torch.tanh, metadata={"static": True})
-    dtypes: tuple = dataclasses.field(default=(torch.float32,), metadata={"static": True})
+    others: tuple = dataclasses.field(default=(torch.float32, np.complex64(1j)), metadata={"static": True})
 
 
 def resume_layers(world, folder):
