@@ -198,12 +198,13 @@ class Reads(Reach):
         self._whole, self._written = whole, set[str]()
         # Any other object may run its methods when it is written to, or share its memory.
         super().__init__([*roots, *(("", x) for x in whole._seen.values() if type(x) not in _PLAIN_CONTAINERS)])
-        # Code that computes a name may read any attribute, and call a method that the search has not met.
-        self._is_all = any(map(computes_names, self._codes))
+        if any(map(computes_names, self._codes)):  # Then any attribute may be read, and the containers that it holds.
+            held = (x for each in self.namespaces.values() if each.has_attributes for x in each.read().values())
+            self._pending.extend(("", x) for x in held if id(x) in whole._seen)
+            self._follow()
+            self._written.clear()
 
     def includes(self, variable: Variable) -> bool:
-        if self._is_all:
-            return True
         if variable.namespace.has_attributes:
             return variable.key in self._frontier.names or variable.key not in self._written
         return self.names(variable) or not self._whole.names(variable)

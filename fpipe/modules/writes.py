@@ -1,10 +1,9 @@
 """Reads from bytecode which names some functions change in place, and which they only write to."""
 
 import dis
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import dropwhile, islice, pairwise, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ _FUNCTIONS = {  # that change an argument
 }
 _ADDERS = {"append", "appendleft", "extend", "add", "update"}
 _STORES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
-_NAMED = re.compile(r"LOAD_\w+( LOAD_ATTR)* LOAD_CONST( LOAD_\w+)?")  # an object, a name, and perhaps a default
 _ACCESSORS = {"get", "setdefault", "values", "items", "getattr", "choice", "reshape", "ravel", "view", "from_numpy"}
 
 
@@ -52,12 +50,16 @@ def only_written(code: CodeType) -> set[str]:
 def computes_names(code: CodeType) -> bool:
     """Whether it may read an attribute that it does not name. `getattr(config, "name", None)` does not."""
     instructions = list(dis.get_instructions(code)) if "getattr" in code.co_names else []
-    starts = [*map(_start, instructions)]
-    for at in (at for at, x in enumerate(instructions) if x.argval == "getattr"):
-        end = [*starts, starts[at]].index(starts[at], at + 1)  # the call begins where the function's name does
-        if not _NAMED.fullmatch(" ".join(x.opname.replace("_LOAD", " LOAD") for x in instructions[at + 1 : end])):
-            return True
-    return not {"attrgetter", "vars", "__dict__", "globals"}.isdisjoint(code.co_names)
+    calls = (instructions[at:] for at, x in enumerate(instructions) if x.argval == "getattr")
+    return not ({"attrgetter", "vars", "__dict__", "globals"}.isdisjoint(code.co_names) and all(map(_has_name, calls)))
+
+
+def _has_name(call: list[dis.Instruction]) -> bool:
+    """Whether these begin with a call whose arguments begin as in `(a.b, "name"`, and not as in `(a.b, "name" + c`."""
+    arguments = takewhile(lambda x: not _within(call[0].positions, x.positions), call[1:])
+    rest = list(dropwhile(lambda x: x.opname == "LOAD_ATTR", islice(arguments, 1, None)))
+    is_constant = bool(rest) and rest[0].opname == "LOAD_CONST"
+    return is_constant and not any(_within(rest[0].positions, x.positions) for x in rest[1:])
 
 
 def _start(instruction: Any) -> tuple[int, int]:

@@ -85,7 +85,7 @@ def test_a_log_that_nothing_reads_may_begin_with_a_later_batch(layer):
             by_name["long"].append(len(y))
             notes.seen, notes.lengths["long"] = True, len(y)
             notes.odd_ones += 1
-        return y * getattr(self, "scale", 1)
+        return y * getattr(self, "scale", len(y) ** 0)
 
     piped(split_with(body, layer), batches())
     assert (sizes, by_name, vars(notes)) == ([5], {"long": [5]}, {"seen": True, "odd_ones": 1, "lengths": {"long": 5}})
@@ -144,7 +144,14 @@ def with_all_attributes(settings, _):
     return lambda y: y * sum(vars(settings).values())
 
 
-@pytest.mark.parametrize("reader", [in_a_backward, in_a_parameters_hook, by_a_name_from_a_list, with_all_attributes])
+def by_a_name_in_parts(settings, _):
+    ending = "tor"
+    return lambda y: y * getattr(settings, "fac" + ending)
+
+
+@pytest.mark.parametrize(
+    "reader", [in_a_backward, in_a_parameters_hook, by_a_name_from_a_list, with_all_attributes, by_a_name_in_parts]
+)
 def test_a_setting_is_no_log_although_the_forward_does_not_name_it_again(reader):
     settings = SimpleNamespace(factor=1.0)
 
@@ -157,6 +164,21 @@ def test_a_setting_is_no_log_although_the_forward_does_not_name_it_again(reader)
     split = fp.from_module(Net(chain, b=layer), loss_fn, batches()[0], cuts=CUTS)
     with pytest.raises(fp.Error, match="which the example left as it was"):
         piped(split, batches())
+
+
+def test_a_computed_name_may_read_a_log_only_if_an_attribute_holds_it():
+    sizes, activation, helper = [], "tanh", SimpleNamespace(tanh=torch.tanh)
+
+    def body(_, y):
+        if len(y) == 5:
+            sizes.append(len(y))
+        return getattr(helper, activation)(y)
+
+    piped(split_with(body), batches())
+    assert sizes == [5]
+    helper.log = sizes
+    with pytest.raises(fp.Error, match="which the example left as it was"):
+        piped(split_with(body), batches())
 
 
 @pytest.mark.parametrize("settings", [{"scale_1": 1, "scale_2": 1}, {}])
