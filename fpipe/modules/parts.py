@@ -130,8 +130,8 @@ class JoinedParts:
         self.run = Run(model.route, self._stages, x, device, allowance.logs)
         try:
             # A call that ends at a cut does not come to the code that empties what is passing. Later ones fill it anew.
-            emptied = undone(allowance.passing) if allowance.passing and self.run.recording else nullcontext()
-            with allowance.checked(), emptied:
+            passing = allowance.passing if self.run.recording else ()
+            with allowance.checked(), undone(passing, exactly=True) if passing else nullcontext():
                 y = self.run(model.loss_fn, copy, batch, begin)
             for name, version in versions.items():
                 if internals.version(copy.leaves[name]) != version or copy.buffer(name) is not copy.leaves[name]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import attrgetter
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -159,21 +160,24 @@ class Baseline:
 
 
 @contextmanager
-def undone(variables: Sequence[Variable]) -> Iterator[None]:
-    """Takes back what a block does to the places of these variables, and to the lists and dicts that they hold."""
+def undone(variables: Sequence[Variable], *, exactly: bool = False) -> Iterator[None]:
+    """Takes back what a block does to the families of these variables, and to the lists and dicts that they hold.
+
+    With `exactly`, only to their places.
+    """
 
     def cheap(x: Namespace) -> Namespace:
         return _Length(x.name, x.target) if type(x.target) is list and len(x.target) > _LONG else x
 
-    wanted, own = {x.place for x in variables}, Baseline(map(cheap, {x.namespace for x in variables}))
-    values = (
-        x for each, found in own.values.items() for key, x in found.items() if Variable(each, key).place in wanted
-    )
-    held = Baseline(cheap(Namespace("", value)) for value in values if type(value) in (list, dict))
+    group = attrgetter("place" if exactly else "family")
+    wanted, own = set(map(group, variables)), Baseline(map(cheap, {x.namespace for x in variables}))
+    tables = ((each, key, x) for each, found in own.values.items() for key, x in found.items())
+    values = (x for each, key, x in tables if type(x) in (list, dict) and group(Variable(each, key)) in wanted)
+    held = Baseline(cheap(Namespace("", value)) for value in values)
     try:
         yield
     finally:
-        assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if x.place in wanted))
+        assign(held.earlier(held.changes()) | own.earlier(x for x in own.changes() if group(x) in wanted))
 
 
 def watch(variables: Sequence[Variable]) -> Callable[[], list[Variable]]:

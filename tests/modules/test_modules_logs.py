@@ -289,6 +289,21 @@ def test_nor_is_one_that_it_adds_to_an_object_among_its_arguments(add):
     check(module, loss_fn, batches([5, 5]), CUTS)
 
 
+def test_a_layer_that_runs_again_counts_once_under_a_name_with_another_number():
+    counts = defaultdict(int)
+
+    def body(_, y, terms):
+        counts[f"rows_{len(y)}"] += 1
+        terms.append(y.sum())
+        return y
+
+    def forward(m, x):
+        return m.d(m.c(m.b(m.a(x), terms := []))) + sum(terms)
+
+    piped(fp.from_module(Net(forward, b=Block(body)), loss_fn, batches()[0], cuts=CUTS), batches())
+    assert counts == {"rows_3": 1, "rows_5": 1, "rows_2": 1, "rows_4": 1}
+
+
 def test_a_helper_with_a_cache_may_be_an_argument():
     def body(_, y, helper):
         if len(y) not in helper.tables:
