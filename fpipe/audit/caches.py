@@ -85,8 +85,8 @@ class CacheCheck:
             jitted.warn_eager(number, names[number], "it looks at a count of its calls, which replays would not raise")
         self._fills.logs |= trial.slots
         fills = self._fills.among([*writes, *first.changes], with_flags=bool(writes))
-        # Taken back once, before the first stage, a set-up must happen again. Else its flag is out of sight.
-        if writes and _trial(call, first, (fill.apply for fill in reversed(fills))).differs:
+        # A set-up that is taken back must happen again. Else its flag is out of sight, and the writes cannot be tried.
+        if writes and _trial(call, first, iter([fill.apply for fill in reversed(fills)])).differs:
             fills = self._fills.among(first.changes)
         self._fills.add(fills)
         self._fills.add_counters(counters)
@@ -99,7 +99,10 @@ class _Trial(NamedTuple):
 
 
 def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]], *, closely: bool = False) -> _Trial:
-    """A failure is no evidence: a set-up may refuse to run twice, and a log may be full."""
+    """A call with `edits` made before each stage. Those of an iterator are made only before the first.
+
+    A failure is no evidence: a set-up may refuse to run twice, and a log may be full.
+    """
 
     def before_stage(bound: Bound, activation: Tree) -> None:
         for edit in edits:

@@ -317,12 +317,10 @@ class Copy:
         if isinstance(argument, (list, dict)):
             return [argument]
         own = own_dict(argument) if type(argument) not in _SHARED else None
-        if own is None or id(own) in self.blueprint.lasting or callable(argument):
+        lasting = self.blueprint.lasting
+        if own is None or id(own) in lasting or callable(argument) or is_installed(type(argument).__module__):
             return []
-        held = [
-            value for value in own.values() if type(value) in _CONTAINERS and id(value) not in self.blueprint.lasting
-        ]
-        return [] if is_installed(type(argument).__module__) else [own, *held]
+        return [own, *(value for value in own.values() if type(value) in _CONTAINERS and id(value) not in lasting)]
 
 
 class _Children(UserDict[str, Any]):
