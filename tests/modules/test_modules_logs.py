@@ -166,7 +166,7 @@ def test_a_setting_is_no_log_although_the_forward_does_not_name_it_again(reader)
         piped(split, batches())
 
 
-def test_a_computed_name_may_read_a_log_only_if_an_attribute_holds_it():
+def test_a_computed_name_may_read_a_log_that_an_attribute_holds():
     sizes, activation, helper = [], "tanh", SimpleNamespace(tanh=torch.tanh)
 
     def body(_, y):
@@ -177,6 +177,22 @@ def test_a_computed_name_may_read_a_log_only_if_an_attribute_holds_it():
     piped(split_with(body), batches())
     assert sizes == [5]
     helper.log = sizes
+    with pytest.raises(fp.Error, match="which the example left as it was"):
+        piped(split_with(body), batches())
+
+
+def test_a_computed_name_may_call_a_method_that_reads_a_log():
+    sizes, mode = [], "long"
+
+    class Scales:
+        def when_long(self, y):
+            return y * (1 + len(sizes))
+
+    def body(_, y):
+        if len(y) == 5:
+            sizes.append(len(y))
+        return getattr(Scales(), f"when_{mode}")(y)
+
     with pytest.raises(fp.Error, match="which the example left as it was"):
         piped(split_with(body), batches())
 
