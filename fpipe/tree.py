@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpipe.core.internals import never_compiled
 from fpipe.core.leaves import Elsewhere, Shard, data_of, with_data
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
@@ -14,6 +15,7 @@ from fpipe.errors import Error
 __all__ = ["leaves", "map", "stack", "unstack"]
 
 
+@never_compiled
 def leaves(tree: Tree) -> list[Any]:
     """The leaves that this process holds, without None and static fields. A shard gives its tensor.
 
@@ -25,6 +27,7 @@ def leaves(tree: Tree) -> list[Any]:
     return [data_of(leaf) for place, leaf in enumerate(found) if not _is_absent(leaf) and place not in static]
 
 
+@never_compiled
 def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """`tree`, with `fn` applied to each leaf. A leaf stays as it is where any tree has None or `Elsewhere()`.
 
@@ -50,6 +53,7 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return structure.unflatten([column[0] if at in static else apply(column) for at, column in enumerate(columns)])
 
 
+@never_compiled
 def unstack(tree: Tree) -> list[Tree]:
     """A tree for each layer, of views, from layers that are stacked along dimension 0.
 
@@ -70,6 +74,7 @@ def unstack(tree: Tree) -> list[Tree]:
     return [structure.unflatten(layer) for layer in zip(*columns, strict=True)]
 
 
+@never_compiled
 def stack(trees: Sequence[Tree]) -> Tree:
     """The inverse of `unstack`. A frozen layer's None becomes zeros, unless all layers have None there.
 

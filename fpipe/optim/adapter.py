@@ -51,6 +51,7 @@ class Adapter:
     world: World | None
     latest: list[Any] = field(default_factory=list)  # the last tree's form and plan
 
+    @internals.never_compiled
     def init(self, params: Tree) -> Tree:
         """Slots and masters begin blank. A leaf's first update fills them, so a frozen leaf never costs memory."""
         leaves, structure = flatten(params)

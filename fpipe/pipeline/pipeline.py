@@ -145,6 +145,7 @@ class Pipeline:
         result = self._step(MethodCall("apply", key), params, batch, state)
         return result.value if state is None else (result.value, result.state)
 
+    @never_compiled
     def iterate(self, params: Tree, batch: Tree, *, rounds: int, key: int | None = None) -> list[list[Tree]]:
         """Run the forwards again and again. Returns, for each microbatch of `batch`, the output of each of its rounds.
 
@@ -199,6 +200,7 @@ class Pipeline:
         """
         return functions.replicated(self.world, tree)
 
+    @never_compiled
     def record(
         self, params: Tree, batch: Tree, *, key: int | None = None, state: Tree = None, memory: bool = False
     ) -> Timeline:
@@ -218,6 +220,7 @@ class Pipeline:
         leaves, _, layout = self._step.parameters(params)
         return replace(timeline(), usage=meter.usage(leaves, layout) if meter else ())
 
+    @never_compiled
     def shard(self, tree: Tree) -> Tree:
         """This rank's part of `tree`, on the world's device. It is the whole parameters, or contains trees like them.
 
@@ -276,6 +279,7 @@ class Pipeline:
             norm = global_norm(self.world, leaves, structure.paths())
             return self._step.underived.refusing(norm, list(requiring_grad(leaves).values()))
 
+    @never_compiled
     def init(
         self,
         shapes: Tree,
@@ -303,6 +307,7 @@ class Pipeline:
             mark_own(flatten(own)[0], holders)
             return own
 
+    @never_compiled
     def save(
         self, path: Path, tree: Tree, *, omit_frozen: bool = False, background: bool = False
     ) -> checkpoint.BackgroundSave | None:
@@ -330,6 +335,7 @@ class Pipeline:
             self.world.exchange(None, "the end of save")
             return None
 
+    @never_compiled
     def load(self, path: Path, like: Tree) -> Tree:
         """The leaves that `like`, this rank's tree, has, from the folder `path`. Any layout may have saved them."""
         with self._together("load", {}):

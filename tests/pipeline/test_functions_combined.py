@@ -72,6 +72,26 @@ def test_a_training_step_under_torch_compile():
     close(found, {name: whole[name] - 0.1 * grads[name] for name in whole})
 
 
+def test_a_set_up_under_torch_compile():
+    def set_up():
+        params = pipe.shard(whole)
+        return params, fp.optim.adamw(0.1).init(params)
+
+    with fp.local(2) as world:
+        pipe, whole = chain(world)
+        close(fp.tree.leaves(torch.compile(set_up, backend="eager")()), fp.tree.leaves(set_up()))
+
+
+def test_the_tree_functions_under_torch_compile():
+    def doubled(tree):
+        layers = [fp.tree.map(lambda leaf: 2 * leaf, layer) for layer in fp.tree.unstack(tree)]
+        return fp.tree.stack(layers), fp.tree.leaves(layers[0])
+
+    a, b = randn(2, 3), randn(2)
+    found = torch.compile(doubled, backend="eager")({"b": b, "a": a})
+    close(found, ({"b": 2 * b, "a": 2 * a}, [2 * a[0], 2 * b[0]]))
+
+
 def check_weights_that_not_all_replicas_use(world):
     (pipe, whole), x = chain(world), randn(4, 3)
     weights = {name: randn(3).requires_grad_() for name in ("all", "one", "none")}
