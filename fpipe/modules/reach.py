@@ -198,20 +198,12 @@ class Reads(Reach):
         self._whole, self._written = whole, set[str]()
         # Any other object may run its methods when it is written to, or share its memory.
         super().__init__([*roots, *(("", x) for x in whole._seen.values() if type(x) not in _PLAIN_CONTAINERS)])
-        if any(map(computes_names, self._codes)):
-            self._follow_all_attributes()
-
-    def _follow_all_attributes(self) -> None:
-        """A computed name may be that of any attribute, also of a method that the search has not met."""
-        for namespace in [each for each in self.namespaces.values() if each.has_attributes]:
-            has_methods = issubclass(type(namespace.target), type) and not is_installed(namespace.target.__module__)
-            for key, value in namespace.read().items():
-                if id(value) in self._whole._seen or (has_methods and key != "__init__"):
-                    self._pending.append(("", value))
-        self._follow()
-        self._written.clear()
+        # Code that computes a name may read any attribute, and call a function that the search has not met.
+        self._is_all = any(map(computes_names, self._codes))
 
     def includes(self, variable: Variable) -> bool:
+        if self._is_all:
+            return True
         if variable.namespace.has_attributes:
             return variable.key in self._frontier.names or variable.key not in self._written
         return self.names(variable) or not self._whole.names(variable)

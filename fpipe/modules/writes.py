@@ -58,7 +58,9 @@ def _has_name(call: list[dis.Instruction]) -> bool:
     """Whether these begin with a call whose arguments begin as in `(a.b, "name"`, and not as in `(a.b, "name" + c`."""
     arguments = takewhile(lambda x: not _within(call[0].positions, x.positions), call[1:])
     rest = list(dropwhile(lambda x: x.opname == "LOAD_ATTR", islice(arguments, 1, None)))
-    is_constant = bool(rest) and rest[0].opname == "LOAD_CONST"
+    if not rest or call[1].opname.count("LOAD") > 1:  # Python 3.13 may load the object and the name at once.
+        return False
+    is_constant = rest[0].opname == "LOAD_CONST"
     return is_constant and not any(_within(rest[0].positions, x.positions) for x in rest[1:])
 
 

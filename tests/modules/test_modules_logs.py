@@ -14,6 +14,7 @@ from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 from torch import nn
 
 import fpipe as fp
+from fpipe.modules.writes import computes_names
 
 
 def split_with(body, layer="b"):
@@ -166,35 +167,32 @@ def test_a_setting_is_no_log_although_the_forward_does_not_name_it_again(reader)
         piped(split, batches())
 
 
-def test_a_computed_name_may_read_a_log_that_an_attribute_holds():
-    sizes, activation, helper = [], "tanh", SimpleNamespace(tanh=torch.tanh)
-
-    def body(_, y):
-        if len(y) == 5:
-            sizes.append(len(y))
-        return getattr(helper, activation)(y)
-
-    piped(split_with(body), batches())
-    assert sizes == [5]
-    helper.log = sizes
-    with pytest.raises(fp.Error, match="which the example left as it was"):
-        piped(split_with(body), batches())
-
-
-def test_a_computed_name_may_call_a_method_that_reads_a_log():
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda fn: type("Scales", (), {"when_long": lambda _, y: fn(y)})(),
+        lambda fn: SimpleNamespace(when_long=fn),
+        lambda fn: SimpleNamespace(when_long=partial(fn)),
+    ],
+    ids=["method", "function", "partial"],
+)
+def test_a_computed_name_may_call_code_that_reads_a_log(holding):
     sizes, mode = [], "long"
-
-    class Scales:
-        def when_long(self, y):
-            return y * (1 + len(sizes))
+    helper = holding(lambda y: y * (1 + len(sizes)))
 
     def body(_, y):
         if len(y) == 5:
             sizes.append(len(y))
-        return getattr(Scales(), f"when_{mode}")(y)
+        return getattr(helper, f"when_{mode}")(y)
 
     with pytest.raises(fp.Error, match="which the example left as it was"):
         piped(split_with(body), batches())
+
+
+def test_a_default_is_not_taken_for_the_name():
+    """Python 3.13 loads two local variables in one instruction."""
+    assert computes_names((lambda settings, name: getattr(settings, name, None)).__code__)
+    assert not computes_names((lambda settings, default: getattr(settings, "name", default)).__code__)
 
 
 @pytest.mark.parametrize("settings", [{"scale_1": 1, "scale_2": 1}, {}])
