@@ -133,14 +133,18 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def mark(leaf: Any, name: str, value: bool = True) -> None:
     """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep.
 
-    Layers that are views of one stack have a mark each.
+    A stack, and the layers that are views of it, have a mark each.
     """
     if (x := _markable(leaf)) is not None:
-        vars(x.untyped_storage())[f"{name}_{x.storage_offset()}"] = value
+        vars(x.untyped_storage())[_mark_key(x, name)] = value
 
 
 def has_mark(leaf: Any, name: str) -> bool:
-    return (x := _markable(leaf)) is not None and getattr(x.untyped_storage(), f"{name}_{x.storage_offset()}", False)
+    return (x := _markable(leaf)) is not None and getattr(x.untyped_storage(), _mark_key(x, name), False)
+
+
+def _mark_key(x: Tensor, name: str) -> str:
+    return f"{name}_{x.storage_offset()}_{x.numel()}"
 
 
 def _markable(leaf: Any) -> Tensor | None:

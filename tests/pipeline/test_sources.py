@@ -233,3 +233,14 @@ def test_a_tensor_is_frozen_if_all_that_comes_from_it_is(compute, expected, by_a
         pipe = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world)
         zeros = torch.autograd.grad(objective(w), w, materialize_grads=True)[0] if by_autograd else grad(objective)(w)
     assert optimizer.update(zeros, optimizer.init(w), w)[0] == expected
+
+
+def test_a_frozen_first_layer_stays_so_beside_its_trained_stack():
+    """The layer and the stack begin at one address."""
+    layers, optimizer = torch.ones(2, 1, requires_grad=True).unbind(), fp.optim.sgd(0.25, weight_decay=1)
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x * p[0] * p[1]).sum()), "", frozen=["0"])
+    with fp.local(1) as world:
+        loss = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world).loss(layers, torch.ones(2))
+        grads = torch.autograd.grad(loss, layers, materialize_grads=True)
+    params = fp.tree.map(torch.detach, layers)
+    assert optimizer.update(grads, optimizer.init(params), params)[0] == (1, 0.25)
