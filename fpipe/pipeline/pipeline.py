@@ -369,6 +369,8 @@ class Pipeline:
     def _frozen(self, tree: Tree) -> list[list[int]]:
         """For each frozen leaf, its positions in the trees like the parameters. An optimizer's slots have no base."""
         frozen, start, known = defaultdict(list), 0, set(self._step.latest_paths)
+        if not known:
+            raise Error("The pipeline has not seen its parameters, so omit_frozen cannot find them. Call shard first.")
 
         def is_params(node: Tree) -> bool:
             """If the stages name "0" and "1", any pair has those too."""
@@ -386,9 +388,7 @@ class Pipeline:
     def _is_like_params(self, tree: Tree) -> bool:
         finder = Finder(tree)
         try:
-            for stage in self.stages:
-                for path in flatten(stage.params)[0]:
-                    finder.find(path or "")
+            named = [finder.find(path) for stage in self.stages for path in flatten(stage.params)[0] if path]
         except (KeyError, AttributeError):
             return False
-        return True
+        return not any(map(checkpoint.is_optimizer_state, named))
