@@ -19,6 +19,7 @@ from fpipe.checkpoint.names import Names
 from fpipe.checkpoint.sources import Source, Targets
 from fpipe.checkpoint.together import exchange, together
 from fpipe.checkpoint.unused import broken_ties, stale_buffers
+from fpipe.core.internals import never_compiled
 from fpipe.core.leaves import Elsewhere, blank, has_data, is_blank, local_of, replacing
 from fpipe.core.stage import Stage, prefixes, suffixes
 from fpipe.core.trees import Tree
@@ -27,6 +28,7 @@ from fpipe.errors import Error
 ATTEMPTS = 100
 
 
+@never_compiled
 def load(path: str | os.PathLike[str], like: Tree = None, world: Any = None, stages: Sequence[Stage] = ()) -> Tree:
     """The checkpoint's values in the form of `like`, which is not changed; without `like`, the whole tree.
 

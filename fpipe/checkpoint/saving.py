@@ -17,6 +17,7 @@ from fpipe.checkpoint.blocks import blocks
 from fpipe.checkpoint.division import check_copies, divide, offer, sample_copies
 from fpipe.checkpoint.manifest import Entry, Manifest, StoredBox, outline_of
 from fpipe.checkpoint.together import together
+from fpipe.core.internals import never_compiled
 from fpipe.core.leaves import has_data, local_of
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
@@ -25,6 +26,7 @@ from fpipe.worlds.world import TIMEOUT
 Checksums = dict[str, str]  # by the pieces' names
 
 
+@never_compiled
 def save(path: str | os.PathLike[str], tree: Tree, world: Any = None) -> None:
     """Make `tree` the checkpoint in the folder `path`. Until that is complete, the previous one stays whole.
 

@@ -330,6 +330,8 @@ def _own(leaf: Any) -> Any:
 
 def _copied(leaf: Any) -> Any:
     """A stage may return a parameter itself, which a donated update overwrites."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 

@@ -82,6 +82,15 @@ def test_a_set_up_under_torch_compile():
         close(fp.tree.leaves(torch.compile(set_up, backend="eager")()), fp.tree.leaves(set_up()))
 
 
+def test_a_save_and_a_load_under_torch_compile(tmp_path):
+    def restored(tree):
+        fp.save(str(tmp_path), tree)
+        return fp.load(str(tmp_path), tree)
+
+    tree = {"b": randn(2), "a": randn(2, 3)}
+    close(torch.compile(restored, backend="eager")(tree), tree)
+
+
 def test_the_tree_functions_under_torch_compile():
     def doubled(tree):
         layers = [fp.tree.map(lambda leaf: 2 * leaf, layer) for layer in fp.tree.unstack(tree)]
@@ -121,12 +130,14 @@ def test_a_donated_update_before_the_backward_is_an_error(make):
 
 
 def test_a_donated_update_leaves_a_logged_parameter_alone():
-    stage = fp.Stage(lambda w, _, x: (fp.Sum((w * x).sum()), (fp.Sum(w), fp.Concat([w]), fp.Concat(w))), "")
-    w, optimizer = torch.ones(1), fp.optim.sgd(0.25, donate=True)
+    def logging(w, _, x):
+        return fp.Sum((w * x).sum()), (fp.Sum(w), fp.Concat([w, w.detach().numpy()]), fp.Concat(w))
+
+    stage, w, optimizer = fp.Stage(logging, ""), torch.ones(1), fp.optim.sgd(0.25, donate=True)
     with fp.local(1) as world:
         (_, logged), grads = fp.Pipeline([stage], fp.schedules.gpipe(1, 1), world).value_and_grad(w, torch.ones(2))
     assert optimizer.update(grads, optimizer.init(w), w)[0] == 0.5
-    assert logged == (1, [1], 1)
+    assert logged == (1, [1, 1], 1)
 
 
 def test_a_mean_over_nothing_has_no_gradient():
