@@ -368,9 +368,9 @@ class Pipeline:
 
     def _frozen(self, tree: Tree) -> list[list[int]]:
         """For each frozen leaf, its positions in the trees like the parameters. An optimizer's slots have no base."""
-        frozen, start, known = defaultdict(list), 0, set(self._step.latest_paths)
-        if not known:
+        if self._step.latest_paths is None:
             raise Error("The pipeline has not seen its parameters, so omit_frozen cannot find them. Call shard first.")
+        frozen, start, known = defaultdict(list), 0, set(self._step.latest_paths)
 
         def is_params(node: Tree) -> bool:
             """If the stages name "0" and "1", any pair has those too."""
@@ -391,4 +391,4 @@ class Pipeline:
             named = [finder.find(path) for stage in self.stages for path in flatten(stage.params)[0] if path]
         except (KeyError, AttributeError):
             return False
-        return not any(map(checkpoint.is_optimizer_state, named))
+        return not any(map(checkpoint.is_optimizer_state, flatten(named, checkpoint.is_optimizer_state)[0]))

@@ -75,7 +75,7 @@ class Runner:
         self.stage_ranks = ranks = [rank for rank, slot in zip(schedule.placement, slots, strict=True) for _ in slot]
         self._hooked = hooked_paths(stages, sharded=self.sharded)
         self.layout = lru_cache(8)(partial(resolve, stages, ranks, frozen))
-        self.latest_paths: Sequence[str] = ()  # of the parameters in the latest step, or else in the first `shard`
+        self.latest_paths: Sequence[str] | None = None  # of the latest step's parameters, or the first `shard`'s
         self._checked_batches: set[Structure] = set()
         fixed = self.stages, slots, schedule.placement, schedule.graph.kinds, world.grid, self.sharded
         self.assignment = lru_cache(8)(partial(Assignment, *fixed))

@@ -135,15 +135,23 @@ def test_a_list_is_not_taken_for_the_parameters_by_its_length(tmp_path):
     launch.job(2).run(resume_a_pair, tmp_path)
 
 
-def test_a_pair_is_not_taken_for_the_parameters_before_a_step(tmp_path):
+@pytest.mark.parametrize("holding", [lambda state: state, lambda state: {"opt": state}], ids=["bare", "nested"])
+def test_a_pair_is_not_taken_for_the_parameters_before_a_step(tmp_path, holding):
     stages, params = [fp.Stage(print, "0"), fp.Stage(print, "1")], [torch.ones(2), torch.full((2,), 3.0)]
-    state = fp.optim.adamw(0.5).init(params)
+    state = holding(fp.optim.adamw(0.5).init(params))
     with fp.local(2) as world:
         pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 1), world, frozen=["0"])
         with pytest.raises(fp.Error, match="has not seen its parameters"):
             pipe.save(tmp_path, (params, state), omit_frozen=True)
         pipe.save(tmp_path, pipe.shard((params, state)), omit_frozen=True)
         assert_same(pipe.load(tmp_path, ([params[0], torch.zeros(2)], state))[0], params)
+
+
+def test_a_pipeline_without_parameters_has_none_to_leave_out(tmp_path):
+    with fp.local(1) as world:
+        pipe = fp.Pipeline([fp.Stage(print)], fp.schedules.gpipe(1, 1), world)
+        pipe.save(tmp_path, {"params": pipe.shard({}), "step": 3}, omit_frozen=True)
+    assert fp.load(tmp_path)["step"] == 3
 
 
 def test_the_state_of_a_frozen_layer_is_stored(tmp_path):
