@@ -8,7 +8,8 @@ from functools import partial, partialmethod
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-_TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "fpipe"}
+# pytest rewrites each `assert` in a test's stages to call its own modules, which would take seconds to search.
+_TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "fpipe", "_pytest"}
 Found = tuple[Any, Any]  # a name or a path, and a value
 
 
@@ -33,7 +34,7 @@ def package(module: Any) -> str:
 
 
 def is_trusted(module: Any) -> bool:
-    """Whether the module of this name is part of torch, NumPy, fpipe or the standard library."""
+    """Whether the module of this name is part of torch, NumPy, fpipe, pytest or the standard library."""
     return package(module) in _TRUSTED
 
 

@@ -20,6 +20,7 @@ from test_audit_later import Attach, penalty
 from torch.utils.checkpoint import checkpoint
 
 import fpipe as fp
+from fpipe.audit import captures
 
 KEPT = torch.zeros(())
 pytestmark = pytest.mark.filterwarnings("ignore:jit runs stage")
@@ -379,3 +380,12 @@ def test_a_backward_that_leaves_no_trail_and_stops_being_linear(name, in_batch):
             given = batch | {"weight": now} if in_batch else (weight.copy_(now), batch)[1]
             parts = fp.Microbatches(given | {"x": x} for x in batch["x"].chunk(3))
             close(pipe.value_and_grad(params, parts), autograd(stages, params, parts))
+
+
+def test_the_search_does_not_follow_an_assert_into_pytest():
+    def stage(p, h, b):
+        assert h is not KEPT
+
+    found = captures.find({0: stage})
+    assert found.is_whole and found.reaches(globals(), "KEPT")
+    assert not any("@pytest_ar" in holder.path for holder in found.holders.values())

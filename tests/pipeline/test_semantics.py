@@ -56,8 +56,7 @@ def strides_survive_cuts_and_remat(world, name):
         return h[:, :1].expand_as(h), h[:, 1:], h.permute(2, 0, 1)[::2], h.unfold(1, 2, 1)
 
     def reader(_, x, batch):
-        # An `assert` here would name pytest's modules, which the audit would search.
-        torch.testing.assert_close([v.stride() for v in x], [v.stride() for v in views(torch.empty(x[0].shape))])
+        assert [view.stride() for view in x] == [view.stride() for view in views(torch.empty(x[0].shape))]
         return x
 
     stages, params = model(0)
