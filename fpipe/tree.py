@@ -1,14 +1,17 @@
 """Functions on trees as a pipeline sees them: with dataclasses, shards, leaves of other ranks and frozen leaves."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import debug_unwrap
 
+from fpipe.core import internals
 from fpipe.core.internals import never_compiled
-from fpipe.core.leaves import Elsewhere, Shard, data_of, with_data
+from fpipe.core.leaves import HOLDERS, Elsewhere, Shard, address_of, data_of, mark, mark_of, with_data
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 
@@ -45,7 +48,9 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     def apply(column: Sequence[Any]) -> Any:
         if any(_is_absent(leaf) for leaf in column):
             return column[0]
-        result = fn(*[data_of(leaf) for leaf in column])
+        result, unshared = fn(*[data_of(leaf) for leaf in column]), object()
+        if sys.getrefcount(result) == sys.getrefcount(unshared):  # `fn` has made it, and nothing else holds it
+            _inherit_holders(result, data_of(column[0]))
         return with_data(column[0], result) if isinstance(result, Tensor) else result
 
     columns, structure = _columns([tree, *others])
@@ -103,6 +108,15 @@ def stack(trees: Sequence[Tree]) -> Tree:
     columns, structure = _columns(trees)
     static = _static(structure)
     return structure.unflatten([join(place, column) for place, column in enumerate(columns)])
+
+
+def _inherit_holders(new: Any, old: Any) -> None:
+    """A new tensor that takes the place of a rank's own is that rank's own too."""
+    with internals.without_function_modes():
+        is_plain = all(type(x) in (Tensor, nn.Parameter) and debug_unwrap(x) is x for x in (new, old))
+        holders = mark_of(old, HOLDERS) if is_plain and new.is_leaf and address_of(new) else None
+        if holders and internals.tensors_on(new.untyped_storage()) == 1:
+            mark(new, HOLDERS, holders)
 
 
 def _static(structure: Structure) -> set[int]:

@@ -20,6 +20,7 @@ SIXTEEN_BITS = torch.float16, torch.bfloat16
 LAST_BITS = 32 * 2.0**-23  # Copies get the same gradients, so only an optimizer's last bits may differ.
 
 FROZEN = "_fpipe_frozen"  # marks a frozen parameter, whose gradient may come as zeros in place of None
+HOLDERS = "_fpipe_holders"  # marks a leaf that a pipeline has placed, and what is made from it, with its ranks
 
 
 class Elsewhere(NamedTuple):
@@ -90,21 +91,23 @@ def with_local(leaf: Any, data: Tensor) -> Any:
 
 
 def replacing(leaf: Any, data: Tensor) -> Any:
-    """As `with_local`, and with the leaf's `requires_grad`, and its mark if it is a buffer."""
+    """As `with_local`, and with the leaf's `requires_grad`, its holders, and its mark if it is a buffer."""
     data_of(new := with_local(leaf, data)).requires_grad_(data_of(leaf).requires_grad)
     if is_buffer(data_of(leaf)):
         mark_buffer(data_of(new))
+    if holders := mark_of(leaf, HOLDERS):
+        mark(new, HOLDERS, holders)
     return new
 
 
 def address_of(tensor: Tensor) -> int:
     """Where a tensor's values begin; 0 if it has no memory of its own, as a meta tensor or a wrapper of others."""
-    return tensor.data_ptr() if _is_plain(tensor) else 0
+    return tensor.data_ptr() if _is_plain(tensor) and not tensor.is_meta else 0
 
 
 def _is_plain(tensor: Tensor) -> bool:
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_ordinary and tensor.layout is torch.strided and not tensor.is_meta
+    return is_ordinary and tensor.layout is torch.strided
 
 
 def inner_tensors(tensor: Any) -> dict[str, Tensor]:
@@ -130,7 +133,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-def mark(leaf: Any, name: str, value: bool = True) -> None:
+def mark(leaf: Any, name: str, value: Any) -> None:
     """A mark is on a leaf's memory, which `nn.Parameter`, `detach` and the wrappers of `torch.func` keep.
 
     A stack, and the layers that are views of it, have a mark each.
@@ -139,8 +142,9 @@ def mark(leaf: Any, name: str, value: bool = True) -> None:
         vars(x.untyped_storage())[_mark_key(x, name)] = value
 
 
-def has_mark(leaf: Any, name: str) -> bool:
-    return (x := _markable(leaf)) is not None and getattr(x.untyped_storage(), _mark_key(x, name), False)
+def mark_of(leaf: Any, name: str) -> Any:
+    """None if the leaf has no such mark."""
+    return None if (x := _markable(leaf)) is None else getattr(x.untyped_storage(), _mark_key(x, name), None)
 
 
 def _mark_key(x: Tensor, name: str) -> str:
@@ -148,11 +152,11 @@ def _mark_key(x: Tensor, name: str) -> str:
 
 
 def _markable(leaf: Any) -> Tensor | None:
-    """An empty shard has no address, and must have the marks that the leaf's other shards have."""
+    """An empty shard has no address, nor has a meta tensor. They need marks too."""
     if not has_data(leaf):
         return None
     x = local_of(leaf)
-    return x if address_of(x) or (_is_plain(x) and not x.numel()) else None
+    return x if address_of(x) or (_is_plain(x) and (x.is_meta or not x.numel())) else None
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -22,8 +22,8 @@ from fpipe.core.leaves import (
     blank,
     data_of,
     has_data,
-    has_mark,
     local_of,
+    mark_of,
     replacing,
     shape_of,
     wide,
@@ -277,7 +277,7 @@ class _Update(NamedTuple):
 
 def _frozen(leaves: list[Any], gradients: list[Any]) -> tuple[set[int], set[int]]:
     """Of the leaves that a pipeline has frozen, those with zeros, and those that another term has given a gradient."""
-    marked = [at for at, leaf in enumerate(leaves) if has_mark(leaf, FROZEN) and has_data(gradients[at])]
+    marked = [at for at, leaf in enumerate(leaves) if mark_of(leaf, FROZEN) and has_data(gradients[at])]
     flags = [local_of(gradients[at]).any() for at in marked]  # all launched before the first is read
     reached = {at for at, flag in zip(marked, flags, strict=True) if flag}
     return set(marked) - reached, reached

@@ -79,7 +79,7 @@ def open_step(
     said: list[_Said] = agree(world, call.name, facts, own, layout.paths)
     _check_all_take_part(world, [theirs.transformed for theirs in said])
     check_copies(layout, [theirs.copies for theirs in said])
-    sources.check([theirs.sources for theirs in said], layout.paths)
+    sources.check([theirs.sources for theirs in said], layout)
     agreed = programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
     world.commit()
     return Opened(

@@ -29,7 +29,7 @@ from fpipe.pipeline.norms import global_norm
 from fpipe.pipeline.originals import guard_optimizers
 from fpipe.pipeline.runner import Runner
 from fpipe.pipeline.slots import fit
-from fpipe.pipeline.sources import mark_own
+from fpipe.pipeline.sources import mark_holders
 from fpipe.programs.schedule import Schedule
 from fpipe.programs.simulate import Costs
 from fpipe.programs.timeline import Timeline
@@ -242,7 +242,7 @@ class Pipeline:
             self._agree("shard", self._step.facts | {"leaves' shapes": shapes}, paths)
             check_constants(self.world, self.stages, self._step.stage_ranks, paths)
             own = spread.keep_own(self.world, leaves, holders, self._step.sharded)
-            mark_own(own, holders)
+            mark_holders(own, holders)
             guard_optimizers(leaves, own, paths)
             copy_hooks(leaves, own, paths, self.stages)
             checkpoint.mark_buffers(own, paths, self.stages)
@@ -304,7 +304,7 @@ class Pipeline:
         with self._together("init", {"key": str(key)}):
             is_first = self.world.process == 0
             own = checkpoint.initialise(like, source, key, self.world.device, rename, self.stages, ignore, is_first)
-            mark_own(flatten(own)[0], holders)
+            mark_holders(flatten(own)[0], holders)
             return own
 
     @never_compiled

@@ -4,9 +4,10 @@ Every process has an autograd graph of its own. If several compute their argumen
 gets only a part of the gradient.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,14 +15,15 @@ from torch.func import debug_unwrap
 
 from fpipe.core import dtensors, internals
 from fpipe.core.cutting import Shared
-from fpipe.core.leaves import LAST_BITS, Shard, address_of, alike, data_of, has_mark, mark, sample
+from fpipe.core.leaves import HOLDERS, LAST_BITS, Shard, address_of, alike, data_of, mark, mark_of, sample
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
 from fpipe.pipeline.differentiable import is_custom_vjp
+from fpipe.runtime.layout import TreeLayout
 from fpipe.worlds.world import World
 
-_OWN = "_fpipe_own"
+_Parts = tuple[tuple[int, int], ...]  # of the parameters: for each, its place and the start of its shard
 
 
 class Source(NamedTuple):
@@ -31,8 +33,8 @@ class Source(NamedTuple):
     places: list[int]  # of the leaves that are computed from it
 
 
-def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
-    """Those of some leaves, given by place. A pipeline's result has none, since its own call has checked them."""
+def sources_of(leaves: Mapping[int, Any], *, through_pipelines: bool = False) -> list[Source]:
+    """Those of some leaves, given by place. By default, the result of a pipeline's call has none."""
     own: dict[int, Tensor] = {}
     reached: defaultdict[Any, int] = defaultdict(int)  # by node, or by the id of a source: a bit for each place
     for place, leaf in leaves.items():
@@ -40,7 +42,7 @@ def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
             reached[tensor.grad_fn or id(tensor)] |= 1 << place
             if tensor.grad_fn is None:
                 own[id(tensor)] = tensor
-    graph = _graph([node for node in reached if node not in own])
+    graph = _graph([node for node in reached if node not in own], through_pipelines)
     for node in reversed(list(TopologicalSorter(graph).static_order())):
         for behind in graph.get(node, ()):
             if hasattr(behind, "variable"):
@@ -51,11 +53,11 @@ def sources_of(leaves: Mapping[int, Any]) -> list[Source]:
     return [Source(debug_unwrap(tensor), _places(reached[key])) for key, tensor in own.items()]
 
 
-def _graph(nodes: list[Any]) -> dict[Any, list[Any]]:
+def _graph(nodes: list[Any], through_pipelines: bool) -> dict[Any, list[Any]]:
     """These nodes of autograd's and all behind them, each with the next ones."""
     graph: dict[Any, list[Any]] = {}
     while nodes:
-        if (node := nodes.pop()) not in graph and not is_custom_vjp(node):
+        if (node := nodes.pop()) not in graph and (through_pipelines or not is_custom_vjp(node)):
             graph[node] = [behind for behind, _ in node.next_functions if behind is not None]
             nodes += graph[node]
     return graph
@@ -69,10 +71,19 @@ def _places(bits: int) -> list[int]:
     return places[::-1]
 
 
-def mark_own(leaves: Sequence[Any], holders: Sequence[Sequence[int]]) -> None:
+def mark_holders(leaves: Sequence[Any], holders: Sequence[Sequence[int]]) -> None:
     """Mark the leaves that were placed on some ranks, whose values other ranks can have only by chance."""
     for leaf, ranks in zip(leaves, holders, strict=True):
-        mark(leaf, _OWN, bool(ranks))
+        mark(leaf, HOLDERS, tuple(ranks))
+
+
+class _Sample(NamedTuple):
+    """A source of parameters."""
+
+    values: Hashable  # with its shape
+    holders: tuple[int, ...]  # the ranks that a pipeline has placed it on, if that is known
+    parts: _Parts
+    is_the_parameter: bool  # but for a cast
 
 
 class _Weight(NamedTuple):
@@ -84,7 +95,7 @@ class _Weight(NamedTuple):
 class SourceSamples(NamedTuple):
     """What a process tells the others of its sources."""
 
-    of_params: Mapping[Hashable, list[tuple[int, int]]] = {}  # by shape and values: the places, and a shard's start
+    of_params: Sequence[_Sample] = ()
     of_batch: _Weight | None = None
 
 
@@ -93,7 +104,7 @@ class SourceCheck:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._checked: set[tuple[int, ...]] = set()  # the places of the computed parameters in earlier calls
+        self._checked: set[int] = set()  # for earlier calls, a hash of the sources' shapes, places and holders
         self._were_alike: set[tuple[int, ...]] = set()  # the shapes of weights before the batch
 
     def samples(self, params: Tree, batch: Tree) -> SourceSamples:
@@ -102,18 +113,16 @@ class SourceCheck:
             return SourceSamples()
         return SourceSamples(self._of_params(params), _largest_weight(batch) if self._world.replicas > 1 else None)
 
-    def check(self, said: Sequence[SourceSamples], paths: Sequence[str]) -> None:
+    def check(self, said: Sequence[SourceSamples], layout: TreeLayout) -> None:
         """Raise, on all processes alike, if a source's copies would get different gradients."""
-        first: dict[Hashable, list[tuple[int, int]]] = {}
-        for key, parts in (item for theirs in said for item in theirs.of_params.items()):
-            if first.setdefault(key, parts) != parts:
-                self._checked.clear()
-                raise Error(
-                    f"Processes compute the parameters {paths[first[key][0][0]]!r} and {paths[parts[0][0]]!r} from "
-                    "tensors with the same values, and each would get only its own process's part of the gradient. If "
-                    "they are one tensor, make it a parameter that all these stages name, and compute the weights "
-                    "within them. If each process has a tensor of its own, take it from pipe.shard."
-                )
+        if pair := min(_parted([theirs.of_params for theirs in said], layout.frozen), default=None):
+            self._checked.clear()
+            raise Error(
+                f"Processes take the parameters {layout.paths[pair[0]]!r} and {layout.paths[pair[1]]!r} from tensors "
+                "with the same values, and each would get only its own process's part of the gradient. If they are one "
+                "tensor, make it a parameter that all these stages name, and compute the weights within them. If each "
+                "process has its own, take it from pipe.shard, or make it from such a tree with fp.tree.map."
+            )
         weights = [theirs.of_batch for theirs in said if theirs.of_batch]
         if len(weights) < len(said) or len({weight.shape for weight in weights}) > 1:
             return
@@ -127,36 +136,41 @@ class SourceCheck:
                 "before the pipeline through pipe.replicated, which adds those up."
             )
 
-    def _of_params(self, params: Tree) -> dict[Hashable, list[tuple[int, int]]]:
-        """Only a first call tells, since copies that get different gradients then part."""
+    def _of_params(self, params: Tree) -> list[_Sample]:
+        """Only the first call with these sources tells, since copies that get different gradients then part."""
         leaves = flatten(params)[0]
-        computed = {place: leaf for place, leaf in enumerate(leaves) if _is_computed(data_of(leaf))}
-        if tuple(computed) in self._checked:
-            return {}
-        self._checked.add(tuple(computed))
-        sources = sources_of(computed)
+        sources = sources_of(dict(enumerate(leaves)), through_pipelines=True)
         with internals.outside_transforms():
-            return {
-                (tuple(tensor.shape), *sample(tensor)): [(place, _start(leaves[place])) for place in places]
-                for tensor, places in _may_be_shared(sources, computed)
-            }
+            marked = [(x, places, mark_of(x, HOLDERS) or ()) for x, places in sources if _has_values(x)]
+            if (form := hash(tuple((x.shape, *places, ranks) for x, places, ranks in marked))) in self._checked:
+                return []
+            self._checked.add(form)
+            values = [(tuple(x.shape), *sample(x)) for x, *_ in marked]
+        return [
+            _Sample(
+                own,
+                holders,
+                tuple((place, 0 if holders else _start(leaves[place])) for place in places),
+                len(places) == 1 and _is_leaf_or_cast(data_of(leaves[places[0]])),
+            )
+            for own, (_, places, holders) in zip(values, marked, strict=True)
+        ]
 
 
-def _may_be_shared(sources: Sequence[Source], computed: Mapping[int, Any]) -> Iterator[Source]:
-    """Leaves out those that belong to one leaf each, and that ranks often have alike, as gains of 1 are."""
-    counts = Counter(place for _, places in sources for place in places)
-    unmarked = [source for source in sources if _has_values(source.tensor) and not has_mark(source.tensor, _OWN)]
-    yield from (source for source in unmarked if len(source.places) > 1)
-
-    def is_cast(tensor: Tensor, places: list[int]) -> bool:
-        return counts[places[0]] == 1 and tensor.shape == data_of(computed[places[0]]).shape
-
-    single = [source for source in unmarked if len(source.places) == 1]
-    suspects = [source for source in single if len(computed) == 1 or not is_cast(*source)]
-    if len({places[0] for _, places in suspects}) == 1:  # Else each leaf has its own, as in LoRA.
-        for source in suspects:
-            if source.tensor.any() or not (source.tensor.ndim > 1 or is_cast(*source)):  # An update begins at zero.
-                yield source
+def _parted(said: Sequence[Sequence[_Sample]], frozen: frozenset[int]) -> Iterator[tuple[int, int]]:
+    """Pairs of parameters that two processes may compute from copies of one tensor."""
+    trained = [[x for x in theirs if not frozen.issuperset(place for place, _ in x.parts)] for theirs in said]
+    is_copied_whole = not any(x.holders for theirs in trained for x in theirs)
+    uses: defaultdict[Hashable, defaultdict[int, set[_Parts]]] = defaultdict(lambda: defaultdict(set))
+    for process, theirs in enumerate(trained):
+        for x in theirs:
+            if not (is_copied_whole and x.is_the_parameter):
+                uses[x.values, x.holders][process].add(x.parts)
+    for by_process in uses.values():
+        for ours, others in combinations(set(map(frozenset, by_process.values())), 2):
+            if ours - others and others - ours:
+                first, second = sorted([min(ours - others)[0][0], min(others - ours)[0][0]])
+                yield first, second
 
 
 def _largest_weight(batch: Tree) -> _Weight | None:
@@ -184,9 +198,9 @@ def _is_by_example(source: Tensor, leaves: list[Tensor]) -> bool:
     return has_rows and (not isinstance(source, nn.Parameter) or source.shape[1:] == leaves[0].shape[1:])
 
 
-def _is_computed(data: Any) -> bool:
-    tensor = internals.differentiated(data) if isinstance(data, Tensor) else None
-    return tensor is not None and tensor.grad_fn is not None
+def _is_leaf_or_cast(data: Tensor) -> bool:
+    node = getattr(internals.differentiated(data), "grad_fn", None)
+    return node is None or (node.name() == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable"))
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import optree
 import pytest
 import torch
 from launch import job
@@ -67,6 +68,78 @@ def scale_one_leaf_among_casts(world, start):
 @pytest.mark.parametrize("start", [0.0, 0.5])
 def test_so_is_one_behind_a_single_leaf_of_each(start):
     job(2).run(scale_one_leaf_among_casts, start)
+
+
+def share_tensors_behind_one_leaf_each(world):
+    pipe, whole, x = problem(world, 4)
+    params, ones, zeros = pipe.shard(whole), torch.ones((), dtype=x.dtype), torch.zeros(4, 4, dtype=x.dtype)
+
+    def placed(fn):
+        return [fp.tree.map(lambda w, index=index: fn(w, index), layer) for index, layer in enumerate(params)]
+
+    def pair(start):
+        return [start.clone(), start.clone()]
+
+    for shared, compute in (
+        (pair(ones), lambda s: placed(lambda w, i: w * s[i % 2])),
+        (torch.stack(pair(ones)), lambda s: placed(lambda w, i: w * s[i % 2])),
+        (pair(ones), lambda s: placed(lambda w, i: w * pipe.replicated(s)[i % 2])),
+        (pair(zeros), lambda s: placed(lambda w, i: w + s[i % 2])),
+        (pair(zeros + 1), lambda s: placed(lambda w, i: s[i % 2].exp())),
+        (whole[0], lambda s: placed(lambda w, i: s.float().double() if i % 2 else w)),
+        (pipe.shard({"params": whole, "s": pair(ones)})["s"], lambda s: placed(lambda w, i: w * s[i % 2])),
+    ):
+        with pytest.raises(fp.Error, match="only its own process's part"):
+            grad(lambda s, compute=compute: pipe.loss(compute(s), x))(shared)
+
+    table, params = zeros.clone().requires_grad_(), fp.tree.map(torch.Tensor.requires_grad_, params)
+    pipe.loss(params, x)
+    for leaf in lambda: table, lambda: table.view_as(table), lambda: table.clone():
+        with pytest.raises(fp.Error, match="'1' and '3'"):
+            pipe.loss(placed(lambda w, i, leaf=leaf: leaf() if i % 2 else w), x)
+
+
+def compute_two_parameters_from_one_that_is_tied(world):
+    stages = [fp.Stage(layer, "0"), fp.Stage(lambda w, h, x: fp.Sum(layer(w, h, x).sum()), "0")]
+    pipe, whole, x = problem(world, 2)
+    (tied,) = fp.Pipeline(stages, pipe.schedule, world).shard(whole[:1])
+    params = pipe.shard(whole)
+    with pytest.raises(fp.Error, match="only its own process's part"):
+        grad(lambda tied: pipe.loss(scaled(params, tied), x))(tied)
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_so_are_several_that_are_each_behind_one_leaf(replicas):
+    job(2 * replicas).run(share_tensors_behind_one_leaf_each, replicas=replicas)
+    job(2).run(compute_two_parameters_from_one_that_is_tied)
+
+
+def compute_from_what_was_made_of_own_tensors(world, folder, sharded):
+    """All weights are alike."""
+    pipe, whole, x = problem(world, 4, sharded=sharded)
+    whole, optimizer = [torch.full_like(w, 0.1) for w in whole], fp.optim.sgd(0.0)
+    own, mine = pipe.shard(whole), x.chunk(world.replicas)[world.replica]
+    expected = grad(plain)(whole, x)
+    pipe.save(folder, own)
+
+    def check(compute, params):
+        fresh = problem(world, 4, sharded=sharded)[0]
+        close(pipe.gather(grad(lambda p: fresh.loss(compute(p), mine))(params)), expected)
+
+    check(lambda p: fp.tree.map(torch.add, own, p), fp.tree.map(torch.zeros_like, own))
+    check(lambda p: scaled(p, 1), optimizer.update(own, optimizer.init(own), own)[0])
+    check(lambda p: scaled(p, 1), pipe.load(folder, pipe.shard([w.to("meta") for w in whole])))
+    for compute in lambda p: p, lambda p: fp.tree.map(lambda w: w.to(copy=True), p):
+        check(compute, optree.tree_map(torch.clone, own))
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_what_is_made_of_a_ranks_own_tensors_is_its_own(replicas, tmp_path):
+    job(2 * replicas).run(
+        compute_from_what_was_made_of_own_tensors, tmp_path / "saved", replicas > 1, replicas=replicas
+    )
 
 
 def compute_from_own_tensors(world, layers):
