@@ -13,6 +13,7 @@ from contextvars import ContextVar
 import torch
 
 _UNDER_JIT = ContextVar("under_jit", default=False)
+_VALUE = "_fpipe_value"
 _really_compiling = torch.compiler.is_compiling
 
 
@@ -31,6 +32,15 @@ def marked(value: bool = True) -> Iterator[None]:
     finally:
         _UNDER_JIT.reset(token)
         torch.compiler.is_compiling = before
+
+
+def stand_for(blank: torch.Tensor, value: torch.Tensor) -> None:
+    vars(blank)[_VALUE] = value
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An entry of a stage's input with its values, also if a dry run has given the stage a blank for it."""
+    return vars(tensor).get(_VALUE, tensor)  # type: ignore[no-any-return]
 
 
 def warn_eager(number: int, name: str, reason: str) -> None:

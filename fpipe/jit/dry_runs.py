@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fpipe.core import strides
+from fpipe.core import jitted, strides
 from fpipe.core.packets import Packet
 from fpipe.core.settings import settings
 from fpipe.jit.graph import each
@@ -61,6 +61,7 @@ class _DryRun(TorchFunctionMode):
     def input(self, tensor: Tensor, requires_grad: bool) -> Tensor:
         """A blank for a copy of an entry of the stage's input."""
         blank = self._blank(Made(TensorLayout.of(tensor), requires_grad))
+        jitted.stand_for(blank, tensor)
         self._inputs[id(blank)] = partial(_copy, tensor, requires_grad)
         return blank
 

@@ -276,10 +276,12 @@ class Copy:
         """Whether any attribute, container or hook differs from how it was built."""
         return not identical(gc.get_referents(*self._containers.values()), self._items)
 
-    def changes(self) -> Values:
+    def changes(self, containers: Container[int] | None = None) -> Values:
         """The new values, under the blueprint's variables, apart from those of saved buffers. This is slower."""
         blueprint, found = self.blueprint, {}
         for number, now in self._containers.items():
+            if containers is not None and number not in containers:
+                continue
             namespace, before = blueprint.containers[number], self._as_built.get(number, type(now)())
             for key, value in differences(
                 replace(namespace, target=before).read(), replace(namespace, target=now).read()

@@ -42,6 +42,7 @@ class Allowance:
     scratch: Sequence[Variable] = ()  # arrays and sets that the example overwrites
     passing: Sequence[Variable] = ()  # a whole call fills these and empties them again
     logs: Sequence[Variable] = ()  # each call adds to these, and no result depends on them
+    from_data: frozenset[Variable] = frozenset()  # these hold Python numbers that follow from the data
     is_read: Callable[[Variable], bool] = lambda _: True  # the others are logs, also if the example left them alone
 
     @contextmanager
@@ -146,6 +147,7 @@ def examine(example: Example, first: Whole) -> tuple[Whole, Allowance]:
         {variable: numbers(first.left[variable]) for variable in read},
         [variable for variable in unset if not example.is_copied(variable)],
         logs=unstable,
+        from_data=frozenset(from_data),
         scratch=[x for x in stable if x not in read and is_overwritten(x)],
     )
     return _with_side_values(example, first, [x for x in stable if x not in keys], allowance)

@@ -1,6 +1,6 @@
 """The stage functions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpipe.core import internals
+from fpipe.core import internals, jitted
 from fpipe.core.places import identical
+from fpipe.core.settings import settings
 from fpipe.core.trees import Tree, flatten, tree_map
 from fpipe.errors import Error
 from fpipe.modules.copies import Blueprint, Copy
 from fpipe.modules.hidden_state import Allowance
+from fpipe.modules.history import History, Record, RecordedRun
 from fpipe.modules.libraries import Libraries
 from fpipe.modules.reruns import run_alone
 from fpipe.modules.scratch import Scratch
@@ -35,6 +37,7 @@ class Model:
     allowance: Allowance
     scratch: Scratch | None = None
     libraries: Libraries | None = None
+    history: History | None = None
     _moved: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -93,29 +96,50 @@ class JoinedParts:
     def __call__(
         self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
     ) -> tuple[Tree, dict[int, Tree]]:
-        libraries, scratch = self._model.libraries, self._model.scratch
-        again = partial(self._again, params, batch, (x, states))
+        libraries, scratch, history = self._model.libraries, self._model.scratch, self._model.history
+        again, record = partial(self._again, params, batch, (x, states)), Record() if history else None
         with libraries.checked(batch, again, begins_step=self._is_new) if libraries else nullcontext():
             self._is_new = False
             before = scratch and scratch.values(self._stages)
-            if not (scratch and before and are_real(flatten((params, x))[0])):
+            if not ((before or history) and are_real(flatten((params, x))[0])):
                 return self._call(begin, params, x, batch, states)
             with internals.outside_modes():
-                spare = _cloned((x, states))
-            result = self._call(begin, params, x, batch, states)
+                spare = _cloned((x, states)) if before else (x, states)
+            result = self._call(begin, params, x, batch, states, record)
             with internals.outside_modes():
-                scratch.check(self._stages, before, batch, partial(self._again, params, batch, spare))
+                if scratch and before:
+                    scratch.check(self._stages, before, batch, partial(self._again, params, batch, spare))
+                if history and record:
+                    history.check(self._kind(params), record.filled, partial(self._recorded, params, batch, spare))
             return result
 
-    def _again(self, params: Sequence[Tree], batch: Tree, inputs: tuple[Tree, dict[int, Tree]]) -> list[Any]:
+    def _kind(self, params: Sequence[Tree]) -> Hashable:
+        """What the latest call shares with those whose caches could serve it."""
+        dtype = next((leaf.dtype for leaf in tensors_in(params)), None)
+        return self._stages, self.run.device, dtype, *settings().autocast.items()
+
+    def _recorded(self, params: Sequence[Tree], batch: Tree, inputs: tuple[Tree, dict[int, Tree]]) -> Record:
+        """As `_again`, without a graph."""
+        self._again(tree_map(_detached, params), batch, inputs, record := Record(results={}))
+        return record
+
+    def _again(
+        self, params: Sequence[Tree], batch: Tree, inputs: tuple[Tree, dict[int, Tree]], record: Record | None = None
+    ) -> list[Any]:
         """Another call like the latest, on clones of its activation and states. Nothing in a trace or a plan."""
         if not are_real(flatten((params, batch, inputs))[0]):
             return []
         (x, states), other = _cloned(inputs), JoinedParts(self._model, self._stages)
-        return run_alone(lambda: other._call(lambda _: None, params, x, batch, states), self.run.device)
+        return run_alone(lambda: other._call(lambda _: None, params, x, batch, states, record), self.run.device)
 
     def _call(
-        self, begin: Callable[[int], None], params: Sequence[Tree], x: Tree, batch: Tree, states: dict[int, Tree]
+        self,
+        begin: Callable[[int], None],
+        params: Sequence[Tree],
+        x: Tree,
+        batch: Tree,
+        states: dict[int, Tree],
+        record: Record | None = None,
     ) -> tuple[Tree, dict[int, Tree]]:
         model, allowance, given = self._model, self._model.allowance, {}
         for leaves in (*params, *states.values()):
@@ -127,7 +151,8 @@ class JoinedParts:
             self._copy, self._given = self._new_copy(given, device), list(given.values())
         copy, changed = self._copy, True
         versions = {name: internals.version(copy.leaves[name]) for name in self._constants if name in copy.leaves}
-        self.run = Run(model.route, self._stages, x, device, allowance.logs)
+        run = partial(RecordedRun, model.history, record) if model.history and record else Run
+        self.run = run(model.route, self._stages, x, device, allowance.logs)
         try:
             # A call that ends at a cut does not come to the code that empties what is passing. Later ones fill it anew.
             passing = allowance.passing if self.run.recording else ()
@@ -159,4 +184,8 @@ class JoinedParts:
 
 
 def _cloned(tree: Tree) -> Tree:
-    return tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
+    return tree_map(lambda leaf: jitted.value_of(leaf).detach().clone() if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf

@@ -15,7 +15,7 @@ from fpipe.core.trees import Tree, flatten
 from fpipe.modules.hidden_state import left_earlier
 from fpipe.modules.reruns import Rerun, are_alike
 from fpipe.modules.values import altered, larger, tensors_in
-from fpipe.modules.variables import Baseline, Namespace, Values, Variable, assign, assigned
+from fpipe.modules.variables import Namespace, Values, Variable, assigned, restored
 
 _FOR_A_SHAPE, _IN_ALL = 4, 64  # trials of calls that change some entries
 
@@ -47,14 +47,11 @@ class Scratch:
             raise left_earlier(next(iter(trials)))
 
     def _result(self, again: Rerun, values: Values) -> list[Any]:
-        baseline = Baseline(self.others)
         try:
-            with assigned(values):
+            with restored(self.others), assigned(values):
                 return again()
         except Exception as error:
             return [type(error)]
-        finally:
-            assign(baseline.earlier(baseline.changes()))
 
 
 def _other_value(before: Any, now: Any, initial: Any, example: Any, *, in_part: bool) -> Any:

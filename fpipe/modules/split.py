@@ -23,6 +23,7 @@ from fpipe.modules.buffers import combining_rules
 from fpipe.modules.example import Example, Whole
 from fpipe.modules.fitting import fit
 from fpipe.modules.hidden_state import examine
+from fpipe.modules.history import History
 from fpipe.modules.layout import ModuleLayout
 from fpipe.modules.libraries import Libraries
 from fpipe.modules.parameters import hooks_of, sharing_memory
@@ -94,7 +95,8 @@ def from_module(
     values = {name: buffer.detach().clone() for name, buffer in buffers.items() if name in saved or not buffer.is_meta}
     constants = {name: value for name, value in values.items() if name not in state}
     model = fit(example, Model(example.blueprint, example.loss_fn, Route(), held, constants, allowance), layout, whole)
-    model = replace(model, libraries=Libraries(example, model.allowance) if example.far else None)
+    libraries = Libraries(example, model.allowance) if example.far else None
+    model = replace(model, libraries=libraries, history=History.of(example, whole, allowance.from_data))
     own_parts = outside_transformers(module)
     has_models = own_parts != set(module.modules())
     origin = Origin(

@@ -160,6 +160,16 @@ class Baseline:
 
 
 @contextmanager
+def restored(namespaces: Iterable[Namespace]) -> Iterator[None]:
+    """Takes back what a block does to these."""
+    baseline = Baseline(namespaces)
+    try:
+        yield
+    finally:
+        assign(baseline.earlier(baseline.changes()))
+
+
+@contextmanager
 def undone(variables: Sequence[Variable], *, exactly: bool = False) -> Iterator[None]:
     """Takes back what a block does to the families of these variables, and to the lists and dicts that they hold.
 
