@@ -8,17 +8,16 @@ process that has left the place empty, that call must give the same result with 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fpipe.audit import leftovers
+from fpipe.audit import counts, leftovers
 from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
 from fpipe.audit.captures import slot
-from fpipe.audit.counts import SpiedCount
 from fpipe.audit.fills import Fills
-from fpipe.audit.leftovers import Leftover
+from fpipe.audit.leftovers import Leftover, Leftovers
 from fpipe.audit.observer import Observer, storage_of
 from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change, Snapshot
@@ -33,9 +32,10 @@ _MOST_TRIALS = 8  # calls that change new places, as a log with a name for each 
 class CacheCheck:
     """That of some neighbouring stages."""
 
-    def __init__(self, fills: Fills) -> None:
+    def __init__(self, known: Leftovers, fills: Fills) -> None:
         self.branches_on_counter = False  # as after a warm-up; looked for only under jit
-        self._fills = fills
+        self._known, self._fills = known, fills
+        self._uneven: list[tuple[int, Change]] = []  # counters that are read, and rise otherwise than in a plain loop
         self._fills_met = 0
         self._kinds: set[Hashable] = set()  # of the changes that have been tried
         self._trials_left = _MOST_TRIALS
@@ -54,16 +54,23 @@ class CacheCheck:
         if call.context.is_second_run:  # What the first run has set from this microbatch would pass for a cache.
             return
         captured, count = first.captured, self._fills.count
-        own, foreign, counts = self._fills.to_try(self._fills_met, captured)
+        own, foreign, counters = self._fills.to_try(self._fills_met, captured)
         slots = {change.slot for _, change in first.changes}
-        for fills in own, foreign, [x for x in counts if slot(x.node, x.leftover.key) not in slots]:
+        for fills in own, foreign, [x for x in counters if slot(x.node, x.leftover.key) not in slots]:
             if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
                 self._fills.keep()  # in case the caller goes on
                 raise leftovers.depends_on(fill.leftover for fill in fills)
+        early = [partial(places.write, change.holder.node, change.key, change.new) for _, change in self._uneven]
+        if early and _trial(call, first, early).differs:
+            raise leftovers.depends_on(Leftover.of(*each) for each in self._uneven)
+        for bound in call.bounds if captured.has_iterator and jitted.under_jit() else ():
+            if counts.advances_an_iterator(bound.stage.fn):
+                self._leave_jit(call, bound.number, "it may advance an iterator, which replays would not")
         writes = _as_assignments(call, first)
         kinds = {(stage, change.kind) for stage, change in (*first.changes, *writes)}
-        # jit's further calls would use up an iterator or a file, which no snapshot shows.
-        must_repeat = not self._has_run and (jitted.under_jit() or not captured.is_whole)
+        # jit's further calls would use up a file or a queue, which no snapshot shows.
+        is_traced = jitted.under_jit() and not self.branches_on_counter
+        must_repeat = not self._has_run and (is_traced or not captured.is_whole)
         if self._trials_left and (kinds - self._kinds or must_repeat):
             self._repeat(call, first, writes)
             self._kinds |= kinds
@@ -76,13 +83,16 @@ class CacheCheck:
         trial = _trial(call, first, [], closely=True)
         if trial.differs:
             raise another_result(first.changes)
-        counters = [(n, c) for n, c in first.changes if c.slot in trial.slots and _has_counted(c.old, c.new)]
+        rising = [(n, c) for n, c in first.changes if c.slot in trial.slots and counts.is_count(c)]
+        counters = [(n, c) for n, c in rising if counts.is_number(c)]
         if counters and first.code and _gradients_move(call, first):
             raise leftovers.depends_on(Leftover.of(*each) for each in counters)
-        if jitted.under_jit() and _looks_at(call, first, [change for _, change in counters]):
-            self.branches_on_counter = True
-            number, names = counters[0][0], {bound.number: bound.stage.name for bound in call.bounds}
-            jitted.warn_eager(number, names[number], "it looks at a count of its calls, which replays would not raise")
+        runs_twice = any(bound.stage.remat for bound in call.bounds)
+        for number, change in (each for each in rising if counts.may_read(first.captured, each[1])):
+            if jitted.under_jit():
+                self._leave_jit(call, number, "it reads a count of its calls or a log, which replays would not add to")
+            if change.key is not None and (runs_twice or self._known.is_shared(change)):
+                self._uneven.append((number, change))
         self._fills.logs |= trial.slots
         fills = self._fills.among([*writes, *first.changes], with_flags=bool(writes))
         # A set-up that is taken back must happen again. Else its flag is out of sight, and the writes cannot be tried.
@@ -90,6 +100,11 @@ class CacheCheck:
             fills = self._fills.among(first.changes)
         self._fills.add(fills)
         self._fills.add_counters(counters)
+
+    def _leave_jit(self, call: StageCall, number: int, reason: str) -> None:
+        if not self.branches_on_counter:
+            jitted.warn_eager(number, next(x.stage.name for x in call.bounds if x.number == number), reason)
+        self.branches_on_counter = True
 
 
 class _Trial(NamedTuple):
@@ -145,21 +160,6 @@ def _as_assignments(call: StageCall, first: Watched) -> list[tuple[int, Change]]
 
 def _is_idle(change: Change) -> bool:
     return leftovers.is_plain(change.new) and leftovers.equals(change.old, change.new)
-
-
-def _has_counted(old: Any, new: Any) -> bool:
-    return isinstance(new, int | float) and not leftovers.equals(old, new)
-
-
-def _looks_at(call: StageCall, first: Watched, counters: Sequence[Change]) -> bool:
-    """Whether a call does more with one of its integer counters than to count on and to log it."""
-    looks: list[str] = []
-    edits = [
-        partial(places.write, holder.node, key, SpiedCount.of(new, looks))
-        for holder, key, _, new in counters
-        if key is not None and type(new) is int
-    ]
-    return bool(edits) and (_trial(call, first, edits).failed or bool(looks))
 
 
 def _gradients_move(call: StageCall, first: Watched) -> bool:

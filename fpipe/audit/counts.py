@@ -1,47 +1,41 @@
-"""Stands for an integer, and notes whether code looks at it. Another value there could set off a save or an exit."""
+"""Tells from a stage's code whether it may read a count of its calls. To try a later count could set off an exit."""
 
-from functools import partialmethod
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-_COUNTING = "add radd sub rsub mul rmul"
-_LOOKING = "eq ne lt le gt ge bool index float truediv rtruediv floordiv rfloordiv mod rmod divmod pow rpow rshift and"
-
-
-class SpiedCount(float):
-    """To count on, to print it or to use it as a key is no look. To compare it or to compute from it is.
-
-    It is no `int`, since Python would read that unasked, as in `0.1 * count` and `table[count]`.
-    """
-
-    looks: list[str]
-
-    @classmethod
-    def of(cls, value: int, looks: list[str]) -> Self:
-        spied = cls(value)
-        spied.looks = looks
-        return spied
-
-    def _use(self, name: str, *others: Any) -> Any:
-        result = getattr(int(self), f"__{name}__")(*(int(x) if type(x) is SpiedCount else x for x in others))
-        if type(result) is int and name in _COUNTING.split():
-            return SpiedCount.of(result, self.looks)
-        self.looks.append(name)
-        return getattr(float, f"__{name}__")(self, *others) if result is NotImplemented else result
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return np.array(self.__index__(), *args, **kwargs)  # type: ignore[attr-defined]
-
-    def __repr__(self) -> str:
-        return repr(int(self))
-
-    def __format__(self, form: str) -> str:
-        return format(int(self), form)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+from fpipe.audit import captures, leftovers
+from fpipe.audit.captures import Captures
+from fpipe.audit.snapshots import Change
+from fpipe.core.search import names_and_strings
+from fpipe.core.writes import only_written
 
 
-for _name in f"{_COUNTING} {_LOOKING}".split():
-    setattr(SpiedCount, f"__{_name}__", partialmethod(SpiedCount._use, _name))
+def is_number(change: Change) -> bool:
+    """Whether it has put a number in place of another value."""
+    return isinstance(change.new, int | float) and not leftovers.equals(change.old, change.new)
+
+
+def is_count(change: Change) -> bool:
+    """A number, or one more entry in a list. A stage that stores a tensor is never traced."""
+    return is_number(change) or (change.key is None and not any(map(captures.may_change, change.leaves)))
+
+
+def may_read(captured: Captures, change: Change) -> bool:
+    """False if the code only counts on, as in `calls += 1` or `log.append(x)`."""
+    name = _name(change)
+    users = [code for code in captured.codes if name in (*code.co_freevars, *names_and_strings(code))]
+    return not users or not all(name in only_written(code) for code in users)
+
+
+def advances_an_iterator(fn: Callable[..., Any]) -> bool:
+    captured = captures.find({0: fn})
+    return captured.has_iterator and not captured.names.isdisjoint({"next", "send"})
+
+
+def _name(change: Change) -> object:
+    """The last variable or attribute on the way to it."""
+    path = *change.holder.path, change.key
+    for before, key, after in reversed(list(zip(path, path[1:], (*path[2:], None), strict=False))):
+        if before in ("__dict__", "__globals__") or after == "cell_contents":
+            return key
+    return None

@@ -2,32 +2,17 @@
 
 import io
 import itertools
-import json
-import pickle
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from launch import job
 from models import autograd, close
 from test_audit import model
 
 import fpipe as fp
-
-ITERATORS = {
-    "count": lambda: itertools.count(1),
-    "cycle": lambda: itertools.cycle([1, 2]),
-    "generator": lambda: (n / 10 for n in range(1, 100)),
-}
-
-
-@pytest.mark.parametrize("name", ITERATORS)
-def test_jit_refuses_a_stage_that_computes_from_an_iterator(name):
-    factors = ITERATORS[name]()
-    stages, params, batch = model(lambda p, h, b: h @ p["w"] * next(factors))
-    with fp.local(2) as world, pytest.raises(fp.Error, match="another result"):
-        fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world, jit=True).value_and_grad(params, batch)
-
 
 BRANCHES = {
     "a warm-up": lambda n: 1 if n < 11 else 2,
@@ -39,18 +24,56 @@ BRANCHES = {
     "a table": lambda n: ([1] * 10 + [2] * 90)[n],
     "after a test of its type": lambda n: {int: 1}[type(n)] + (n > 10),
     "NumPy's ramp": lambda n: float(np.interp(n, [10, 20], [1, 2])),
+    "through math": lambda n: 1 + (math.sqrt(n) > 3),
+    "a dict's key": lambda n: {11: 2, 12: 3}.get(n, 1),
 }
 
 
-def branch_on_a_counter(world, name):
+def integer():
+    space = SimpleNamespace(calls=0)
+
+    def count():
+        space.calls += 1
+        return space.calls
+
+    return count
+
+
+def fraction():
+    calls = 0.0
+
+    def count():
+        nonlocal calls
+        calls += 1.0
+        return calls
+
+    return count
+
+
+def length():
+    logs = {"rows": []}
+
+    def count():
+        logs["rows"].append(3)
+        return sum(map(len, logs.values()))
+
+    return count
+
+
+def iterator():
+    numbers = itertools.count(1)
+    return lambda: next(numbers)
+
+
+def generator():
+    numbers = (n for n in range(1, 100))
+    return lambda: next(numbers)
+
+
+def branch_on_a_counter(world, name, counter):
     def problem():
-        space = SimpleNamespace(calls=0)
-
-        def middle(p, h, b):
-            space.calls += 1
-            return h @ p["w"] * BRANCHES[name](space.calls)
-
-        return model(middle)
+        count = counter()
+        return model(lambda p, h, b: h @ p["w"] * BRANCHES[name](count()))
 
     (stages, params, batch), plain = problem(), problem()[0]
     parts = fp.Microbatches({"x": x} for x in batch["x"].split(3))
@@ -59,21 +82,34 @@ def branch_on_a_counter(world, name):
         close(pipe.gather(pipe.value_and_grad(pipe.shard(params), parts)), autograd(plain, params, parts))
 
 
-@pytest.mark.parametrize("name", BRANCHES)
+@pytest.mark.parametrize(
+    ("name", "counter"),
+    [*((name, integer) for name in BRANCHES), *(("a warm-up", x) for x in (fraction, length, iterator, generator))],
+)
 @pytest.mark.multiprocess
-def test_under_jit_a_stage_that_branches_on_its_counter_runs_eagerly(name):
-    job(2).run(branch_on_a_counter, name)
-    with fp.local(2) as world, pytest.warns(UserWarning, match="stage 1 .* looks at a count of its calls"):
-        branch_on_a_counter(world, name)
+def test_under_jit_a_stage_that_branches_on_its_counter_runs_eagerly(name, counter):
+    job(2).run(branch_on_a_counter, name, counter)
+    with fp.local(2) as world, pytest.warns(UserWarning, match="stage 1 .* which replays would not"):
+        branch_on_a_counter(world, name, counter)
+
+
+def test_jit_refuses_a_stage_that_computes_from_a_file():
+    file = io.StringIO("123456789")
+    stages, params, batch = model(lambda p, h, b: h @ p["w"] * int(file.read(1)))
+    with fp.local(2) as world, pytest.raises(fp.Error, match="another result"):
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world, jit=True).value_and_grad(params, batch)
 
 
 @pytest.mark.filterwarnings("error:jit runs stage")
-def test_a_stage_that_only_logs_its_counter_is_traced():
-    space, log = SimpleNamespace(calls=0), {}
+def test_a_stage_that_only_counts_and_logs_is_traced():
+    space, log, calls, by_name = SimpleNamespace(calls=0), [], 0, {"middle": 0}
 
     def middle(p, h, b):
+        nonlocal calls
         space.calls += 1
-        log[space.calls] = f"call {space.calls:3d}"
+        calls += 1
+        by_name["middle"] += 1
+        log.append(len(h))
         return h @ p["w"]
 
     stages, params, batch = model(middle)
@@ -88,16 +124,27 @@ def test_a_stage_that_only_logs_its_counter_is_traced():
     assert space.calls == before + 1
 
 
-@pytest.mark.filterwarnings("error:jit runs stage")
-def test_a_counter_that_is_written_to_a_file_is_a_plain_number_there():
-    space, file = SimpleNamespace(calls=0), io.BytesIO()
+def count_unevenly(world, how, factor):
+    """With `remat`, or over two ranks, the count is not that of a plain loop."""
+    count = integer()
 
-    def middle(p, h, b):
-        space.calls += 1
-        pickle.dump([space.calls, json.dumps(space.calls), "%d" % space.calls], file)  # noqa: UP031
-        return h @ p["w"]
+    def layer(w, h, x):
+        return (x if h is None else h) * w * (factor if count() > 8 else 1)
 
-    stages, params, batch = model(middle)
+    stages = [fp.Stage(layer, "a", remat=how == "remat")]
+    stages.append(fp.Stage(lambda w, h, x: fp.Sum(layer(w, h, x).sum()), "b"))
+    if how == "remat":
+        stages[1] = fp.Stage(lambda w, h, x: fp.Sum((h * w).sum()), "b")
+    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+    params = pipe.shard({"a": torch.ones(()), "b": torch.ones(())})
+    return [float(pipe.value_and_grad(params, torch.ones(2))[0]) for _ in range(16)]
+
+
+@pytest.mark.parametrize("how", ["remat", "shared"])
+@pytest.mark.multiprocess
+def test_a_late_branch_on_a_count_that_depends_on_the_layout_is_refused(how):
     with fp.local(2) as world:
-        fp.Pipeline(stages, fp.schedules.gpipe(2, 4), world, jit=True).value_and_grad(params, batch)
-    assert b"fpipe" not in file.getvalue()
+        assert count_unevenly(world, how, 1) == [2] * 16
+        with pytest.raises(fp.Error, match="calls by stage 0"):
+            count_unevenly(world, how, 2)
+    assert all("calls by stage" in outcome.text for outcome in job(2).attempt(count_unevenly, how, 2))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import gc
-import itertools
+import io
 import os
 import random
 import sys
@@ -322,8 +322,8 @@ def test_a_trace_with_a_wrong_value_or_gradient_is_not_used(operation, monkeypat
 
 
 def test_a_stage_whose_operations_change_from_call_to_call_runs_eagerly():
-    factors = itertools.cycle([2, 4, 8])
-    stages, params, batch = problem(lambda h: h * (factor := next(factors)) / factor)
+    factors = io.StringIO("248" * 100)
+    stages, params, batch = problem(lambda h: h * (factor := int(factors.read(1))) / factor)
     with fp.local(1) as world:
         traced, eager = (fp.Pipeline(stages, fp.schedules.gpipe(1, 4), world, jit=jit) for jit in (True, False))
         with pytest.warns(UserWarning, match="changes from call to call"):
