@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import debug_unwrap
 
 from fpipe.core import internals
+from fpipe.core.dtensors import is_dtensor
 from fpipe.core.internals import never_compiled
-from fpipe.core.leaves import HOLDERS, Elsewhere, Shard, address_of, data_of, mark, mark_of, with_data
+from fpipe.core.leaves import HOLDERS, Elsewhere, Shard, data_of, has_own_memory, mark, mark_of, with_data
 from fpipe.core.trees import Structure, Tree, flatten
 from fpipe.errors import Error
 
@@ -48,9 +49,11 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     def apply(column: Sequence[Any]) -> Any:
         if any(_is_absent(leaf) for leaf in column):
             return column[0]
-        result, unshared = fn(*[data_of(leaf) for leaf in column]), object()
-        if sys.getrefcount(result) == sys.getrefcount(unshared):  # `fn` has made it, and nothing else holds it
-            _inherit_holders(result, data_of(column[0]))
+        results = [fn(*[data_of(leaf) for leaf in column])]
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            results.append(object())
+            _inherit_holders(results, column)
+        result = results[0]
         return with_data(column[0], result) if isinstance(result, Tensor) else result
 
     columns, structure = _columns([tree, *others])
@@ -110,13 +113,27 @@ def stack(trees: Sequence[Tree]) -> Tree:
     return structure.unflatten([join(place, column) for place, column in enumerate(columns)])
 
 
-def _inherit_holders(new: Any, old: Any) -> None:
-    """A new tensor that takes the place of a rank's own is that rank's own too."""
-    with internals.without_function_modes():
-        is_plain = all(type(x) in (Tensor, nn.Parameter) and debug_unwrap(x) is x for x in (new, old))
-        holders = mark_of(old, HOLDERS) if is_plain and new.is_leaf and address_of(new) else None
-        if holders and internals.tensors_on(new.untyped_storage()) == 1:
-            mark(new, HOLDERS, holders)
+def _inherit_holders(results: list[Any], column: Sequence[Any]) -> None:
+    """Mark the tensors that `fn` has made for a rank's own leaves as that rank's own too.
+
+    A tensor that it only passed on may be one that all ranks share. Something else then refers to it, or to its memory.
+    The last of `results` is a new object, which shows how many references a new tensor has.
+    """
+    with internals.without_function_modes(), torch.no_grad():
+        given = [leaf for leaf in column if _is_unwrapped(data_of(leaf))]
+        if not (holders := next(filter(None, (mark_of(leaf, HOLDERS) for leaf in given)), None)):
+            return
+        found = flatten(results)[0]
+        references = [sys.getrefcount(x) for x in found]
+        for x, count in zip(found, references, strict=True):
+            if count == references[-1] and _is_unwrapped(x) and (is_dtensor(x) or has_own_memory(x)):
+                is_a_part = type(given[0]) is not Shard or x.shape == given[0].data.shape  # else replicas share it
+                mark(x, HOLDERS, holders if is_a_part else ())
+
+
+def _is_unwrapped(leaf: Any) -> bool:
+    """Whether it is a tensor that no `torch.func` transform tracks."""
+    return isinstance(leaf, Tensor) and debug_unwrap(leaf) is leaf
 
 
 def _static(structure: Structure) -> set[int]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpipe.core import dtensors
+from fpipe.core import dtensors, internals
 from fpipe.core.origin import is_buffer, mark_buffer
 
 SIXTEEN_BITS = torch.float16, torch.bfloat16
@@ -147,6 +147,11 @@ def mark_of(leaf: Any, name: str) -> Any:
     return None if (x := _markable(leaf)) is None else getattr(x.untyped_storage(), _mark_key(x, name), None)
 
 
+def has_own_memory(leaf: Any) -> bool:
+    """Whether no other tensor would get a mark of this leaf's."""
+    return (x := _markable(leaf)) is not None and internals.tensors_on(x.untyped_storage()) == 1
+
+
 def _mark_key(x: Tensor, name: str) -> str:
     return f"{name}_{x.storage_offset()}_{x.numel()}"
 
@@ -155,7 +160,7 @@ def _markable(leaf: Any) -> Tensor | None:
     """An empty shard has no address, nor has a meta tensor. They need marks too."""
     if not has_data(leaf):
         return None
-    x = local_of(leaf)
+    x = next(iter(inner_tensors(local := local_of(leaf)).values()), local)
     return x if address_of(x) or (_is_plain(x) and (x.is_meta or not x.numel())) else None
 
 

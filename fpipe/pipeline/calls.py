@@ -13,7 +13,7 @@ from fpipe.core.reducers import MetricAccumulator, ResultCotangents
 from fpipe.core.trees import Structure, Tree
 from fpipe.errors import Error
 from fpipe.pipeline.metering import Meter
-from fpipe.pipeline.sources import SourceSamples
+from fpipe.pipeline.sources import CallSources
 from fpipe.programs.timeline import Timeline
 from fpipe.runtime.layout import TreeLayout
 from fpipe.runtime.seeds import Start
@@ -40,7 +40,7 @@ class MethodCall(NamedTuple):
     position: str = ""  # under vmap
     tracked: Tracked | None = None  # in a backward, what the call has found
     cotangents: ResultCotangents | None = None  # in a backward
-    sources: SourceSamples = SourceSamples()
+    sources: CallSources = CallSources()
     transformed: bool = False  # whether `torch.func` differentiates by any argument of this process
 
     @property

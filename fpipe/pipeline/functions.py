@@ -194,7 +194,7 @@ def _prepared(run: Runner, method: MethodCall, params: Tree, batch: Tree, _: Tre
     if internals.under_transform():
         tracked = [internals.differentiated(x) for x in _tensors((params, batch))]
         method = method._replace(transformed=any(x is not None and debug_unwrap(x) is not x for x in tracked))
-    return method._replace(sources=run.sources.samples(params, batch))
+    return method._replace(sources=run.sources.find(params, batch))
 
 
 def _mark_sources(run: Runner, params: Tree) -> None:

@@ -14,7 +14,7 @@ from fpipe.pipeline.layout import (
     sample_copies,
 )
 from fpipe.pipeline.programs import Forests, Programs
-from fpipe.pipeline.sources import SourceCheck, SourceSamples
+from fpipe.pipeline.sources import SourceCheck, SourceNews
 from fpipe.programs.forests import Forest
 from fpipe.worlds.world import World
 
@@ -48,7 +48,7 @@ class _Said(NamedTuple):
     batch: str | None  # its checksum, if there are other processes
     sampled: bool
     wishes: Wishes
-    sources: SourceSamples
+    sources: SourceNews
     transformed: bool
 
 
@@ -75,11 +75,11 @@ def open_step(
         facts["batch"] = describe_batch(given.batch, sampled=sampled)
     forests = dict(zip(world.own_replicas, map(programs.forest_of, given.batches), strict=True))
     key = keys.fresh_key() if key is None else key
-    own = _Said(key, forests, copies, tracked, facts.get("batch"), sampled, wishes, call.sources, call.transformed)
+    own = _Said(key, forests, copies, tracked, facts.get("batch"), sampled, wishes, call.sources.news, call.transformed)
     said: list[_Said] = agree(world, call.name, facts, own, layout.paths)
     _check_all_take_part(world, [theirs.transformed for theirs in said])
     check_copies(layout, [theirs.copies for theirs in said])
-    sources.check([theirs.sources for theirs in said], layout)
+    sources.check(call.sources, [theirs.sources for theirs in said], layout)
     agreed = programs.forests([theirs.forests for theirs in said], forward_only=call.name == "apply")
     world.commit()
     return Opened(

@@ -5,17 +5,19 @@ gets only a part of the gradient.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from graphlib import TopologicalSorter
 from itertools import combinations
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
 
 from fpipe.core import dtensors, internals
 from fpipe.core.cutting import Shared
-from fpipe.core.leaves import HOLDERS, LAST_BITS, Shard, address_of, alike, data_of, mark, mark_of, sample
+from fpipe.core.leaves import HOLDERS, LAST_BITS, Shard, address_of, alike, data_of, local_of, mark, mark_of, sample
 from fpipe.core.microbatches import Microbatches
 from fpipe.core.trees import Tree, flatten
 from fpipe.errors import Error
@@ -78,12 +80,10 @@ def mark_holders(leaves: Sequence[Any], holders: Sequence[Sequence[int]]) -> Non
 
 
 class _Sample(NamedTuple):
-    """A source of parameters."""
+    """Of a source of parameters."""
 
-    values: Hashable  # with its shape
-    holders: tuple[int, ...]  # the ranks that a pipeline has placed it on, if that is known
+    values: Hashable  # with its shape, and with its place in the job if a pipeline has placed it
     parts: _Parts
-    is_the_parameter: bool  # but for a cast
 
 
 class _Weight(NamedTuple):
@@ -92,11 +92,19 @@ class _Weight(NamedTuple):
     is_telling: bool  # whether replicas that have the same values must mean one tensor
 
 
-class SourceSamples(NamedTuple):
-    """What a process tells the others of its sources."""
+class SourceNews(NamedTuple):
+    """What a process tells the others of its sources in every call."""
 
-    of_params: Sequence[_Sample] = ()
+    of_params: bool = False  # whether they are unlike those of all earlier calls
     of_batch: _Weight | None = None
+
+
+class CallSources(NamedTuple):
+    """Those of one call, in this process."""
+
+    news: SourceNews = SourceNews()
+    form: int = 0  # a hash of the shapes and places of the parameters' sources
+    samples: Callable[[], list[_Sample]] = list  # of those sources
 
 
 class SourceCheck:
@@ -104,25 +112,34 @@ class SourceCheck:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._checked: set[int] = set()  # for earlier calls, a hash of the sources' shapes, places and holders
+        self._checked: set[int] = set()  # forms. Only a first call tells, since copies with other gradients then part.
         self._were_alike: set[tuple[int, ...]] = set()  # the shapes of weights before the batch
 
-    def samples(self, params: Tree, batch: Tree) -> SourceSamples:
+    def find(self, params: Tree, batch: Tree) -> CallSources:
         """It must be called outside any autograd function, where `torch.func`'s graph can still be seen."""
         if self._world.processes == 1:
-            return SourceSamples()
-        return SourceSamples(self._of_params(params), _largest_weight(batch) if self._world.replicas > 1 else None)
+            return CallSources()
+        leaves = flatten(params)[0]
+        computed = {place: leaf for place, leaf in enumerate(leaves) if _node(leaf) is not None}
+        sources = sources_of(computed, through_pipelines=True)
+        form = hash(tuple((tensor.shape, *places) for tensor, places in sources))
+        weight = _largest_weight(batch) if self._world.replicas > 1 else None
+        news = SourceNews(bool(sources) and form not in self._checked, weight)
+        return CallSources(news, form, partial(self._samples, leaves))
 
-    def check(self, said: Sequence[SourceSamples], layout: TreeLayout) -> None:
+    def check(self, own: CallSources, said: Sequence[SourceNews], layout: TreeLayout) -> None:
         """Raise, on all processes alike, if a source's copies would get different gradients."""
-        if pair := min(_parted([theirs.of_params for theirs in said], layout.frozen), default=None):
-            self._checked.clear()
-            raise Error(
-                f"Processes take the parameters {layout.paths[pair[0]]!r} and {layout.paths[pair[1]]!r} from tensors "
-                "with the same values, and each would get only its own process's part of the gradient. If they are one "
-                "tensor, make it a parameter that all these stages name, and compute the weights within them. If each "
-                "process has its own, take it from pipe.shard, or make it from such a tree with fp.tree.map."
-            )
+        if any(theirs.of_params for theirs in said):
+            samples = self._world.exchange(own.samples(), "the sources of the parameters")
+            if pair := min(_parted(samples, layout.frozen), default=None):
+                first, second = (layout.paths[place] for place in pair)
+                raise Error(
+                    f"Processes compute {first!r} and {second!r} from tensors with the same values, and each would get "
+                    "only its own process's part of the gradient. If they are one tensor, make it a parameter that all "
+                    "these stages name, and compute the weights within them. If each process has its own, make the "
+                    "whole tree first, and take them from pipe.shard."
+                )
+            self._checked.add(own.form)
         weights = [theirs.of_batch for theirs in said if theirs.of_batch]
         if len(weights) < len(said) or len({weight.shape for weight in weights}) > 1:
             return
@@ -136,36 +153,33 @@ class SourceCheck:
                 "before the pipeline through pipe.replicated, which adds those up."
             )
 
-    def _of_params(self, params: Tree) -> list[_Sample]:
-        """Only the first call with these sources tells, since copies that get different gradients then part."""
-        leaves = flatten(params)[0]
-        sources = sources_of(dict(enumerate(leaves)), through_pipelines=True)
-        with internals.outside_transforms():
-            marked = [(x, places, mark_of(x, HOLDERS) or ()) for x, places in sources if _has_values(x)]
-            if (form := hash(tuple((x.shape, *places, ranks) for x, places, ranks in marked))) in self._checked:
-                return []
-            self._checked.add(form)
-            values = [(tuple(x.shape), *sample(x)) for x, *_ in marked]
-        return [
-            _Sample(
-                own,
-                holders,
-                tuple((place, 0 if holders else _start(leaves[place])) for place in places),
-                len(places) == 1 and _is_leaf_or_cast(data_of(leaves[places[0]])),
-            )
-            for own, (_, places, holders) in zip(values, marked, strict=True)
-        ]
+    def _samples(self, leaves: Sequence[Any]) -> list[_Sample]:
+        """Of the sources that other processes may have too."""
+        by_place = dict(enumerate(leaves))
+        casts = {place for place, leaf in by_place.items() if _is_cast(leaf)}
+        # These are taken for the parameters themselves, whose gains and biases often begin alike.
+        plain = {place for place, leaf in by_place.items() if _node(leaf) is None}
+        plain |= casts if len(casts) > 1 else set()
+        unsummed = {id(tensor) for tensor, _ in sources_of(by_place)}  # by `pipe.replicated`
+        sources, samples = sources_of(by_place, through_pipelines=True), []
+        with internals.outside_transforms(), torch.no_grad():
+            for tensor, places in sources:
+                holders = mark_of(tensor, HOLDERS) or ()
+                is_own = len(holders) == 1 or (not holders and len(places) == 1 and places[0] in plain)
+                if not is_own and _has_values(local := local_of(tensor)):
+                    parts = [(place, _start(leaves[place]) if id(tensor) in unsummed else 0) for place in places]
+                    placement = (holders, self._world.replica) if holders else ()
+                    samples.append(_Sample((placement, tuple(local.shape), *sample(local)), tuple(parts)))
+        return samples
 
 
 def _parted(said: Sequence[Sequence[_Sample]], frozen: frozenset[int]) -> Iterator[tuple[int, int]]:
     """Pairs of parameters that two processes may compute from copies of one tensor."""
-    trained = [[x for x in theirs if not frozen.issuperset(place for place, _ in x.parts)] for theirs in said]
-    is_copied_whole = not any(x.holders for theirs in trained for x in theirs)
     uses: defaultdict[Hashable, defaultdict[int, set[_Parts]]] = defaultdict(lambda: defaultdict(set))
-    for process, theirs in enumerate(trained):
-        for x in theirs:
-            if not (is_copied_whole and x.is_the_parameter):
-                uses[x.values, x.holders][process].add(x.parts)
+    for process, samples in enumerate(said):
+        for values, parts in samples:
+            if not frozen.issuperset(place for place, _ in parts):
+                uses[values][process].add(parts)
     for by_process in uses.values():
         for ours, others in combinations(set(map(frozenset, by_process.values())), 2):
             if ours - others and others - ours:
@@ -198,9 +212,15 @@ def _is_by_example(source: Tensor, leaves: list[Tensor]) -> bool:
     return has_rows and (not isinstance(source, nn.Parameter) or source.shape[1:] == leaves[0].shape[1:])
 
 
-def _is_leaf_or_cast(data: Tensor) -> bool:
-    node = getattr(internals.differentiated(data), "grad_fn", None)
-    return node is None or (node.name() == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable"))
+def _node(leaf: Any) -> Any:
+    """The node of autograd's that has computed a leaf, if any."""
+    tensor = internals.differentiated(data) if isinstance(data := data_of(leaf), Tensor) else None
+    return None if tensor is None else tensor.grad_fn
+
+
+def _is_cast(leaf: Any) -> bool:
+    node = _node(leaf)
+    return node is not None and node.name() == "ToCopyBackward0" and hasattr(node.next_functions[0][0], "variable")
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -86,17 +86,42 @@ def share_tensors_behind_one_leaf_each(world):
         (pair(ones), lambda s: placed(lambda w, i: w * pipe.replicated(s)[i % 2])),
         (pair(zeros), lambda s: placed(lambda w, i: w + s[i % 2])),
         (pair(zeros + 1), lambda s: placed(lambda w, i: s[i % 2].exp())),
-        (whole[0], lambda s: placed(lambda w, i: s.float().double() if i % 2 else w)),
+        (whole[0].float(), lambda s: placed(lambda w, i: s.double() if i % 2 else w)),
         (pipe.shard({"params": whole, "s": pair(ones)})["s"], lambda s: placed(lambda w, i: w * s[i % 2])),
     ):
         with pytest.raises(fp.Error, match="only its own process's part"):
             grad(lambda s, compute=compute: pipe.loss(compute(s), x))(shared)
 
-    table, params = zeros.clone().requires_grad_(), fp.tree.map(torch.Tensor.requires_grad_, params)
-    pipe.loss(params, x)
-    for leaf in lambda: table, lambda: table.view_as(table), lambda: table.clone():
-        with pytest.raises(fp.Error, match="'1' and '3'"):
-            pipe.loss(placed(lambda w, i, leaf=leaf: leaf() if i % 2 else w), x)
+    scale = ones.clone().requires_grad_()
+    for passed_on in lambda _: scale, lambda _: scale.view(()), lambda _: {"scale": scale}:
+        fp.tree.map(passed_on, params)
+    pipe.loss(placed(lambda w, i: w * scale if i == 3 else w), x)
+    with pytest.raises(fp.Error, match="'1' and '3'"):
+        pipe.loss(placed(lambda w, i: w * scale if i % 2 else w), x)
+
+
+def share_a_gain_between_shards(world):
+    pipe, whole, x = problem(world, 2, sharded=True)
+    params, mine, one = pipe.shard(whole), x.chunk(2)[world.replica], torch.ones((), dtype=x.dtype)
+    with pytest.raises(fp.Error, match="only its own process's part"):
+        gains = fp.tree.map(lambda _: one.clone().requires_grad_(), params)
+        pipe.loss(fp.tree.map(torch.mul, params, gains), mine)
+    found = grad(lambda scale: pipe.loss(scaled(params, pipe.replicated(scale)), mine))(one)
+    close(found, grad(lambda scale: plain(scaled(whole, scale), x))(one))
+
+
+def pass_uneven_shards(world):
+    """Each replica has one zero, from another leaf."""
+    stage = fp.Stage(lambda p, _, x: fp.Sum((x + p[0].sum() + p[1]).sum()), "")
+    pipe = fp.Pipeline([stage], fp.schedules.gpipe(1, 2), world, sharded=True)
+    grads = grad(lambda p: pipe.loss(scaled(p, 1), torch.ones(2)))(pipe.shard([torch.zeros(3), torch.zeros(1)]))
+    close(pipe.gather(grads), [torch.full((3,), 4.0), torch.full((1,), 4.0)])
+
+
+@pytest.mark.multiprocess
+def test_shards_of_one_leaf_share_what_is_not_cut_like_them():
+    job(2).run(share_a_gain_between_shards, replicas=2)
+    job(2).run(pass_uneven_shards, replicas=2)
 
 
 def compute_two_parameters_from_one_that_is_tied(world):
@@ -130,8 +155,13 @@ def compute_from_what_was_made_of_own_tensors(world, folder, sharded):
     check(lambda p: fp.tree.map(torch.add, own, p), fp.tree.map(torch.zeros_like, own))
     check(lambda p: scaled(p, 1), optimizer.update(own, optimizer.init(own), own)[0])
     check(lambda p: scaled(p, 1), pipe.load(folder, pipe.shard([w.to("meta") for w in whole])))
-    for compute in lambda p: p, lambda p: fp.tree.map(lambda w: w.to(copy=True), p):
+    for compute in lambda p: p, lambda p: fp.tree.map(lambda leaf: leaf.to(copy=True), p):
         check(compute, optree.tree_map(torch.clone, own))
+        check(compute, [optree.tree_map(torch.clone, w) if index % 2 else w for index, w in enumerate(own)])
+    if not sharded:
+        zeros = fp.tree.map(lambda w: {"update": torch.zeros_like(w)}, own)
+        updates = [zero["update"] if type(zero) is dict else zero for zero in zeros]
+        check(lambda p: fp.tree.map(torch.add, own, p), updates)
 
 
 @pytest.mark.multiprocess
@@ -243,6 +273,11 @@ def test_replicas_that_do_not_sum_the_gradients_before_the_pipeline_are_stopped(
     close(*(job(2).run(train_a_module_before, summed, replicas=2) for summed in ("replicated", "by hand")))
     job(2).run(free_a_weight_after_its_forward, replicas=2)
     assert not torch.equal(*job(2).run(attack_own_rows, replicas=2))
+
+
+def test_tree_map_compiles_into_one_graph():
+    double = torch.compile(lambda tree: scaled(tree, 2), backend="eager", fullgraph=True)
+    close(double({"w": torch.ones(2)}), {"w": torch.full((2,), 2.0)})
 
 
 def test_a_graph_may_come_from_several_threads():
