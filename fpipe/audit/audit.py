@@ -68,9 +68,9 @@ class Audit:
         return bool(self._code) or self._unprobed
 
     @property
-    def branches_on_counter(self) -> bool:
+    def reads_count(self) -> bool:
         """Whether the stages may change course after a number of calls, which replays of a trace would not count."""
-        return self._caches.branches_on_counter
+        return self._caches.reads_count
 
     @property
     def is_due(self) -> bool:
@@ -227,6 +227,7 @@ class Audit:
         if runs:
             probed = examine_backward(call, first, trail, self._leftovers)
             self._tripwires.excuse(probed.changes)
+            self._caches.note_backward(call, probed.changes)
             self.communicates |= probed.communicates
             if first.code:
                 self._conduct |= probed.conduct

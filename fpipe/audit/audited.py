@@ -58,16 +58,16 @@ class Audited:
 
     def _forward(self, audit: Audit, call: StageCall) -> Forward:
         _, _, x, context, states = call
-        is_unwatchable = (self._traced and not audit.branches_on_counter) or audit.conduct.draws
+        is_unwatchable = (self._traced and not audit.reads_count) or audit.conduct.draws
         if audit.is_due_with_partners or (is_unwatchable and audit.is_due and audit.may_run_again):
-            aside, was_known = call.copied(), audit.branches_on_counter
+            aside, was_known = call.copied(), audit.reads_count
             y, tape = _audit_aside(audit, aside, traced=bool(self._traced))
-            if audit.branches_on_counter and not (was_known or audit.conduct.draws):  # Another call would count too.
+            if audit.reads_count and not (was_known or audit.conduct.draws):  # Another call would count too.
                 states.update(aside.states)
                 return _with_pull(audit, self.bounds[0].number, context, y, tape)
         if audit.conduct.draws:  # Each stage's backward has its own random numbers, so it runs on its own.
             return chained([partial(_alone, audit, *each) for each in self._each], x, context, states)
-        if self._traced and not (audit.conduct.overwrites_operands or audit.branches_on_counter):
+        if self._traced and not (audit.conduct.overwrites_operands or audit.reads_count):
             return self._replay(self._traced, audit, call)
         y, tape = audit.run(call)
         return _with_pull(audit, self.bounds[0].number, context, y, tape)

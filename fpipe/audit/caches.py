@@ -5,17 +5,19 @@ left it must be a cache: the next call of each stage that can reach it must give
 process that has left the place empty, that call must give the same result with it.
 """
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fpipe.audit import counts, leftovers
 from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
-from fpipe.audit.captures import slot
+from fpipe.audit.captures import Captures, may_change, slot
 from fpipe.audit.fills import Fills
 from fpipe.audit.leftovers import Leftover, Leftovers
 from fpipe.audit.observer import Observer, storage_of
@@ -26,6 +28,7 @@ from fpipe.core import jitted, places
 from fpipe.core.trees import Tree
 from fpipe.vjp.segments import Bound
 
+_CONTAINERS = list, deque, set, dict, defaultdict, OrderedDict, Counter
 _MOST_TRIALS = 8  # calls that change new places, as a log with a name for each step does
 
 
@@ -33,29 +36,30 @@ class CacheCheck:
     """That of some neighbouring stages."""
 
     def __init__(self, known: Leftovers, fills: Fills) -> None:
-        self.branches_on_counter = False  # as after a warm-up; looked for only under jit
+        self.reads_count = False  # from a counter, a log or an iterator; looked for only under jit
         self._known, self._fills = known, fills
         self._uneven: list[tuple[int, Change]] = []  # counters that are read, and rise otherwise than in a plain loop
         self._fills_met = 0
         self._kinds: set[Hashable] = set()  # of the changes that have been tried
         self._trials_left = _MOST_TRIALS
-        self._has_run = False
+        self._has_run = self._owes_trial = False
 
     @property
     def is_due(self) -> bool:
-        return self._fills_met != self._fills.count
+        return self._fills_met != self._fills.count or self._owes_trial
 
     def skip(self) -> None:
         """For stages that cannot run again on their own."""
-        self._fills_met = self._fills.count
+        self._fills_met, self._owes_trial = self._fills.count, False
 
     def run(self, call: StageCall, first: Watched) -> None:
         """Make calls like `first`: without what others have filled, with what is filled elsewhere, and after it."""
+        self._owes_trial = call.context.is_second_run and bool(self._uneven)
         if call.context.is_second_run:  # What the first run has set from this microbatch would pass for a cache.
             return
         captured, count = first.captured, self._fills.count
         own, foreign, counters = self._fills.to_try(self._fills_met, captured)
-        slots = {change.slot for _, change in first.changes}
+        slots = _slots(first)
         for fills in own, foreign, [x for x in counters if slot(x.node, x.leftover.key) not in slots]:
             if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
                 self._fills.keep()  # in case the caller goes on
@@ -63,13 +67,12 @@ class CacheCheck:
         early = [partial(places.write, change.holder.node, change.key, change.new) for _, change in self._uneven]
         if early and _trial(call, first, early).differs:
             raise leftovers.depends_on(Leftover.of(*each) for each in self._uneven)
-        for bound in call.bounds if captured.has_iterator and jitted.under_jit() else ():
-            if counts.advances_an_iterator(bound.stage.fn):
-                self._leave_jit(call, bound.number, "it may advance an iterator, which replays would not")
+        if jitted.under_jit() and not self.reads_count and _reads(call, first, captured.iterators):
+            self._leave_jit(call, call.bounds[0].number, "it or a later stage of its slot advances an iterator")
         writes = _as_assignments(call, first)
         kinds = {(stage, change.kind) for stage, change in (*first.changes, *writes)}
         # jit's further calls would use up a file or a queue, which no snapshot shows.
-        is_traced = jitted.under_jit() and not self.branches_on_counter
+        is_traced = jitted.under_jit() and not self.reads_count
         must_repeat = not self._has_run and (is_traced or not captured.is_whole)
         if self._trials_left and (kinds - self._kinds or must_repeat):
             self._repeat(call, first, writes)
@@ -83,16 +86,19 @@ class CacheCheck:
         trial = _trial(call, first, [], closely=True)
         if trial.differs:
             raise another_result(first.changes)
-        rising = [(n, c) for n, c in first.changes if c.slot in trial.slots and counts.is_count(c)]
-        counters = [(n, c) for n, c in rising if counts.is_number(c)]
+        counters = [(n, c) for n, c in first.changes if c.slot in trial.slots and _has_counted(c)]
         if counters and first.code and _gradients_move(call, first):
             raise leftovers.depends_on(Leftover.of(*each) for each in counters)
+        numbers = [(n, c) for n, c in counters if c.key is not None]
         runs_twice = any(bound.stage.remat for bound in call.bounds)
-        for number, change in (each for each in rising if counts.may_read(first.captured, each[1])):
-            if jitted.under_jit():
-                self._leave_jit(call, number, "it reads a count of its calls or a log, which replays would not add to")
-            if change.key is not None and (runs_twice or self._known.is_shared(change)):
-                self._uneven.append((number, change))
+        uneven = [(n, c) for n, c in numbers if runs_twice or self._known.is_shared(c)]
+        self._uneven += uneven if _reads(call, first, counters=uneven) else []
+        with_tensors = {id(c.holder.node) for _, c in first.changes if any(map(may_change, c.leaves))}
+        logs = [log for log in trial.resized if id(log.new) not in with_tensors]  # jit notices the others itself
+        if jitted.under_jit() and _reads(call, first, [log.new for log in logs], numbers):
+            moving = [*(change for _, change in numbers), *logs]
+            names = " or ".join(dict.fromkeys(Leftover.of(0, change._replace(new=0)).name for change in moving))
+            self._leave_jit(call, moving[0].holder.path[0], f"it reads {names}, which changes with each call")
         self._fills.logs |= trial.slots
         fills = self._fills.among([*writes, *first.changes], with_flags=bool(writes))
         # A set-up that is taken back must happen again. Else its flag is out of sight, and the writes cannot be tried.
@@ -101,15 +107,22 @@ class CacheCheck:
         self._fills.add(fills)
         self._fills.add_counters(counters)
 
-    def _leave_jit(self, call: StageCall, number: int, reason: str) -> None:
-        if not self.branches_on_counter:
-            jitted.warn_eager(number, next(x.stage.name for x in call.bounds if x.number == number), reason)
-        self.branches_on_counter = True
+    def note_backward(self, call: StageCall, changes: Sequence[Change]) -> None:
+        """A replay would not make these changes either, and the forward or the backward may read them."""
+        if jitted.under_jit() and (counter := next(filter(_has_counted, changes), None)):
+            self._leave_jit(call, counter.holder.path[0], f"its backward counts in {Leftover.of(0, counter).name}")
+
+    def _leave_jit(self, call: StageCall, number: Hashable, reason: str) -> None:
+        bound = next((bound for bound in call.bounds if bound.number == number), call.bounds[0])
+        if not self.reads_count:
+            jitted.warn_eager(bound.number, bound.stage.name, reason)
+        self.reads_count = True
 
 
 class _Trial(NamedTuple):
     differs: bool
-    slots: set[Hashable]  # that it changed
+    slots: set[tuple[Hashable, ...]]  # that it changed
+    resized: Sequence[Change] = ()  # the containers that it made longer or shorter
     failed: bool = False
 
 
@@ -128,15 +141,17 @@ def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]],
     captured, observer = call.captures(), Observer(call.bounds, context, x.tensors)
     with restored(captured, first.changes):
         snapshot, arrays = Snapshot(captured), HeldArrays(captured.holders.values())
+        lengths = [(container, len(container.new)) for container in _containers(captured)]
         try:
             with Spy(observer):
                 y, _ = copy_context().run(record, x, context, states, before_stage)
         except Exception:
-            return _Trial(False, {change.slot for _, change in first.changes}, failed=True)
+            return _Trial(False, _slots(first), failed=True)
         finally:
             observer.undo_writes()
         changes = [c for c in (*snapshot.changes(), *arrays.changes()) if not _is_idle(c)]
-        return _Trial(differs(first, y, closely=closely), {change.slot for change in changes})
+        resized = [container for container, length in lengths if len(container.new) != length]
+        return _Trial(differs(first, y, closely=closely), {change.slot for change in changes}, resized)
 
 
 def _as_assignments(call: StageCall, first: Watched) -> list[tuple[int, Change]]:
@@ -160,6 +175,32 @@ def _as_assignments(call: StageCall, first: Watched) -> list[tuple[int, Change]]
 
 def _is_idle(change: Change) -> bool:
     return leftovers.is_plain(change.new) and leftovers.equals(change.old, change.new)
+
+
+def _slots(call: Watched) -> set[tuple[Hashable, ...]]:
+    return {change.slot for _, change in call.changes}
+
+
+def _has_counted(change: Change) -> bool:
+    return counts.is_number(change.new) and not leftovers.equals(change.old, change.new)
+
+
+def _containers(captured: Captures) -> list[Change]:
+    """Each list, deque, set and dict, as an entry of its holder that has not changed."""
+    holders = captured.holders.values()
+    own = {id(x.node): Change(x, None, x.node, x.node) for x in holders if x.names is None}
+    held = {id(value): Change(x, key, value, value) for x in holders for key, value in x.entries().items()}
+    return [change for change in (own | held).values() if type(change.new) in _CONTAINERS]
+
+
+def _reads(
+    call: StageCall, first: Watched, objects: Sequence[Any] = (), counters: Sequence[tuple[int, Change]] = ()
+) -> bool:
+    """Whether a call does more with any of these than to count on, to add to it and to print it."""
+    reads: list[str] = []
+    edits = [list(counts.spying_on(node, first.captured, reads)) for node in objects]
+    edits += [[partial(places.write, x.holder.node, x.key, counts.Spied(x.new, reads))] for _, x in counters]
+    return bool(edits) and (not all(edits) or _trial(call, first, chain(*edits)).failed or bool(reads))
 
 
 def _gradients_move(call: StageCall, first: Watched) -> bool:

@@ -59,8 +59,7 @@ class Captures(NamedTuple):
     generators: list[Any]  # other than Python's and NumPy's default ones
     names: set[str]  # that the code uses, and those of the objects' packages
     is_whole: bool = True  # False if the search stopped at its limit
-    codes: Sequence[CodeType] = ()
-    has_iterator: bool = False  # other than a file
+    iterators: Sequence[Any] = ()  # other than files
 
     def reaches(self, node: Any, key: Hashable) -> bool:
         holder = self.holders.get(id(node))
@@ -72,7 +71,6 @@ def find(roots: Mapping[Any, Any]) -> Captures:
     frontier = search.Frontier((((key,), root) for key, root in roots.items()), _CALLED_FOR_YOU)
     queue, names, holders = frontier.queue, frontier.names, dict[int, Holder]()
     seen: dict[int, Any] = {}
-    codes: list[CodeType] = []
     while queue and len(seen) < _MOST_OBJECTS:
         path, node = queue.popleft()
         if id(node) in seen or issubclass(type(node), (Tensor, *ATOMS)) or _is_text(node):
@@ -84,7 +82,6 @@ def find(roots: Mapping[Any, Any]) -> Captures:
             used, scope = _names(fn.__code__), fn.__globals__
             queue += [((*path, "__globals__", name), scope[name]) for name in used & scope.keys() if fn is node]
             frontier.mention(used - names)
-            codes += search.codes(fn.__code__)
             holders.setdefault(id(scope), Holder(scope, (*path, "__globals__"), names))
         contents = _contents(node)
         queue += [((*path, key), child) for key, child in contents.items()]
@@ -99,8 +96,9 @@ def find(roots: Mapping[Any, Any]) -> Captures:
     system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
     kinds = set(map(type, seen.values()))
     packages = {search.package(kind.__module__) for kind in kinds}
-    has_iterator = any(issubclass(kind, Iterator) and not issubclass(kind, IOBase) for kind in kinds)
-    return Captures(holders, generators, names | system | packages, not queue, codes, has_iterator)
+    iterable = {kind for kind in kinds if issubclass(kind, Iterator) and not issubclass(kind, IOBase)}
+    iterators = [node for node in seen.values() if type(node) in iterable]
+    return Captures(holders, generators, names | system | packages, not queue, iterators)
 
 
 def may_change(value: Any) -> bool:

@@ -1,41 +1,75 @@
-"""Tells from a stage's code whether it may read a count of its calls. To try a later count could set off an exit."""
+"""Stands for a counter, a log or an iterator, and notes whether code reads it.
 
-from collections.abc import Callable
+Another value there could set off a save or an exit.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial, partialmethod
+from numbers import Real
 from typing import Any
 
-from fpipe.audit import captures, leftovers
 from fpipe.audit.captures import Captures
-from fpipe.audit.snapshots import Change
-from fpipe.core.search import names_and_strings
-from fpipe.core.writes import only_written
+from fpipe.core import places
+
+_COUNTING = "add radd sub rsub mul rmul"
+_READING = (
+    "eq ne lt le gt ge bool hash int index float round trunc floor ceil neg abs truediv rtruediv floordiv rfloordiv "
+    "mod rmod divmod pow rpow rshift and len iter reversed getitem contains"
+)
+_ADDING = "append", "appendleft", "extend", "add"
 
 
-def is_number(change: Change) -> bool:
-    """Whether it has put a number in place of another value."""
-    return isinstance(change.new, int | float) and not leftovers.equals(change.old, change.new)
+class Spied:
+    """To count on, to add an entry or to print it is no read. It is no number, since Python would read that unasked."""
+
+    def __init__(self, value: Any, reads: list[str]) -> None:
+        self._value, self._reads = value, reads
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return type(self._value)
+
+    def _count(self, name: str, other: Any) -> Any:
+        """What follows from a count and another number is watched in the same way."""
+        other = other._value if type(other) is Spied else other
+        if not (is_number(self._value) and is_number(other)):
+            return self._read(name, other)
+        result = getattr(self._value, name)(other)
+        return Spied(getattr(float(self._value), name)(other) if result is NotImplemented else result, self._reads)
+
+    def _read(self, name: str, *args: Any) -> Any:
+        self._reads.append(name)
+        return getattr(self._value, name)(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        self._reads += [] if name in _ADDING else [name]
+        return getattr(self._value, name)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._value[key] = value
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+    def __format__(self, form: str) -> str:
+        return format(self._value, form)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._value), (self._value,)
 
 
-def is_count(change: Change) -> bool:
-    """A number, or one more entry in a list. A stage that stores a tensor is never traced."""
-    return is_number(change) or (change.key is None and not any(map(captures.may_change, change.leaves)))
+for _name in map("__{}__".format, f"{_COUNTING} {_READING}".split()):
+    setattr(Spied, _name, partialmethod(Spied._count if _name.strip("_") in _COUNTING.split() else Spied._read, _name))
 
 
-def may_read(captured: Captures, change: Change) -> bool:
-    """False if the code only counts on, as in `calls += 1` or `log.append(x)`."""
-    name = _name(change)
-    users = [code for code in captured.codes if name in (*code.co_freevars, *names_and_strings(code))]
-    return not users or not all(name in only_written(code) for code in users)
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real)
 
 
-def advances_an_iterator(fn: Callable[..., Any]) -> bool:
-    captured = captures.find({0: fn})
-    return captured.has_iterator and not captured.names.isdisjoint({"next", "send"})
-
-
-def _name(change: Change) -> object:
-    """The last variable or attribute on the way to it."""
-    path = *change.holder.path, change.key
-    for before, key, after in reversed(list(zip(path, path[1:], (*path[2:], None), strict=False))):
-        if before in ("__dict__", "__globals__") or after == "cell_contents":
-            return key
-    return None
+def spying_on(node: Any, captured: Captures, reads: list[str]) -> Iterator[Callable[[], None]]:
+    """Edits that put a stand-in for a log or an iterator wherever it is held. An iterator's fails when it is used."""
+    spied = Spied(None if isinstance(node, Iterator) else node, reads)
+    for holder in captured.holders.values():
+        for key, value in holder.entries().items():
+            if value is node and not isinstance(holder.node, tuple):
+                yield partial(places.write, holder.node, key, spied)

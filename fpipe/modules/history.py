@@ -4,6 +4,8 @@ Each call begins with the caches as `from_module` found them. That is right only
 So the largest caches are kept, and a call of another size runs again on them, and must compute the same.
 """
 
+import math
+import re
 from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,28 +43,29 @@ class Record:
 class _Kept:
     values: Values
     sizes: Sizes
-    tried: set[Hashable] = field(default_factory=set)  # the ways in which a call's sizes have compared with these
+    batch: Sizes
+    tried: set[Hashable] = field(default_factory=set)  # the `_ratios` of calls
 
 
 @dataclass(frozen=True)
 class History:
     modules: frozenset[str]  # that have caches
     containers: frozenset[int]  # the ids of the blueprint's that belong to them
-    logs: frozenset[Any]  # the places there that follow from the batch
+    logs: frozenset[Any]  # the places there that follow from the batch or the weights
     others: list[Namespace]  # what the further runs may change
     # By kind of call, and then by size: the caches of the call in which that size was largest.
     _largest: dict[Hashable, dict[Hashable, _Kept]] = field(default_factory=dict)
 
     @staticmethod
     def of(example: Example, whole: Whole, from_data: frozenset[Variable]) -> "History | None":
-        """None if no module caches a constant. One that caches its weights too would find them stale."""
+        """None if no module caches a constant."""
         sources: dict[int, set[Provenance]] = {}
         for variable, value in whole.left.items():
             sources.setdefault(id(variable.namespace.target), set()).update(map(whole.flow.source, tensors_in(value)))
         modules = {}
         for name, submodule in example.blueprint.submodules.items():
             found = {source for key in submodule.containers for source in sources.get(key, ())}
-            if Provenance.CONSTANTS in found and Provenance.WEIGHTS not in found:
+            if Provenance.CONSTANTS in found:
                 modules[name] = submodule.containers
         logs = from_data | {x for x, value in whole.left.items() if whole.flow.source(value) > Provenance.CONSTANTS}
         containers = frozenset(key for keys in modules.values() for key in keys)
@@ -73,17 +76,19 @@ class History:
         """Those that have changed."""
         return {x: value for x, value in copy.changes(self.containers).items() if x.place not in self.logs}
 
-    def check(self, kind: Hashable, filled: Values, again: Callable[[], Record]) -> None:
+    def check(self, kind: Hashable, filled: Values, batch: Tree, again: Callable[[], Record]) -> None:
         """After a call. Calls of one `kind` may use each other's caches."""
         if not are_real(list(filled.values())):
             return
         largest, sizes = self._largest.setdefault(kind, {}), _sizes(filled)
+        elements: Sizes = {"batch": sum(tensor.numel() for tensor in tensors_in(flatten(batch)[0]))}
         for kept in dict.fromkeys(largest.values()):
-            if sizes != kept.sizes and (order := _order(sizes, kept.sizes)) not in kept.tried:
+            these, those = (elements, kept.batch) if sizes == kept.sizes else (sizes, kept.sizes)
+            if these != those and (ratios := _ratios(these, those)) not in kept.tried:
                 self._try(kept.values, again)
-                kept.tried.add(order)
+                kept.tried.add(ratios)
         if grown := [key for key, size in sizes.items() if key not in largest or size > largest[key].sizes[key]]:
-            largest.update(dict.fromkeys(grown, _Kept(_copied(filled), sizes)))
+            largest.update(dict.fromkeys(grown, _Kept(_copied(filled), sizes, elements)))
 
     def _try(self, earlier: Values, again: Callable[[], Record]) -> None:
         def run(values: Values) -> Record:
@@ -95,11 +100,12 @@ class History:
             fresh = run({})
             differs = not _agree(fresh, run(earlier), earlier) and _agree(fresh, run({}), {})
         if differs:
-            name = next((x for x, value in earlier.items() if any(map(_is_table, tensors_in(value)))), None)
+            tables = [x for x, value in earlier.items() if any(map(_is_table, tensors_in(value)))]
+            name = re.sub(r"_buffers\['(\w+)'\]", r"\1", [*tables, *earlier][0].name)
             raise Error(
-                f"The result depends on what a batch of another size left in {(name or next(iter(earlier))).name!r} or "
-                "a cache like it, but a stage is a pure function. Compute that value anew in each call, or once for "
-                "all sizes. For rotary positions, replace dynamic scaling with a fixed kind, such as YaRN."
+                f"What a module returns depends on what a batch of another size left in {name!r} or a cache like it, "
+                "but a stage is a pure function. Compute that value anew in each call, or once for all sizes. If it "
+                "is dynamic rotary scaling, choose a fixed kind."
             )
 
 
@@ -154,9 +160,13 @@ def _sizes(values: Values) -> Sizes:
     }
 
 
-def _order(these: Sizes, those: Sizes) -> Hashable:
-    """For each size that both have, which is the larger."""
-    return frozenset((key, these[key] < those[key], these[key] > those[key]) for key in these.keys() & those.keys())
+def _ratios(these: Sizes, those: Sizes) -> Hashable:
+    """Those of the sizes that both have, in steps of √2. What a near size changes may be lost in the rounding."""
+
+    def ratio(a: float, b: float) -> Hashable:
+        return a < b, a > b, 0 < min(a, b) <= max(a, b) < math.inf and int(2 * math.log2(a / b))
+
+    return frozenset((key, ratio(these[key], those[key])) for key in these.keys() & those.keys())
 
 
 def _copied(values: Values) -> Values:
@@ -174,23 +184,24 @@ def _is_table(tensor: Tensor) -> bool:
 
 
 def _agree(fresh: Record, other: Record, earlier: Values) -> bool:
-    """Whether two runs computed the same. A cache that is passed on may be larger in `other`."""
+    """Whether two runs computed the same. A cache that is passed on may have another size in `other`."""
     ours, theirs = fresh.results or {}, other.results or {}
     pairs = [(x, theirs[site]) for site, x in ours.items() if site in theirs and x.shape == theirs[site].shape]
     for variable, value in fresh.filled.items():
         found = tensors_in(other.filled.get(variable, earlier.get(variable)))
-        for table, larger in zip(tensors_in(value), found, strict=False):
-            if id(table) in fresh.sent and _is_table(table) and not _is_block_of(table, larger):
+        for table, kept in zip(tensors_in(value), found, strict=False):
+            if id(table) in fresh.sent and _is_table(table) and not _overlap(table, kept):
                 return False
     return all(are_alike([a], [b]) for a, b in pairs)
 
 
-def _is_block_of(part: Tensor, whole: Tensor) -> bool:
-    """Whether `whole` has it at the start, in the middle or at the end of each dimension."""
-    if part.ndim != whole.ndim:
-        return False
-    ranges = [
-        [slice(start, start + size) for start in {0, (total - size) // 2, total - size} if size <= total]
-        for size, total in zip(part.shape, whole.shape, strict=True)
-    ]
-    return any(are_alike([part], [whole[block]]) for block in product(*ranges))
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tables are alike where they overlap, if each dimension is aligned at its start, middle or end."""
+
+    def block(table: Tensor, halves: tuple[int, ...]) -> Tensor:
+        for dim, (size, half) in enumerate(zip(map(min, a.shape, b.shape), halves, strict=True)):
+            table = table.narrow(dim, (table.shape[dim] - size) * half // 2, size)
+        return table
+
+    choices = [[0] if m == n else [0, 1, 2] for m, n in zip(a.shape, b.shape, strict=False)]
+    return a.ndim == b.ndim and any(are_alike([block(a, x)], [block(b, x)]) for x in product(*choices))

@@ -110,7 +110,8 @@ class JoinedParts:
                 if scratch and before:
                     scratch.check(self._stages, before, batch, partial(self._again, params, batch, spare))
                 if history and record:
-                    history.check(self._kind(params), record.filled, partial(self._recorded, params, batch, spare))
+                    recorded = partial(self._recorded, params, batch, spare)
+                    history.check(self._kind(params), record.filled, batch, recorded)
             return result
 
     def _kind(self, params: Sequence[Tree]) -> Hashable:

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from fpipe.core import internals, keys, places, search
 from fpipe.core.packets import PLAIN
 from fpipe.core.search import package
-from fpipe.core.writes import changed_names, computes_names, only_written
 from fpipe.modules.calls import SharedHook
 from fpipe.modules.values import Absent
 from fpipe.modules.variables import Array, Marked, Namespace, Slots, Variable, attributes, last_word
+from fpipe.modules.writes import changed_names, computes_names, only_written
 
 _CONTAINERS = dict, list, set, deque, tuple, frozenset, np.ndarray
 _PLAIN_CONTAINERS = dict, list, set, deque, tuple, Counter, OrderedDict, defaultdict

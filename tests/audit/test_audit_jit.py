@@ -60,9 +60,23 @@ def length():
     return count
 
 
+def countdown():
+    rest = list(range(99, 0, -1))
+    return lambda: rest.pop()
+
+
+def by_name():
+    space = SimpleNamespace(calls=np.int64(0))
+
+    def count(name="calls"):
+        space.calls += 1
+        return vars(space)[name]
+
+    return count
+
+
 def iterator():
-    numbers = itertools.count(1)
-    return lambda: next(numbers)
+    return itertools.count(1).__next__
 
 
 def generator():
@@ -84,13 +98,34 @@ def branch_on_a_counter(world, name, counter):
 
 @pytest.mark.parametrize(
     ("name", "counter"),
-    [*((name, integer) for name in BRANCHES), *(("a warm-up", x) for x in (fraction, length, iterator, generator))],
+    [(name, integer) for name in BRANCHES]
+    + [("a warm-up", x) for x in (fraction, length, countdown, by_name, iterator, generator)],
 )
 @pytest.mark.multiprocess
 def test_under_jit_a_stage_that_branches_on_its_counter_runs_eagerly(name, counter):
     job(2).run(branch_on_a_counter, name, counter)
-    with fp.local(2) as world, pytest.warns(UserWarning, match="stage 1 .* which replays would not"):
+    with fp.local(2) as world, pytest.warns(UserWarning, match="jit runs stage .* (with each call|an iterator)"):
         branch_on_a_counter(world, name, counter)
+
+
+def test_so_does_one_whose_backward_counts():
+    def losses(jit):
+        space = SimpleNamespace(calls=0)
+
+        def count(_):
+            space.calls += 1
+
+        def middle(p, h, b):
+            (y := h @ p["w"]).register_hook(count)
+            return y * (2 if space.calls >= 8 else 1)
+
+        stages, params, batch = model(middle)
+        pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 4), world, jit=jit)
+        return [pipe.value_and_grad(params, batch)[0] for _ in range(4)]
+
+    with fp.local(2) as world, pytest.warns(UserWarning, match="its backward counts in space.calls"):
+        close(losses(True), eager := losses(False))
+    assert eager[0] == eager[1] != eager[2]
 
 
 def test_jit_refuses_a_stage_that_computes_from_a_file():
@@ -106,10 +141,10 @@ def test_a_stage_that_only_counts_and_logs_is_traced():
 
     def middle(p, h, b):
         nonlocal calls
-        space.calls += 1
+        space.calls = space.calls + 1
         calls += 1
         by_name["middle"] += 1
-        log.append(len(h))
+        log.append(f"call {space.calls:3d}")
         return h @ p["w"]
 
     stages, params, batch = model(middle)
@@ -129,22 +164,22 @@ def count_unevenly(world, how, factor):
     count = integer()
 
     def layer(w, h, x):
-        return (x if h is None else h) * w * (factor if count() > 8 else 1)
+        return (x if h is None else h) * w * (factor if count() > 16 else 1)
 
     stages = [fp.Stage(layer, "a", remat=how == "remat")]
     stages.append(fp.Stage(lambda w, h, x: fp.Sum(layer(w, h, x).sum()), "b"))
     if how == "remat":
         stages[1] = fp.Stage(lambda w, h, x: fp.Sum((h * w).sum()), "b")
-    pipe = fp.Pipeline(stages, fp.schedules.gpipe(2, 2), world)
+    pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(2, 4), world)
     params = pipe.shard({"a": torch.ones(()), "b": torch.ones(())})
-    return [float(pipe.value_and_grad(params, torch.ones(2))[0]) for _ in range(16)]
+    return [float(pipe.value_and_grad(params, torch.ones(4))[0]) for _ in range(16)]
 
 
 @pytest.mark.parametrize("how", ["remat", "shared"])
 @pytest.mark.multiprocess
 def test_a_late_branch_on_a_count_that_depends_on_the_layout_is_refused(how):
     with fp.local(2) as world:
-        assert count_unevenly(world, how, 1) == [2] * 16
+        assert count_unevenly(world, how, 1) == [4] * 16
         with pytest.raises(fp.Error, match="calls by stage 0"):
             count_unevenly(world, how, 2)
     assert all("calls by stage" in outcome.text for outcome in job(2).attempt(count_unevenly, how, 2))

@@ -1,5 +1,7 @@
 """A module's caches over batches of several sizes: the plain module's result, or a refusal."""
 
+import copy
+
 import pytest
 import torch
 from launch import job
@@ -13,7 +15,11 @@ import fpipe as fp
 REFUSAL = "what a batch of another size left in"
 
 
-def growing(make, read=lambda table, rows: table[:rows], rows=0):
+def first_rows(table, rows):
+    return table[:rows]
+
+
+def growing(make, read=first_rows, rows=0):
     def body(self, y):
         if len(y) > self.rows:
             self.rows, self.table = len(y), make(len(y))
@@ -40,10 +46,10 @@ def for_this_size(self, y):
     return y * self.table
 
 
-def read_in_a_later_stage(make, read):
+def read_in_a_later_stage(make, read, room=1):
     def body(m, x):
         if len(x) > m.rows:
-            m.rows, m.table = len(x), make(len(x))
+            m.rows, m.table = room * len(x), make(len(x))
         return m.d(m.c(m.b(m.a(x))) * read(m.table, len(x)))
 
     net = Net(body)
@@ -59,17 +65,26 @@ def middle(table, rows):
     return table[len(table) // 2 :][:rows]
 
 
+def by_the_first(self, y):
+    if self.table is None:
+        self.table = torch.full((4,), 1 / len(y))
+    self.gain = self.bias.exp()
+    return y * self.table * self.gain
+
+
 DEPENDENT = {
+    "scaled by the first": lambda layer: Net(chain, **{layer: block(by_the_first, table=None)}),
     "scaled to the longest": lambda layer: Net(chain, **{layer: growing(scaled)}),
     "read from its end": lambda layer: Net(chain, **{layer: growing(positions, lambda table, rows: table[-rows:])}),
     "made at first for two rows": lambda layer: Net(chain, **{layer: growing(scaled, rows=2)}),
-    "read in a later stage": lambda _: read_in_a_later_stage(scaled, lambda table, rows: table[:rows]),
+    "read in a later stage": lambda _: read_in_a_later_stage(scaled, first_rows),
 }
 INDEPENDENT = {
     "grows": lambda layer: Net(chain, **{layer: growing(positions)}),
     "grows at both ends": lambda layer: Net(chain, **{layer: growing(centred, middle)}),
     "is made anew for each size": lambda layer: Net(chain, **{layer: block(for_this_size, rows=0, table=None)}),
     "read in a later stage": lambda _: read_in_a_later_stage(centred, middle),
+    "has room to grow": lambda _: read_in_a_later_stage(lambda rows: positions(4 * rows), first_rows, room=4),
 }
 
 
@@ -79,8 +94,9 @@ INDEPENDENT = {
 )
 def test_a_cache_that_depends_on_earlier_sizes_is_refused(name, layer, ranks, rows):
     module, parts = DEPENDENT[name](layer), batches(rows)
-    used = plain(module, loss_fn, parts[:-1])[2]
-    assert not torch.allclose(*(plain(each, loss_fn, parts[-1:])[0] for each in (module, used)))
+    used = copy.deepcopy(module)
+    after_others = [loss_fn(used, part).total for part in parts][-1]
+    assert not torch.allclose(loss_fn(copy.deepcopy(module), parts[-1]).total, after_others)
     split = fp.from_module(module, loss_fn, parts[0], cuts=CUTS)
     for _ in range(2):
         with pytest.raises(fp.Error, match=f"{REFUSAL} .*table"):
@@ -91,6 +107,14 @@ def test_a_cache_that_depends_on_earlier_sizes_is_refused(name, layer, ranks, ro
 @pytest.mark.parametrize("layer", "bd")
 def test_one_that_does_not_works(name, layer):
     check(INDEPENDENT[name](layer), loss_fn, batches((3, 6, 2, 7, 3)), CUTS)
+
+
+def test_a_near_size_that_changes_too_little_does_not_clear_a_far_one():
+    parts = batches((20_000, 19_999, 5000))
+    split = fp.from_module(Net(chain, b=growing(scaled)), loss_fn, batches()[0], cuts=CUTS)
+    piped(split, parts[:2])
+    with pytest.raises(fp.Error, match=REFUSAL):
+        piped(split, parts[2:])
 
 
 @pytest.mark.parametrize("layer", "ac")
@@ -123,7 +147,7 @@ def test_fp_sequential_gives_the_same_answers():
 
 
 def test_the_further_runs_are_few_and_leave_no_entry_in_a_log(capsys):
-    log, rows = [], [4, 4, 3, 2, 3, 1, 4, 2]
+    log, rows = [], [16, 16, 15, 14, 15, 13, 16, 12]
 
     def logs(_, y):
         log.append(len(y))
@@ -131,7 +155,7 @@ def test_the_further_runs_are_few_and_leave_no_entry_in_a_log(capsys):
         return y
 
     split = fp.from_module(Net(chain, c=growing(positions), d=Block(logs)), loss_fn, batches(rows)[0], cuts=["b", "c"])
-    piped(split, batches([4]))
+    piped(split, batches([16]))
     capsys.readouterr()
     log.clear()
     piped(split, batches(rows))

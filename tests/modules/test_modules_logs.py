@@ -14,7 +14,7 @@ from test_modules import CUTS, Block, Net, batches, chain, loss_fn
 from torch import nn
 
 import fpipe as fp
-from fpipe.core.writes import computes_names
+from fpipe.modules.writes import computes_names
 
 
 def split_with(body, layer="b"):

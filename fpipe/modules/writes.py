@@ -16,7 +16,7 @@ _FUNCTIONS = {  # that change an argument
     *("setattr", "delattr", "setitem", "next", "shuffle", "heappush", "heappop", "heapreplace", "heappushpop"),
     *("insort", "at", "put", "put_along_axis", "putmask", "place", "copyto", "fill_diagonal", "out="),
 }
-_APPENDERS, _ADDERS = {"append", "appendleft", "extend"}, {"add", "update"}  # the second may return a value
+_ADDERS = {"append", "appendleft", "extend", "add", "update"}
 _STORES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _ACCESSORS = {"get", "setdefault", "values", "items", "getattr", "choice", "reshape", "ravel", "view", "from_numpy"}
 
@@ -39,11 +39,10 @@ class _Statement:
 def only_written(code: CodeType) -> set[str]:
     """The names that occur only as in `name.append(x)`, `name[i] = x` or `self.name += x`, so that no value leaves."""
     instructions = [x for x in dis.get_instructions(code) if x.positions and None not in x.positions]
-    methods = [x for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-    appenders, adders = ({_start(x) for x in methods if x.argval in names} for names in (_APPENDERS, _ADDERS))
+    adders = {_start(x) for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval in _ADDERS}
     dropped = {_start(x) for x, then in pairwise(instructions) if "CALL" in x.opname and then.opname == "POP_TOP"}
     stores = [x for x in instructions if x.opname in _STORES]
-    targets = appenders | (adders & dropped) | set(map(_start, stores))
+    targets = (adders & dropped) | set(map(_start, stores))
     named = [(name, _start(x) in targets) for x in instructions for name in _names(code, x)]
     return {name for name, is_target in named if is_target} - {name for name, is_target in named if not is_target}
 
