@@ -5,6 +5,8 @@ CUDA_TORCH ?= torch==2.14.1
 BIN = .venv/bin
 STANDIN = tests/cuda/standin
 PARALLEL = --numprocesses 2 --dist loadfile
+# The tests start many processes, and each would compile fpipe anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-cuda gpu-check bench bench-standin
 

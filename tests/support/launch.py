@@ -17,7 +17,8 @@ import pytest
 
 # Workers fork from one server that has imported torch already, which saves seconds for each of them.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "fpipe.pipeline", "fpipe.worlds.connect", "pytest"])
+SLOW_IMPORTS = ["torch._dynamo", "transformers.models.llama.modeling_llama"]
+CONTEXT.set_forkserver_preload(["torch", "fpipe.pipeline", "fpipe.worlds.connect", "pytest", *SLOW_IMPORTS])
 
 # torch looks up the name of each address that it connects to. One lost query takes longer than a short timeout.
 NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
