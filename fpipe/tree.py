@@ -46,19 +46,17 @@ def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     {'trained': 2.0, 'frozen': 5.0}
     """
 
-    def apply(column: Sequence[Any]) -> Any:
-        if any(_is_absent(leaf) for leaf in column):
-            return column[0]
-        results = [fn(*[data_of(leaf) for leaf in column])]
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            results.append(object())
-            _inherit_holders(results, column)
-        result = results[0]
-        return with_data(column[0], result) if isinstance(result, Tensor) else result
+    def apply(at: int, column: Sequence[Any]) -> Any:
+        is_kept = at in static or any(_is_absent(leaf) for leaf in column)
+        return column[0] if is_kept else fn(*[data_of(leaf) for leaf in column])
 
     columns, structure = _columns([tree, *others])
     static = _static(structure)
-    return structure.unflatten([column[0] if at in static else apply(column) for at, column in enumerate(columns)])
+    results = [apply(at, column) for at, column in enumerate(columns)]
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        _inherit_holders(results, columns)
+    pairs = zip(columns, results, strict=True)
+    return structure.unflatten([with_data(column[0], x) if isinstance(x, Tensor) else x for column, x in pairs])
 
 
 @never_compiled
@@ -113,22 +111,28 @@ def stack(trees: Sequence[Tree]) -> Tree:
     return structure.unflatten([join(place, column) for place, column in enumerate(columns)])
 
 
-def _inherit_holders(results: list[Any], column: Sequence[Any]) -> None:
+def _inherit_holders(results: list[Any], columns: Sequence[Sequence[Any]]) -> None:
     """Mark the tensors that `fn` has made for a rank's own leaves as that rank's own too.
 
     A tensor that it only passed on may be one that all ranks share. Something else then refers to it, or to its memory.
-    The last of `results` is a new object, which shows how many references a new tensor has.
     """
     with internals.without_function_modes(), torch.no_grad():
-        given = [leaf for leaf in column if _is_unwrapped(data_of(leaf))]
-        if not (holders := next(filter(None, (mark_of(leaf, HOLDERS) for leaf in given)), None)):
-            return
-        found = flatten(results)[0]
-        references = [sys.getrefcount(x) for x in found]
-        for x, count in zip(found, references, strict=True):
-            if count == references[-1] and _is_unwrapped(x) and (is_dtensor(x) or has_own_memory(x)):
-                is_a_part = type(given[0]) is not Shard or x.shape == given[0].data.shape  # else replicas share it
-                mark(x, HOLDERS, holders if is_a_part else ())
+        for at, column in enumerate(columns):
+            marks = (mark_of(leaf, HOLDERS) for leaf in column if _is_unwrapped(data_of(leaf)))
+            for x in _held_alone(results, at) if (holders := next(filter(None, marks), None)) else ():
+                # Replicas would share what is not cut like their shards.
+                is_cut_alike = type(column[0]) is not Shard or x.shape == data_of(column[0]).shape
+                if is_cut_alike and _is_unwrapped(x) and (is_dtensor(x) or has_own_memory(x)):
+                    mark(x, HOLDERS, holders)
+
+
+def _held_alone(results: list[Any], at: int) -> list[Tensor]:
+    """A result, or its entries if it is a plain container: the tensors to which nothing else refers."""
+    kind, control = type(results[at]), [object()]  # as many references lead to that as to a new tensor
+    found = [*(results[at].values() if kind is dict else results[at] if kind in (list, tuple) else [results[at]])]
+    found += control
+    references = [sys.getrefcount(x) for x in found]
+    return [x for x, count in zip(found, references, strict=True) if count == references[-1] and isinstance(x, Tensor)]
 
 
 def _is_unwrapped(leaf: Any) -> bool:

@@ -48,7 +48,7 @@ class Audit:
         self._opaque = False  # whether some of it leaves no trail
         self._switch_names: set[Hashable] = set()  # those that a probe has met; a log may gain names in every step
         self._tripwires = Tripwires(leftovers, fills)
-        self._caches = CacheCheck(leftovers, fills)
+        self._caches = CacheCheck(fills)
         self._sizes: set[Size] = set()
         self._unwatched: set[Size] = set()
         self._budget = _MOST_WATCHED

@@ -49,7 +49,7 @@ class Backup:
         sets = {id(value): Holder(value, ()) for value in values if type(value) is set}
         self._held += [(holder, _read(holder)) for holder in sets.values()]
         held = {id(holder.node) for holder, _ in self._held}
-        self._tokens = [(x, x.copy()) for x in values if type(x) is list and id(x) not in held]  # no holders
+        self._lengths = [(x, len(x)) for x in values if type(x) is list and id(x) not in held]  # of lists of tokens
         totals = _affordable(filter(is_total, values), lambda total: total.numel() * total.itemsize)
         self._totals: list[tuple[Tensor, int, Tensor]] = [(x, internals.version(x), x.detach().clone()) for x in totals]
 
@@ -57,9 +57,8 @@ class Backup:
         """With `only`, a holder's entries are set back only in these slots, and where they are new beside them."""
         nodes = {node for node, *_ in only or ()}
         self._arrays.restore()
-        for items, earlier in self._tokens:
-            if len(items) != len(earlier):
-                items[:] = earlier
+        for items, length in self._lengths:
+            del items[length:]
         for total, version, copy in self._totals:
             if internals.version(total) != version and total.shape == copy.shape:
                 total.data.copy_(copy)

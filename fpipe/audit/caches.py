@@ -5,12 +5,10 @@ left it must be a cache: the next call of each stage that can reach it must give
 process that has left the place empty, that call must give the same result with it.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,7 +17,7 @@ from fpipe.audit.backups import HeldArrays, restored
 from fpipe.audit.breaches import StageCall, Watched, another_result, differs
 from fpipe.audit.captures import Captures, may_change, slot
 from fpipe.audit.fills import Fills
-from fpipe.audit.leftovers import Leftover, Leftovers
+from fpipe.audit.leftovers import Leftover
 from fpipe.audit.observer import Observer, storage_of
 from fpipe.audit.probes import gradients, gradients_differ
 from fpipe.audit.snapshots import Change, Snapshot
@@ -28,33 +26,30 @@ from fpipe.core import jitted, places
 from fpipe.core.trees import Tree
 from fpipe.vjp.segments import Bound
 
-_CONTAINERS = list, deque, set, dict, defaultdict, OrderedDict, Counter
 _MOST_TRIALS = 8  # calls that change new places, as a log with a name for each step does
 
 
 class CacheCheck:
     """That of some neighbouring stages."""
 
-    def __init__(self, known: Leftovers, fills: Fills) -> None:
+    def __init__(self, fills: Fills) -> None:
         self.reads_count = False  # from a counter, a log or an iterator; looked for only under jit
-        self._known, self._fills = known, fills
-        self._uneven: list[tuple[int, Change]] = []  # counters that are read, and rise otherwise than in a plain loop
+        self._fills = fills
         self._fills_met = 0
         self._kinds: set[Hashable] = set()  # of the changes that have been tried
         self._trials_left = _MOST_TRIALS
-        self._has_run = self._owes_trial = False
+        self._has_run = False
 
     @property
     def is_due(self) -> bool:
-        return self._fills_met != self._fills.count or self._owes_trial
+        return self._fills_met != self._fills.count
 
     def skip(self) -> None:
         """For stages that cannot run again on their own."""
-        self._fills_met, self._owes_trial = self._fills.count, False
+        self._fills_met = self._fills.count
 
     def run(self, call: StageCall, first: Watched) -> None:
         """Make calls like `first`: without what others have filled, with what is filled elsewhere, and after it."""
-        self._owes_trial = call.context.is_second_run and bool(self._uneven)
         if call.context.is_second_run:  # What the first run has set from this microbatch would pass for a cache.
             return
         captured, count = first.captured, self._fills.count
@@ -64,11 +59,8 @@ class CacheCheck:
             if fills and _trial(call, first, [fill.apply for fill in fills]).differs:
                 self._fills.keep()  # in case the caller goes on
                 raise leftovers.depends_on(fill.leftover for fill in fills)
-        early = [partial(places.write, change.holder.node, change.key, change.new) for _, change in self._uneven]
-        if early and _trial(call, first, early).differs:
-            raise leftovers.depends_on(Leftover.of(*each) for each in self._uneven)
-        if jitted.under_jit() and not self.reads_count and _reads(call, first, captured.iterators):
-            self._leave_jit(call, call.bounds[0].number, "it or a later stage of its slot advances an iterator")
+        if jitted.under_jit() and counts.advances_an_iterator(captured):
+            self._leave_jit(call, call.bounds[0].number, "it or a later stage of its slot may advance an iterator")
         writes = _as_assignments(call, first)
         kinds = {(stage, change.kind) for stage, change in (*first.changes, *writes)}
         # jit's further calls would use up a file or a queue, which no snapshot shows.
@@ -89,14 +81,11 @@ class CacheCheck:
         counters = [(n, c) for n, c in first.changes if c.slot in trial.slots and _has_counted(c)]
         if counters and first.code and _gradients_move(call, first):
             raise leftovers.depends_on(Leftover.of(*each) for each in counters)
-        numbers = [(n, c) for n, c in counters if c.key is not None]
-        runs_twice = any(bound.stage.remat for bound in call.bounds)
-        uneven = [(n, c) for n, c in numbers if runs_twice or self._known.is_shared(c)]
-        self._uneven += uneven if _reads(call, first, counters=uneven) else []
+        numbers = [change for _, change in counters if change.key is not None]
         with_tensors = {id(c.holder.node) for _, c in first.changes if any(map(may_change, c.leaves))}
         logs = [log for log in trial.resized if id(log.new) not in with_tensors]  # jit notices the others itself
-        if jitted.under_jit() and _reads(call, first, [log.new for log in logs], numbers):
-            moving = [*(change for _, change in numbers), *logs]
+        if jitted.under_jit() and not self.reads_count and _looks_at(call, first, numbers, logs):
+            moving = [*numbers, *logs]
             names = " or ".join(dict.fromkeys(Leftover.of(0, change._replace(new=0)).name for change in moving))
             self._leave_jit(call, moving[0].holder.path[0], f"it reads {names}, which changes with each call")
         self._fills.logs |= trial.slots
@@ -109,7 +98,8 @@ class CacheCheck:
 
     def note_backward(self, call: StageCall, changes: Sequence[Change]) -> None:
         """A replay would not make these changes either, and the forward or the backward may read them."""
-        if jitted.under_jit() and (counter := next(filter(_has_counted, changes), None)):
+        counters = (change for change in changes if type(change.new) is int and change.key is not None)
+        if jitted.under_jit() and (counter := next(filter(_has_counted, counters), None)):
             self._leave_jit(call, counter.holder.path[0], f"its backward counts in {Leftover.of(0, counter).name}")
 
     def _leave_jit(self, call: StageCall, number: Hashable, reason: str) -> None:
@@ -121,7 +111,7 @@ class CacheCheck:
 
 class _Trial(NamedTuple):
     differs: bool
-    slots: set[tuple[Hashable, ...]]  # that it changed
+    slots: set[Hashable]  # that it changed
     resized: Sequence[Change] = ()  # the containers that it made longer or shorter
     failed: bool = False
 
@@ -177,7 +167,7 @@ def _is_idle(change: Change) -> bool:
     return leftovers.is_plain(change.new) and leftovers.equals(change.old, change.new)
 
 
-def _slots(call: Watched) -> set[tuple[Hashable, ...]]:
+def _slots(call: Watched) -> set[Hashable]:
     return {change.slot for _, change in call.changes}
 
 
@@ -190,17 +180,15 @@ def _containers(captured: Captures) -> list[Change]:
     holders = captured.holders.values()
     own = {id(x.node): Change(x, None, x.node, x.node) for x in holders if x.names is None}
     held = {id(value): Change(x, key, value, value) for x in holders for key, value in x.entries().items()}
-    return [change for change in (own | held).values() if type(change.new) in _CONTAINERS]
+    return [change for change in (own | held).values() if type(change.new) in counts.CONTAINERS]
 
 
-def _reads(
-    call: StageCall, first: Watched, objects: Sequence[Any] = (), counters: Sequence[tuple[int, Change]] = ()
-) -> bool:
+def _looks_at(call: StageCall, first: Watched, counters: Sequence[Change], logs: Sequence[Change]) -> bool:
     """Whether a call does more with any of these than to count on, to add to it and to print it."""
-    reads: list[str] = []
-    edits = [list(counts.spying_on(node, first.captured, reads)) for node in objects]
-    edits += [[partial(places.write, x.holder.node, x.key, counts.Spied(x.new, reads))] for _, x in counters]
-    return bool(edits) and (not all(edits) or _trial(call, first, chain(*edits)).failed or bool(reads))
+    looks: list[str] = []
+    edits = [edit for log in logs for edit in counts.spying_on(log.new, first.captured, looks)]
+    edits += [partial(places.write, x.holder.node, x.key, counts.SpiedCount.of(x.new, looks)) for x in counters]
+    return bool(edits) and (_trial(call, first, edits).failed or bool(looks))
 
 
 def _gradients_move(call: StageCall, first: Watched) -> bool:

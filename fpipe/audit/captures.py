@@ -5,7 +5,7 @@ No mode sees a draw from a generator of NumPy's or Python's, or an assignment to
 
 import random
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from io import IOBase
@@ -59,7 +59,7 @@ class Captures(NamedTuple):
     generators: list[Any]  # other than Python's and NumPy's default ones
     names: set[str]  # that the code uses, and those of the objects' packages
     is_whole: bool = True  # False if the search stopped at its limit
-    iterators: Sequence[Any] = ()  # other than files
+    has_iterator: bool = False  # other than a file
 
     def reaches(self, node: Any, key: Hashable) -> bool:
         holder = self.holders.get(id(node))
@@ -96,9 +96,8 @@ def find(roots: Mapping[Any, Any]) -> Captures:
     system = {"SystemRandom" for generator in generators if isinstance(generator, random.SystemRandom)}
     kinds = set(map(type, seen.values()))
     packages = {search.package(kind.__module__) for kind in kinds}
-    iterable = {kind for kind in kinds if issubclass(kind, Iterator) and not issubclass(kind, IOBase)}
-    iterators = [node for node in seen.values() if type(node) in iterable]
-    return Captures(holders, generators, names | system | packages, not queue, iterators)
+    has_iterator = any(issubclass(kind, Iterator) and not issubclass(kind, IOBase) for kind in kinds)
+    return Captures(holders, generators, names | system | packages, not queue, has_iterator)
 
 
 def may_change(value: Any) -> bool:

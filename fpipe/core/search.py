@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import partial, partialmethod
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 # pytest rewrites each `assert` in a test's stages to call its own modules, which would take seconds to search.
@@ -56,7 +56,7 @@ def cells(fn: FunctionType) -> dict[str, CellType]:
 
 def wrapped(value: Any) -> list[Any]:
     """What a method, a partial or a weak reference stands for. Other values have nothing."""
-    if issubclass(kind := type(value), (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod)):
+    if issubclass(kind := type(value), (MethodType, BuiltinMethodType, staticmethod, classmethod)):
         return [getattr(value, "__func__", None), getattr(value, "__self__", None)]
     if issubclass(kind, (partial, partialmethod)):
         return [value.func, value.args, value.keywords]

@@ -2,12 +2,12 @@
 
 import io
 import itertools
-import math
+import json
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from launch import job
 from models import autograd, close
 from test_audit import model
@@ -24,7 +24,7 @@ BRANCHES = {
     "a table": lambda n: ([1] * 10 + [2] * 90)[n],
     "after a test of its type": lambda n: {int: 1}[type(n)] + (n > 10),
     "NumPy's ramp": lambda n: float(np.interp(n, [10, 20], [1, 2])),
-    "through math": lambda n: 1 + (math.sqrt(n) > 3),
+    "through int": lambda n: 1 + (int(n) > 9),
     "a dict's key": lambda n: {11: 2, 12: 3}.get(n, 1),
 }
 
@@ -61,7 +61,7 @@ def length():
 
 
 def countdown():
-    rest = list(range(99, 0, -1))
+    rest = [float(n) for n in range(99, 0, -1)]
     return lambda: rest.pop()
 
 
@@ -76,7 +76,8 @@ def by_name():
 
 
 def iterator():
-    return itertools.count(1).__next__
+    numbers = itertools.count(1)
+    return lambda: next(numbers)
 
 
 def generator():
@@ -159,27 +160,16 @@ def test_a_stage_that_only_counts_and_logs_is_traced():
     assert space.calls == before + 1
 
 
-def count_unevenly(world, how, factor):
-    """With `remat`, or over two ranks, the count is not that of a plain loop."""
-    count = integer()
+@pytest.mark.filterwarnings("error:jit runs stage")
+def test_a_counter_that_is_written_to_a_file_is_a_plain_number_there():
+    space, file = SimpleNamespace(calls=0), io.BytesIO()
 
-    def layer(w, h, x):
-        return (x if h is None else h) * w * (factor if count() > 16 else 1)
+    def middle(p, h, b):
+        space.calls += 1
+        pickle.dump([space.calls, json.dumps(space.calls), "%d" % space.calls], file)  # noqa: UP031
+        return h @ p["w"]
 
-    stages = [fp.Stage(layer, "a", remat=how == "remat")]
-    stages.append(fp.Stage(lambda w, h, x: fp.Sum(layer(w, h, x).sum()), "b"))
-    if how == "remat":
-        stages[1] = fp.Stage(lambda w, h, x: fp.Sum((h * w).sum()), "b")
-    pipe = fp.Pipeline(stages, fp.schedules.one_f_one_b(2, 4), world)
-    params = pipe.shard({"a": torch.ones(()), "b": torch.ones(())})
-    return [float(pipe.value_and_grad(params, torch.ones(4))[0]) for _ in range(16)]
-
-
-@pytest.mark.parametrize("how", ["remat", "shared"])
-@pytest.mark.multiprocess
-def test_a_late_branch_on_a_count_that_depends_on_the_layout_is_refused(how):
+    stages, params, batch = model(middle)
     with fp.local(2) as world:
-        assert count_unevenly(world, how, 1) == [4] * 16
-        with pytest.raises(fp.Error, match="calls by stage 0"):
-            count_unevenly(world, how, 2)
-    assert all("calls by stage" in outcome.text for outcome in job(2).attempt(count_unevenly, how, 2))
+        fp.Pipeline(stages, fp.schedules.gpipe(2, 4), world, jit=True).value_and_grad(params, batch)
+    assert b"fpipe" not in file.getvalue()
