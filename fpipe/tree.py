@@ -159,10 +159,9 @@ def _is_absent(leaf: Any) -> bool:
 
 def _columns(trees: Sequence[Tree]) -> tuple[list[tuple[Any, ...]], Structure]:
     """For each path, the leaf of each tree."""
-    flat = [flatten(tree) for tree in trees]
-    structure = flat[0][1]
+    (first, structure), *flat = [flatten(tree) for tree in trees]
     rows = [found if other == structure else _by_path(found, other, structure) for found, other in flat]
-    return list(zip(*rows, strict=True)), structure
+    return list(zip(first, *rows, strict=True)), structure
 
 
 def _by_path(found: list[Any], structure: Structure, like: Structure) -> list[Any]:
