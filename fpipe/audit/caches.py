@@ -112,7 +112,7 @@ class CacheCheck:
 class _Trial(NamedTuple):
     differs: bool
     slots: set[Hashable]  # that it changed
-    resized: Sequence[Change] = ()  # the containers that it made longer or shorter
+    resized: Sequence[Change] = ()  # under jit: the containers that it made longer or shorter
     failed: bool = False
 
 
@@ -131,7 +131,7 @@ def _trial(call: StageCall, first: Watched, edits: Iterable[Callable[[], None]],
     captured, observer = call.captures(), Observer(call.bounds, context, x.tensors)
     with restored(captured, first.changes):
         snapshot, arrays = Snapshot(captured), HeldArrays(captured.holders.values())
-        lengths = [(container, len(container.new)) for container in _containers(captured)]
+        lengths = [(each, len(each.new)) for each in _containers(captured)] if jitted.under_jit() else []
         try:
             with Spy(observer):
                 y, _ = copy_context().run(record, x, context, states, before_stage)

@@ -59,14 +59,13 @@ class History:
     @staticmethod
     def of(example: Example, whole: Whole, from_data: frozenset[Variable]) -> "History | None":
         """None if no module caches a constant."""
-        sources: dict[int, set[Provenance]] = {}
-        for variable, value in whole.left.items():
-            sources.setdefault(id(variable.namespace.target), set()).update(map(whole.flow.source, tensors_in(value)))
-        modules = {}
-        for name, submodule in example.blueprint.submodules.items():
-            found = {source for key in submodule.containers for source in sources.get(key, ())}
-            if Provenance.CONSTANTS in found:
-                modules[name] = submodule.containers
+        caching = {
+            id(variable.namespace.target)
+            for variable, value in whole.left.items()
+            if Provenance.CONSTANTS in map(whole.flow.source, tensors_in(value))
+        }
+        submodules = example.blueprint.submodules.items()
+        modules = {name: x.containers for name, x in submodules if not caching.isdisjoint(x.containers)}
         logs = from_data | {x for x, value in whole.left.items() if whole.flow.source(value) > Provenance.CONSTANTS}
         containers = frozenset(key for keys in modules.values() for key in keys)
         places = frozenset(variable.place for variable in logs)
